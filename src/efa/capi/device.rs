@@ -1,0 +1,195 @@
+//! Opening and asking about devices.
+
+use std::ffi::{c_char, c_int};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::boundary::*;
+use crate::efa::{Context, Devices, limits};
+use crate::os::fork::PerProcess;
+
+/// An open device.
+pub struct efa_context;
+
+impl Handle for efa_context {
+    type Object = OpenContext;
+    const NAME: &str = "context";
+}
+
+/// Every object made through the C API holds this, which is how its use is counted.
+pub struct OpenContext {
+    pub context: Arc<Context>,
+}
+
+struct Opened {
+    inits: usize,
+    handles: Vec<usize>,
+    _devices: Arc<Devices>,
+}
+
+static OPENED: PerProcess<Mutex<Option<Opened>>> = PerProcess::new();
+
+fn handle(number: &usize) -> *mut efa_context {
+    std::ptr::without_provenance_mut(*number)
+}
+
+/// Opens a context on every device. Calls are counted, and the libfabric provider may use the
+/// devices at the same time. Gives -ENODEV if there are none. A failure leaves nothing open.
+#[unsafe(no_mangle)]
+pub extern "C" fn efa_device_init() -> c_int {
+    guard(|| {
+        match &mut *OPENED.get().lock() {
+            Some(opened) => opened.inits += 1,
+            closed => {
+                let devices = Devices::open()?;
+                let open = |context: &Arc<Context>| {
+                    publish::<efa_context>(Arc::new(OpenContext { context: context.clone() }))
+                };
+                let handles = devices.contexts.iter().map(|context| open(context).addr()).collect();
+                *closed = Some(Opened { inits: 1, handles, _devices: devices });
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Undoes one efa_device_init. The last closes every context, or gives -EBUSY and closes none
+/// while a PD or any other object made on them exists.
+#[unsafe(no_mangle)]
+pub extern "C" fn efa_device_free() -> c_int {
+    guard(|| {
+        let mut slot = OPENED.get().lock();
+        let opened =
+            slot.as_mut().ok_or_else(|| err!(libc::EINVAL, "efa_device_init has not been called"))?;
+        if opened.inits > 1 {
+            opened.inits -= 1;
+            return Ok(());
+        }
+        for number in &opened.handles {
+            let open = object(handle(number))?;
+            ensure!(
+                Arc::strong_count(&open) == 2,
+                libc::EBUSY,
+                "a PD or another object on {} is in use",
+                open.context.name()
+            );
+        }
+        opened.handles.iter().try_for_each(|number| withdraw(handle(number)).map(drop))?;
+        *slot = None;
+        Ok(())
+    })
+}
+
+/// A fresh array of the open contexts, in device order and ending in NULL, with their number in
+/// *num_ctx. On failure, NULL and 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn efa_device_get_context_list(num_ctx: *mut c_int) -> *mut *mut efa_context {
+    let mut list = std::ptr::null_mut::<*mut efa_context>();
+    // SAFETY: the caller's pointer, and an array that calloc has made long enough.
+    guard(|| unsafe {
+        Out::new(num_ctx)?.set(0)?;
+        let opened = OPENED.get().lock();
+        let handles = &opened
+            .as_ref()
+            .ok_or_else(|| err!(libc::EINVAL, "efa_device_init has not been called"))?
+            .handles;
+        list = libc::calloc(handles.len() + 1, size_of::<usize>()).cast();
+        ensure!(!list.is_null(), libc::ENOMEM, "out of memory");
+        handles.iter().enumerate().for_each(|(index, number)| list.add(index).write(handle(number)));
+        Out::new(num_ctx)?.set(handles.len() as c_int)
+    });
+    list
+}
+
+/// Frees the array only. NULL is allowed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn efa_device_free_context_list(list: *mut *mut efa_context) {
+    // SAFETY: it came from calloc above.
+    unsafe { libc::free(list.cast()) }
+}
+
+/// A device's identity and limits. The limits hold for all of a host's processes together.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct efa_device_attr {
+    pub dev_idx: u32,
+    pub vendor_id: u32,
+    pub vendor_part_id: u32,
+    pub max_qp: u32,
+    pub max_cq: u32,
+    pub max_cqe: u32,
+    pub max_mr: u32,
+    pub max_pd: u32,
+    pub max_ah: u32,
+    pub max_sq_wr: u32,
+    /// Receive work requests times their SGEs.
+    pub max_rq_wr: u32,
+    pub max_sq_sge: u32,
+    pub max_rq_sge: u32,
+    pub max_rdma_sge: u32,
+    pub max_inline_data: u32,
+    /// The largest send.
+    pub max_msg_size: u32,
+    pub max_rdma_size: u64,
+    pub max_mr_size: u64,
+    pub gid: [u8; 16],
+    pub name: [c_char; 32],
+}
+
+// SAFETY: integers only.
+unsafe impl Growable for efa_device_attr {}
+
+/// Fills *attr, of `size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn efa_query_device(
+    ctx: *mut efa_context,
+    attr: *mut efa_device_attr,
+    size: usize,
+) -> c_int {
+    guard(|| {
+        let context = &object(ctx)?.context;
+        let mut name = [0; 32];
+        name.iter_mut().zip(context.name().bytes()).for_each(|(slot, byte)| *slot = byte as c_char);
+        let value = efa_device_attr {
+            dev_idx: context.dev_idx as u32,
+            vendor_id: limits::VENDOR_ID,
+            vendor_part_id: limits::PART_ID,
+            max_qp: limits::MAX_QP as u32,
+            max_cq: limits::MAX_CQ as u32,
+            max_cqe: limits::MAX_CQE as u32,
+            max_mr: limits::MAX_MR as u32,
+            max_pd: limits::MAX_PD as u32,
+            max_ah: limits::MAX_AH as u32,
+            max_sq_wr: limits::MAX_SQ_WR as u32,
+            max_rq_wr: limits::MAX_RQ_DESCRIPTORS as u32,
+            max_sq_sge: limits::MAX_SEND_SGE as u32,
+            max_rq_sge: limits::MAX_RECV_SGE as u32,
+            max_rdma_sge: limits::MAX_RDMA_SGE as u32,
+            max_inline_data: limits::MAX_INLINE as u32,
+            max_msg_size: limits::MAX_SEND as u32,
+            max_rdma_size: limits::MAX_RDMA as u64,
+            max_mr_size: limits::MAX_MR_SIZE as u64,
+            gid: context.gid().to_bytes(),
+            name,
+        };
+        // SAFETY: the caller's pointer.
+        unsafe { write_struct(attr, size, &value) }
+    })
+}
+
+/// Reads one of EFA's hardware counters, such as "tx_bytes": the device's total over all of this
+/// user's processes on the host, past and present. Gives -ENOENT for an unknown name.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn efa_read_counter(
+    ctx: *mut efa_context,
+    name: *const c_char,
+    value: *mut u64,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's pointers.
+        let (name, value) = unsafe { (read_text(name)?.to_string_lossy(), Out::new(value)?) };
+        let count = object(ctx)?.context.device.counter(&name);
+        value.set(count.ok_or_else(|| err!(libc::ENOENT, "there is no counter {name:?}"))?)
+    })
+}

@@ -1,0 +1,10 @@
+//! The C API, from which `include/softefa.h` is generated. Its conventions are in `cbindgen.toml`.
+//!
+//! Each entry point trusts its caller for one thing: that a non-NULL pointer points at what its
+//! type and the given size say.
+
+#![allow(non_camel_case_types)]
+
+mod boundary;
+mod device;
+mod pd;

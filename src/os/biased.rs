@@ -1,0 +1,171 @@
+//! A lock that costs its owner no atomic read-modify-write.
+//!
+//! The owner enters with a store and a load. A guest pays for both: it takes the bias away with a
+//! heavy fence, and keeps it until the owner comes back for it.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::fence;
+
+pub struct Lock<T> {
+    owner_inside: AtomicBool,
+    /// While set, `value` belongs to whoever holds `turn`. Changed only under `turn`.
+    lent: AtomicBool,
+    turn: Mutex<()>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the protocol below lets one thread at a time reach `value`.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+/// The one owner of a lock.
+pub struct Owner<T>(Arc<Lock<T>>);
+/// A guest's holds the turn.
+pub struct Guard<'a, T>(&'a Lock<T>, Option<MutexGuard<'a, ()>>);
+
+impl<T> Owner<T> {
+    /// Gives the guests' handle too.
+    pub fn new(value: T) -> (Self, Arc<Lock<T>>) {
+        let lock = Arc::new(Lock::new(value));
+        (Self(lock.clone()), lock)
+    }
+
+    /// `reclaimed` runs first if the value was lent.
+    #[inline(always)]
+    pub fn lock(&mut self, reclaimed: impl FnOnce(&mut T)) -> Guard<'_, T> {
+        // SAFETY: there is one `Owner`, and the guard borrows it.
+        unsafe { self.0.own(reclaimed) }
+    }
+}
+
+impl<T> Lock<T> {
+    /// The value starts out lent.
+    pub fn new(value: T) -> Self {
+        let (owner_inside, lent) = (AtomicBool::new(false), AtomicBool::new(true));
+        Self { owner_inside, lent, turn: Mutex::new(()), value: UnsafeCell::new(value) }
+    }
+
+    /// # Safety
+    /// No other guard of this lock may exist meanwhile.
+    #[inline(always)]
+    pub unsafe fn own(&self, reclaimed: impl FnOnce(&mut T)) -> Guard<'_, T> {
+        self.owner_inside.store(true, Ordering::Relaxed);
+        fence::light();
+        let mut guard = Guard(self, None);
+        if self.lent.load(Ordering::Relaxed) {
+            self.reclaim();
+            reclaimed(&mut guard);
+        }
+        guard
+    }
+
+    #[cold]
+    fn reclaim(&self) {
+        self.owner_inside.store(false, Ordering::Release);
+        let _turn = self.turn.lock();
+        self.lent.store(false, Ordering::SeqCst);
+        self.owner_inside.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.lent.load(Ordering::SeqCst)
+    }
+
+    /// Under `turn`: takes the bias. False if the owner is inside and we will not wait.
+    #[inline(always)]
+    fn borrow(&self, patient: bool) -> bool {
+        if self.lent.load(Ordering::Relaxed) {
+            return true;
+        }
+        self.lent.store(true, Ordering::SeqCst);
+        fence::heavy();
+        // Acquire: "the owner leaves".
+        while self.owner_inside.load(Ordering::Acquire) {
+            if !patient {
+                self.lent.store(false, Ordering::SeqCst);
+                return false;
+            }
+            std::thread::yield_now();
+        }
+        true
+    }
+
+    /// Enters as a guest, once the owner is out.
+    #[inline(always)]
+    pub fn enter(&self) -> Guard<'_, T> {
+        let turn = self.turn.lock();
+        self.borrow(true);
+        Guard(self, Some(turn))
+    }
+
+    /// Runs `visit` as a guest, unless the owner is inside.
+    pub fn try_visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let turn = self.turn.lock();
+        // SAFETY: the owner is out, and sees `lent` when it returns, so it waits for `turn`.
+        let result = self.borrow(false).then(|| visit(unsafe { &mut *self.value.get() }));
+        // A guest that visits in a loop must not starve the owner.
+        MutexGuard::unlock_fair(turn);
+        result
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// Leaves, and lends the value at once.
+    pub fn lend(self) {
+        let lock = self.0;
+        drop(self);
+        let _turn = lock.turn.lock();
+        lock.lent.store(true, Ordering::SeqCst);
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the owner's guard keeps guests out by `owner_inside`, and a guest's keeps all out by `turn`.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as for `deref`, and there is one guard.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.1.is_none() {
+            // Release: "the owner leaves".
+            self.0.owner_inside.store(false, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn owner_and_guest_never_overlap() {
+        super::fence::register();
+        let (mut owner, guest) = super::Owner::new(0u64);
+        let bump = |n: &mut u64| *n = std::hint::black_box(*n) + 1;
+        let visitor = std::thread::spawn(move || {
+            (0..1000).for_each(|_| bump(&mut guest.enter()));
+            1000 + (0..5000).filter_map(|_| guest.try_visit(bump)).count() as u64
+        });
+        let mut mine = 0;
+        while !visitor.is_finished() {
+            bump(&mut owner.lock(|_| ()));
+            mine += 1;
+        }
+        assert_eq!(*owner.lock(|_| ()), mine + visitor.join().unwrap());
+    }
+}

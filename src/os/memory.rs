@@ -1,0 +1,213 @@
+//! Memory that others may write at any time: a caller's buffers, and mappings shared with peers.
+//!
+//! No Rust reference to such bytes is ever formed. They are copied in and out, or used as atomics.
+
+use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Bytes that may be read.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a>(Span<'a>);
+
+/// Bytes that may be read and written.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    ptr: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a [AtomicU8]>,
+}
+
+// SAFETY: a span is an address and a length, and every access allows for other writers.
+unsafe impl Send for Span<'_> {}
+// SAFETY: as for Send.
+unsafe impl Sync for Span<'_> {}
+
+impl<'a> Span<'a> {
+    pub const EMPTY: Self = Self { ptr: ptr::null_mut(), len: 0, memory: PhantomData };
+
+    /// # Safety
+    /// The bytes must stay valid, for the accesses made, as long as the span is used. For a C
+    /// caller's buffer, that is its promise to leave the buffer be until the work completes.
+    pub unsafe fn from_raw(ptr: *const u8, len: usize) -> Self {
+        Self { ptr: ptr.cast_mut(), len, memory: PhantomData }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    pub fn as_ptr(self) -> *mut u8 {
+        self.ptr
+    }
+
+    pub fn addr(self) -> u64 {
+        self.ptr as u64
+    }
+
+    pub fn view(self) -> View<'a> {
+        View(self)
+    }
+
+    #[inline]
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| Self {
+            ptr: self.ptr.wrapping_add(offset),
+            len,
+            ..self
+        })
+    }
+
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("range within the span")
+    }
+
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        self.slice(count, self.len.wrapping_sub(count))
+    }
+
+    /// Copies `source` to the start of the span.
+    #[inline]
+    pub fn write(self, source: View) {
+        let target = self.slice(0, source.len());
+        if !target.is_empty() {
+            // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
+            unsafe { ptr::copy(source.0.ptr, target.ptr, target.len) }
+        }
+    }
+
+    /// As `write`, but a reader sees each byte written once, in rising order.
+    pub fn write_in_order(self, source: View) {
+        let mut at = 0;
+        while at < source.len() {
+            if source.len() - at >= 8 && (self.addr() + at as u64).is_multiple_of(8) {
+                self.atomic::<AtomicU64>(at).store(source.read(at), Ordering::Release);
+                at += 8;
+            } else {
+                self.atomic::<AtomicU8>(at).store(source.read(at), Ordering::Release);
+                at += 1;
+            }
+        }
+    }
+
+    #[inline]
+    pub fn put<T: IntoBytes + Immutable>(self, offset: usize, value: T) {
+        // SAFETY: `slice` checks the range, and T is plain bytes.
+        unsafe { self.slice(offset, size_of::<T>()).ptr.cast::<T>().write_unaligned(value) }
+    }
+
+    #[inline]
+    pub fn atomic<A: Atomic>(self, offset: usize) -> &'a A {
+        let ptr = self.slice(offset, size_of::<A>()).ptr.cast::<A>();
+        assert!(ptr.is_aligned());
+        // SAFETY: in range and aligned, and an atomic integer allows any bytes and any writer.
+        unsafe { &*ptr }
+    }
+}
+
+/// The atomic integers.
+pub trait Atomic: sealed::Sealed {}
+impl<A: sealed::Sealed> Atomic for A {}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::AtomicU8 {}
+    impl Sealed for super::AtomicU16 {}
+    impl Sealed for super::AtomicU32 {}
+    impl Sealed for super::AtomicU64 {}
+}
+
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { ptr: bytes.as_mut_ptr(), len: bytes.len(), memory: PhantomData }
+    }
+}
+
+impl<'a> From<&'a [u8]> for View<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        View(Span { ptr: bytes.as_ptr().cast_mut(), len: bytes.len(), memory: PhantomData })
+    }
+}
+
+impl View<'_> {
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    #[inline]
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        View(self.0.slice(offset, len))
+    }
+
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        View(self.0.skip(count))
+    }
+
+    #[inline]
+    pub fn read<T: FromBytes>(self, offset: usize) -> T {
+        // SAFETY: `slice` checks the range, and any bytes make a T.
+        unsafe { self.0.slice(offset, size_of::<T>()).ptr.cast::<T>().read_unaligned() }
+    }
+
+    /// Copies a header out, once, and gives the rest.
+    #[inline]
+    pub fn split<T: FromBytes>(self) -> Option<(T, Self)> {
+        (self.len() >= size_of::<T>()).then(|| (self.read(0), self.skip(size_of::<T>())))
+    }
+
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.resize(start + self.len(), 0);
+        Span::from(&mut bytes[start..]).write(self);
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len());
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+/// A shared, writable mapping of a whole file, which a forked child does not inherit.
+pub struct Mmap {
+    span: Span<'static>,
+    made_by: super::fork::Process,
+}
+
+impl Mmap {
+    pub fn new(file: BorrowedFd, len: usize) -> rustix::io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused range.
+        let ptr = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
+        let span = Span { ptr: ptr.cast(), len, memory: PhantomData };
+        let map = Self { span, made_by: super::fork::Process::current() };
+        // SAFETY: our own range, which inherited objects never touch in a child.
+        unsafe { mm::madvise(ptr, len, Advice::LinuxDontFork) }?;
+        Ok(map)
+    }
+
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        self.span
+    }
+}
+
+impl Drop for Mmap {
+    fn drop(&mut self) {
+        if self.made_by.is_current() {
+            // SAFETY: our own mapping, and every span of it borrowed from `self`.
+            let _ = unsafe { mm::munmap(self.span.ptr.cast(), self.span.len) };
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! Raw memory, threads and system calls, behind safe types.
+
+#[allow(unsafe_code)]
+pub mod biased;
+pub mod fence;
+#[allow(unsafe_code)]
+pub mod fork;
+#[allow(unsafe_code)]
+pub mod memory;
+pub mod signal;
+#[allow(unsafe_code)]
+pub mod sys;
+
+pub use memory::{Mmap, Span, View};
+pub use signal::Signal;

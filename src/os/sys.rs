@@ -1,0 +1,138 @@
+//! System calls that have no safe wrapper elsewhere.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::thread::JoinHandle;
+
+use super::Span;
+use crate::error::{Context, Result};
+
+/// Which way bytes go, seen from the span.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    In,
+    Out,
+}
+
+/// Repeats a copying call until the span is done.
+fn copy_all(span: Span, mut call: impl FnMut(Span, u64) -> isize) -> io::Result<()> {
+    let mut done = 0;
+    while done < span.len() {
+        match call(span.skip(done), done as u64) {
+            0 => return Err(io::Error::from_raw_os_error(libc::EFAULT)),
+            count @ 1.. => done += count as usize,
+            _ if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {}
+            _ => return Err(io::Error::last_os_error()),
+        }
+    }
+    Ok(())
+}
+
+/// Cross-memory attach: copies between `span` and the address `theirs` in process `pid`.
+pub fn copy_process(span: Span, flow: Flow, pid: i32, theirs: u64) -> io::Result<()> {
+    let call = if flow == Flow::In { libc::process_vm_readv } else { libc::process_vm_writev };
+    copy_all(span, |rest, done| {
+        let local = libc::iovec { iov_base: rest.as_ptr().cast(), iov_len: rest.len() };
+        let remote = libc::iovec { iov_base: theirs.wrapping_add(done) as *mut _, iov_len: rest.len() };
+        // SAFETY: the kernel checks both ranges, and ours is a span.
+        unsafe { call(pid, &local, 1, &remote, 1, 0) }
+    })
+}
+
+/// Copies between `span` and a file. Unlike `memcpy`, it survives the span having been unmapped.
+pub fn copy_file(span: Span, flow: Flow, file: BorrowedFd, offset: u64) -> io::Result<()> {
+    copy_all(span, |rest, done| {
+        let (fd, ptr, at) = (file.as_raw_fd(), rest.as_ptr().cast(), (offset + done) as libc::off_t);
+        // SAFETY: the kernel checks the range, and it is a span.
+        unsafe {
+            match flow {
+                Flow::In => libc::pread(fd, ptr, rest.len(), at),
+                Flow::Out => libc::pwrite(fd, ptr, rest.len(), at),
+            }
+        }
+    })
+}
+
+/// Faults the pages in, as pinning them would, and fails if any is missing or lacks the right.
+pub fn populate(span: Span, writable: bool) -> io::Result<()> {
+    let lead = span.addr() as usize % rustix::param::page_size();
+    let (start, len) = (span.as_ptr().wrapping_sub(lead).cast(), span.len().saturating_add(lead));
+    let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: none of these calls changes a byte or a mapping.
+    let usable = unsafe {
+        libc::madvise(start, len, advice) == 0
+            // Before Linux 5.14 the advice is unknown, and only holes can be found.
+            || (libc::madvise(start, 0, advice) != 0 && libc::msync(start, len, libc::MS_ASYNC) == 0)
+    };
+    if usable || span.is_empty() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
+}
+
+/// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.
+pub fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (into, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the buffer and its length agree.
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) }
+    {
+        0 => Ok(peer),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// One byte of a file as a sign of life: the kernel drops the lock when its holder dies.
+pub struct ByteLock<'a>(pub BorrowedFd<'a>, pub usize);
+
+impl ByteLock<'_> {
+    fn call(&self, command: i32, kind: i32) -> Option<i32> {
+        let mut lock = libc::flock {
+            l_type: kind as i16,
+            l_whence: 0,
+            l_start: self.1 as libc::off_t,
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: these commands take a `flock`.
+        (unsafe { libc::fcntl(self.0.as_raw_fd(), command, &mut lock) } == 0).then_some(lock.l_type.into())
+    }
+
+    pub fn try_lock(&self) -> bool {
+        self.call(libc::F_OFD_SETLK, libc::F_WRLCK).is_some()
+    }
+
+    pub fn held_by_another(&self) -> bool {
+        self.call(libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK)
+    }
+}
+
+/// Starts a thread with all signals blocked, so that the program's own threads get them.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    // SAFETY: a zeroed set is valid, and the caller's mask is put back.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread.context("cannot start a thread")
+    }
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler stays loaded, since the library is linked with nodelete.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Asks the allocator to give freed memory back to the system.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches no live allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+pub fn random() -> u64 {
+    // Each RandomState has keys of its own, but a forked child repeats its parent's.
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one((std::process::id(), std::time::Instant::now()))
+}

@@ -1,0 +1,128 @@
+//! Completion queues. They grow as needed, so a small one loses nothing.
+
+use std::collections::VecDeque;
+use std::ffi::CString;
+use std::sync::Arc;
+
+use super::abi::*;
+use super::av::RawAddr;
+use super::wait::Wake;
+use crate::efa::{Addr, Quota, Status};
+use crate::error::Result;
+
+pub const DEFAULT_SIZE: usize = 8192;
+
+/// Why an operation failed.
+#[derive(Clone, Copy, Debug)]
+pub struct Failure {
+    pub err: i32,
+    pub status: Status,
+    /// Bytes that did not fit.
+    pub olen: usize,
+    pub peer: Option<Addr>,
+}
+
+impl Failure {
+    /// One that the adapter had no part in.
+    pub fn plain(err: i32) -> Self {
+        Self { err, status: Status::Ok, olen: 0, peer: None }
+    }
+
+    /// `None` for success.
+    #[inline(always)]
+    pub fn of(status: Status, peer: Addr) -> Option<Self> {
+        use Status::*;
+        let err = match status {
+            Ok => return None,
+            Flushed => libc::ECANCELED,
+            QpInternalError | UnsupportedOp | InvalidAh | InvalidLkey | BadAddress | FeatureMismatch => {
+                libc::EINVAL
+            }
+            LocalBadLength | RemoteBadLength => libc::EMSGSIZE,
+            RemoteAbort | Unresponsive => libc::ECONNABORTED,
+            BadDestQpn | UnknownPeer => libc::ENOTCONN,
+            Rnr => FI_ENORX,
+            BadResponse => libc::EREMOTEIO,
+            Unreachable => libc::EHOSTUNREACH,
+        };
+        Some(Self { err, status, olen: 0, peer: Some(peer) })
+    }
+
+    /// For `err_data`. Empty where the errno says it all.
+    pub fn words(&self) -> String {
+        match self.peer {
+            Some(peer) if !self.status.is_ok() => format!("{} (peer {})", self.status, RawAddr::from(peer)),
+            _ => String::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Completion {
+    pub entry: fi_cq_tagged_entry,
+    pub src: u64,
+}
+
+pub struct Cq {
+    /// Successes and failures in one order.
+    queue: VecDeque<Completion>,
+    /// Each with its place in that order, counted from the CQ's start.
+    failures: VecDeque<(u64, Failure)>,
+    taken: u64,
+    pub wake: Arc<Wake>,
+    pub eps: Vec<usize>,
+    /// What the last error entry's `err_data` points at, if the program gave no buffer.
+    pub err_data: CString,
+    _quota: Quota,
+}
+
+impl Cq {
+    pub fn new(wake: Arc<Wake>, _quota: Quota) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            failures: VecDeque::new(),
+            taken: 0,
+            wake,
+            eps: Vec::new(),
+            err_data: CString::default(),
+            _quota,
+        }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, completion: Completion, failure: Option<Failure>) {
+        if let Some(failure) = failure {
+            self.failures.push_back((self.taken + self.queue.len() as u64, failure));
+        }
+        self.queue.push_back(completion);
+        self.wake.ring();
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Hands over up to `most` successes, and gives what `fi_cq_read` returns.
+    #[inline(always)]
+    pub fn read(&mut self, most: usize, mut take: impl FnMut(usize, &Completion)) -> isize {
+        let before_failure =
+            self.failures.front().map_or(self.queue.len(), |(at, _)| (at - self.taken) as usize);
+        if before_failure == 0 {
+            return -if self.queue.is_empty() { libc::EAGAIN } else { FI_EAVAIL } as isize;
+        }
+        let count = before_failure.min(most);
+        for index in 0..count {
+            self.queue.pop_front().inspect(|completion| take(index, completion));
+        }
+        self.taken += count as u64;
+        count as isize
+    }
+
+    pub fn read_failure(&mut self) -> Result<(Completion, Failure)> {
+        let failure = self.failures.pop_front_if(|(at, _)| *at == self.taken);
+        let next = failure.and_then(|(_, failure)| Some((self.queue.pop_front()?, failure)));
+        self.taken += u64::from(next.is_some());
+        next.ok_or_else(|| err!(libc::EAGAIN, "no error is waiting"))
+    }
+}

@@ -1,0 +1,137 @@
+//! Fabrics and domains. A domain holds the state of all its objects, under one lock.
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::abi::*;
+use super::ep::Endpoint;
+use super::info::{Flavor, Info, Offer};
+use super::outlets::Bindable;
+use super::wait::Patience;
+use crate::efa::{Access, Devices, Pd};
+use crate::error::Result;
+use crate::os::biased::Lock;
+
+pub struct Fabric {
+    pub devices: Arc<Devices>,
+    pub direct: bool,
+    pub api_version: u32,
+}
+
+pub struct Domain {
+    pub pd: Arc<Pd>,
+    pub fabric: Arc<Fabric>,
+    pub flavor: Flavor,
+    /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls
+    /// enter as the lock's owner, for free. Control calls may come from any thread, as guests.
+    pub serialized: bool,
+    pub state: Lock<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub eps: Slab<Endpoint>,
+    pub objects: Bindable,
+    pub patience: Patience,
+}
+
+/// A CQ or a counter.
+#[derive(Clone, Copy)]
+pub enum Waitable {
+    Cq(usize),
+    Cntr(usize),
+}
+
+impl Domain {
+    pub fn open(fabric: &Arc<Fabric>, info: &Info) -> Result<Self> {
+        let name =
+            info.domain_name.as_deref().ok_or_else(|| err!(libc::EINVAL, "the info names no domain"))?;
+        let flavors = Flavor::ALL.into_iter().filter(|flavor| (*flavor == Flavor::Direct) == fabric.direct);
+        let mut entries =
+            flavors.flat_map(|flavor| fabric.devices.contexts.iter().map(move |context| (flavor, context)));
+        let (flavor, context) = entries
+            .find(|(flavor, context)| flavor.domain(context).eq_ignore_ascii_case(name))
+            .ok_or_else(|| err!(libc::ENODEV, "this fabric has no domain {name:?}"))?;
+        let serialized = info.domain.is_some_and(|domain| domain.threading == FI_THREAD_DOMAIN);
+        crate::os::fence::register();
+        let pd = fabric.devices.shared_pd(context.dev_idx)?;
+        Ok(Self { pd, fabric: fabric.clone(), flavor, serialized, state: Lock::new(State::default()) })
+    }
+
+    /// An endpoint's attributes: those of the info, checked, with defaults where it has zeros.
+    pub fn attributes(&self, info: &Info) -> Result<Offer> {
+        let mut offer = Offer::new(&self.pd.context, self.flavor);
+        // What the program has accepted of the domain was settled when that was opened.
+        let domain = info.domain.map(|asked| fi_domain_attr {
+            resource_mgmt: asked.resource_mgmt,
+            mr_mode: !3,
+            ..Default::default()
+        });
+        let hints = Info { domain, mode: info.mode | offer.mode, ..info.clone() };
+        offer
+            .fit(Some(&hints), self.fabric.api_version)
+            .map_err(|why| err!(libc::EINVAL, "the info does not suit this domain: {why}"))?;
+        Ok(offer)
+    }
+}
+
+/// The adapter's rights for libfabric's.
+pub fn mr_access(access: u64) -> Access {
+    let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    // EFA takes no rights, or any that it does not know, to mean sending and receiving.
+    let access = if access == 0 || access & !known != 0 { FI_SEND | FI_RECV } else { access };
+    let mut rights = Access::empty();
+    rights.set(Access::LOCAL_WRITE, access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0);
+    rights.set(Access::REMOTE_WRITE, access & FI_REMOTE_WRITE != 0);
+    rights.set(Access::REMOTE_READ, access & FI_REMOTE_READ != 0);
+    rights
+}
+
+impl Bindable {
+    #[inline(always)]
+    pub fn eps(&self, of: Waitable) -> &[usize] {
+        match of {
+            Waitable::Cq(cq) => &self.cqs[cq].eps,
+            Waitable::Cntr(cntr) => &self.cntrs[cntr].eps,
+        }
+    }
+}
+
+impl State {
+    /// Advances the endpoints bound to a CQ or counter, in both directions. True if any moved.
+    #[inline(always)]
+    pub fn progress(&mut self, of: Waitable) -> bool {
+        let (mut worked, mut next) = (false, 0);
+        while let Some(ep) = self.objects.eps(of).get(next) {
+            worked |= self.eps[*ep].progress(&mut self.objects);
+            next += 1;
+        }
+        worked
+    }
+
+    /// Gets ready to sleep on a CQ or counter, and gives the ticket for its wait object, unless
+    /// there is something to see already. The adapter runs its endpoints from here, and rings.
+    pub fn arm(&mut self, of: Waitable, is_ready: impl FnOnce(&mut Bindable) -> bool) -> Option<u64> {
+        self.progress(of);
+        let wake = match of {
+            Waitable::Cq(cq) => self.objects.cqs[cq].wake.clone(),
+            Waitable::Cntr(cntr) => self.objects.cntrs[cntr].wake.clone(),
+        };
+        let ticket = wake.arm();
+        if is_ready(&mut self.objects) {
+            return None;
+        }
+        self.objects.eps(of).iter().for_each(|ep| self.eps[*ep].park());
+        (!wake.has_rung(ticket)).then_some(ticket)
+    }
+
+    /// Takes an endpoint out, to be closed once the lock is let go.
+    pub fn remove_ep(&mut self, index: usize) -> Endpoint {
+        let lists = self.objects.cqs.iter_mut().map(|(_, cq)| &mut cq.eps);
+        lists
+            .chain(self.objects.cntrs.iter_mut().map(|(_, cntr)| &mut cntr.eps))
+            .for_each(|eps| eps.retain(|ep| *ep != index));
+        self.eps.remove(index)
+    }
+}

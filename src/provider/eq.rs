@@ -1,0 +1,46 @@
+//! Event queues. Only the program writes to them: EFA has no connections to report on.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::abi::FI_ETOOSMALL;
+use super::wait::{self, Wake};
+use crate::error::Result;
+
+pub struct Eq {
+    events: Mutex<VecDeque<(u32, Vec<u8>)>>,
+    pub wake: Arc<Wake>,
+}
+
+impl Eq {
+    pub fn new(wake: Arc<Wake>) -> Self {
+        Self { events: Mutex::default(), wake }
+    }
+
+    pub fn write(&self, event: u32, bytes: Vec<u8>) {
+        self.events.lock().push_back((event, bytes));
+        self.wake.ring();
+    }
+
+    /// Arms the wait object. `None` if an event is waiting.
+    pub fn arm(&self) -> Option<u64> {
+        Some(self.wake.arm()).filter(|_| self.events.lock().is_empty())
+    }
+
+    pub fn read(&self, room: usize, peek: bool, deadline: Option<Instant>) -> Result<(u32, Vec<u8>)> {
+        loop {
+            let mut events = self.events.lock();
+            if let Some(event) = events.front().cloned() {
+                ensure!(event.1.len() <= room, FI_ETOOSMALL, "the event is {} bytes long", event.1.len());
+                events.pop_front_if(|_| !peek);
+                return Ok(event);
+            }
+            drop(events);
+            ensure!(!wait::has_passed(deadline), libc::EAGAIN, "no event is waiting");
+            self.arm().inspect(|ticket| self.wake.sleep(*ticket, deadline));
+        }
+    }
+}

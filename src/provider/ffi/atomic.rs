@@ -1,0 +1,210 @@
+//! `fi_atomic`.
+
+use super::ep::{Ep, transfer};
+use super::msg::{Buf, Descs, data_if, transfers};
+use super::rma::remote;
+use super::*;
+use crate::provider::atomic::{Atomic, Family};
+use crate::provider::info::Flavor;
+use crate::provider::request::{AtomicTx, Form, Tx};
+
+type Iocs = *const fi_ioc;
+
+/// A list of buffers, counted in elements.
+#[derive(Clone, Copy)]
+enum List {
+    None,
+    One(Buf, usize),
+    Many(Iocs, usize),
+}
+
+impl List {
+    /// # Safety
+    /// The caller's pointers.
+    unsafe fn iocs(self) -> Result<Vec<fi_ioc>> {
+        Ok(match self {
+            Self::None => Vec::new(),
+            Self::One(addr, count) => vec![fi_ioc { addr, count }],
+            // SAFETY: the caller's promise.
+            Self::Many(iocs, count) => unsafe { array(iocs, count) }?.to_vec(),
+        })
+    }
+
+    /// Operands are copied at once, and results by the CPU, so descriptors play no part.
+    ///
+    /// # Safety
+    /// The caller's pointers.
+    unsafe fn sgl(self, size: usize) -> Result<Sgl> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let iocs = self.iocs()?;
+            gather(iocs.as_ptr(), std::ptr::null(), iocs.len(), |ioc| {
+                (ioc.addr, ioc.count.saturating_mul(size))
+            })
+        }
+    }
+}
+
+/// Where and what: destination, address, key, datatype, operation and context.
+struct Call(u64, u64, u64, u32, u32, usize);
+
+/// # Safety
+/// The caller's pointers.
+unsafe fn request(form: Form, call: Call, operands: List, compare: List, result: List) -> Result<AtomicTx> {
+    let Call(dest, addr, key, datatype, op, context) = call;
+    let family = match (compare, result) {
+        (_, List::None) => Family::Plain,
+        (List::None, _) => Family::Fetch,
+        _ => Family::Compare,
+    };
+    let atomic = Atomic::new(family, op, datatype)?;
+    // SAFETY: the caller's promise. A read has no operands, and may pass NULL for them.
+    let (sgl, compare, result) = unsafe {
+        let operands = if op == FI_ATOMIC_READ { List::None } else { operands };
+        (operands.sgl(atomic.size)?, compare.sgl(atomic.size)?, result.sgl(atomic.size)?)
+    };
+    let len = if op == FI_ATOMIC_READ { result.len() } else { sgl.len() };
+    let most = atomic.max_count();
+    ensure!(len <= most * atomic.size, libc::EMSGSIZE, "this atomic takes {most} elements at most");
+    let lists_agree = sgl.len() + compare.len() == atomic.input_len(len)
+        && (family == Family::Plain || result.len() >= len);
+    ensure!(lists_agree, libc::EINVAL, "the operands, compare values and results differ in number");
+    let kind = FI_ATOMIC | if family == Family::Plain { FI_WRITE } else { FI_READ };
+    Ok(AtomicTx {
+        tx: Tx { remote: remote(addr, key), ..Tx::new(kind, form, sgl, dest, context) },
+        atomic,
+        len,
+        compare,
+        result,
+    })
+}
+
+/// # Safety
+/// The caller's pointers.
+unsafe fn from_msg(msg: *const fi_msg_atomic, flags: u64, compare: List, result: List) -> Result<AtomicTx> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let m = read(msg, "msg")?;
+        ensure!(m.rma_iov_count == 1, libc::EINVAL, "EFA takes one remote iov");
+        let target = read(m.rma_iov, "the remote iov")?;
+        let call = Call(m.addr, target.addr, target.key, m.datatype, m.op, m.context);
+        let mut request =
+            request(Form::Msg(flags), call, List::Many(m.msg_iov, m.iov_count), compare, result)?;
+        if m.op == FI_ATOMIC_READ {
+            request.len = request.len.min(target.count.saturating_mul(request.atomic.size));
+        }
+        ensure!(
+            request.len / request.atomic.size <= target.count,
+            libc::EINVAL,
+            "the remote iov is shorter than the local ones"
+        );
+        request.tx.data = data_if(flags, m.data);
+        Ok(request)
+    }
+}
+
+transfers! {
+    plain(buf: Buf, count: usize, _desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
+        atomic request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::One(buf, count), List::None, List::None)?;
+    plainv(iocs: Iocs, _descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
+        atomic request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), List::None, List::None)?;
+    plainmsg(msg: *const fi_msg_atomic, flags: u64) => atomic from_msg(msg, flags, List::None, List::None)?;
+    inject(buf: Buf, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32) =>
+        atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count), List::None, List::None)?;
+
+    fetch(
+        buf: Buf, count: usize, _desc: usize, result: Buf, _result_desc: usize,
+        dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
+    ) => atomic {
+        let call = Call(dest, addr, key, datatype, op, context);
+        request(Form::Plain, call, List::One(buf, count), List::None, List::One(result, count))?
+    };
+    fetchv(
+        iocs: Iocs, _descs: Descs, count: usize, results: Iocs, _result_descs: Descs, result_count: usize,
+        dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
+    ) => atomic {
+        let call = Call(dest, addr, key, datatype, op, context);
+        request(Form::Plain, call, List::Many(iocs, count), List::None, List::Many(results, result_count))?
+    };
+    fetchmsg(msg: *const fi_msg_atomic, results: Iocs, _result_descs: Descs, result_count: usize, flags: u64) =>
+        atomic from_msg(msg, flags, List::None, List::Many(results, result_count))?;
+
+    swap(
+        buf: Buf, count: usize, _desc: usize, compare: Buf, _compare_desc: usize, result: Buf, _result_desc: usize,
+        dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
+    ) => atomic {
+        let call = Call(dest, addr, key, datatype, op, context);
+        request(Form::Plain, call, List::One(buf, count), List::One(compare, count), List::One(result, count))?
+    };
+    swapv(
+        iocs: Iocs, _descs: Descs, count: usize, compares: Iocs, _compare_descs: Descs, compare_count: usize,
+        results: Iocs, _result_descs: Descs, result_count: usize,
+        dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
+    ) => atomic {
+        let (compares, results) = (List::Many(compares, compare_count), List::Many(results, result_count));
+        request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), compares, results)?
+    };
+    swapmsg(
+        msg: *const fi_msg_atomic, compares: Iocs, _compare_descs: Descs, compare_count: usize,
+        results: Iocs, _result_descs: Descs, result_count: usize, flags: u64
+    ) => atomic from_msg(msg, flags, List::Many(compares, compare_count), List::Many(results, result_count))?;
+}
+
+pub fn ops() -> *const fi_ops_atomic {
+    table!(OPS: fi_ops_atomic {
+        write: plain, writev: plainv, writemsg: plainmsg, inject: inject,
+        readwrite: fetch, readwritev: fetchv, readwritemsg: fetchmsg,
+        compwrite: swap, compwritev: swapv, compwritemsg: swapmsg,
+        writevalid: valid::<0>, readwritevalid: valid::<FI_FETCH_ATOMIC>, compwritevalid: valid::<FI_COMPARE_ATOMIC>,
+    });
+    &OPS.0
+}
+
+fn limits(flags: u64, op: u32, datatype: u32) -> Result<fi_atomic_attr> {
+    let family = match flags {
+        0 => Family::Plain,
+        FI_FETCH_ATOMIC => Family::Fetch,
+        FI_COMPARE_ATOMIC => Family::Compare,
+        _ if flags & FI_TAGGED != 0 => return Err(err!(libc::EINVAL, "EFA has no tagged atomics")),
+        _ => return Err(err!(FI_EBADFLAGS, "no such kind of atomic ({flags:#x})")),
+    };
+    Atomic::new(family, op, datatype)
+        .map(|atomic| fi_atomic_attr { count: atomic.max_count(), size: atomic.size })
+}
+
+/// "No" is an answer here, and MPI asks hundreds of times, so it is not logged.
+fn answer(ask: impl FnOnce() -> Result<()>) -> c_int {
+    contain(ask).map_or_else(|error| -error.errno, |()| 0)
+}
+
+unsafe extern "C" fn valid<const FLAGS: u64>(
+    ep: *mut fid,
+    datatype: u32,
+    op: u32,
+    count: *mut usize,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    answer(|| unsafe {
+        body::<Ep>(ep)?.control(|endpoint, _| endpoint.check_atomics())?;
+        write(count, limits(FLAGS, op, datatype)?.count)
+    })
+}
+
+pub unsafe extern "C" fn query(
+    domain: *mut fid,
+    datatype: u32,
+    op: u32,
+    attr: *mut fi_atomic_attr,
+    flags: u64,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    answer(|| unsafe {
+        ensure!(
+            body::<domain::Domain>(domain)?.0.flavor == Flavor::Rdm,
+            libc::ENOSYS,
+            "this domain has no atomics"
+        );
+        let limits = limits(flags, op, datatype)?;
+        if attr.is_null() { Ok(()) } else { write(attr, limits) }
+    })
+}

@@ -1,0 +1,118 @@
+//! `fid_cntr`.
+
+use std::ffi::c_void;
+
+use super::*;
+use crate::provider::cntr as inner;
+use crate::provider::domain::Waitable;
+use crate::provider::wait;
+
+pub struct Cntr {
+    pub child: Child,
+    pub wake: Arc<Wake>,
+}
+
+object!(Cntr: fid_cntr, FI_CLASS_CNTR { control: control });
+table!(OPS: fi_ops_cntr {
+    read: count::<false>,
+    readerr: count::<true>,
+    add: add::<false>,
+    adderr: add::<true>,
+    set: set::<false>,
+    seterr: set::<true>,
+    wait: wait,
+});
+
+impl Object for Cntr {
+    fn close(&self) -> Result<()> {
+        self.child.control(|state| {
+            ensure!(
+                state.objects.cntrs[self.child.index].eps.is_empty(),
+                libc::EBUSY,
+                "an endpoint is bound to the counter"
+            );
+            state.objects.cntrs.remove(self.child.index);
+            Ok(())
+        })
+    }
+}
+
+impl Cntr {
+    /// Successes and errors, after progress.
+    fn poll(&self) -> (u64, u64) {
+        self.child.poll(Waitable::Cntr(self.child.index), |state| {
+            let cntr = &mut state.objects.cntrs[self.child.index];
+            ((cntr.value, cntr.errors), cntr.take_news())
+        })
+    }
+
+    fn change(&self, errors: bool, to: impl FnOnce(u64) -> u64) {
+        self.child.control(|state| state.objects.cntrs[self.child.index].change(errors, to));
+    }
+}
+
+pub unsafe extern "C" fn cntr_open(
+    domain: *mut fid,
+    attr: *const fi_cntr_attr,
+    out: *mut *mut fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        open(out, || {
+            let (domain, asked) = (body::<domain::Domain>(domain)?, read(attr, "attr")?);
+            ensure!(asked.events == FI_CNTR_EVENTS_COMP, libc::ENOSYS, "EFA counts completions only");
+            ensure!(asked.flags == 0, FI_EBADFLAGS, "a counter takes no flags");
+            let wake = Wake::new(asked.wait_obj)?;
+            let child = domain.child(|state| state.objects.cntrs.insert(inner::Cntr::new(wake.clone())));
+            Ok((fid_cntr { fid: Cntr::fid(context), ops: &OPS.0 }, Cntr { child, wake }))
+        })
+    })
+}
+
+unsafe extern "C" fn control(cntr: *mut fid, command: c_int, arg: *mut u8) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe { control_wait(&body::<Cntr>(cntr)?.wake, command, arg) })
+}
+
+unsafe extern "C" fn count<const ERRORS: bool>(cntr: *mut fid) -> u64 {
+    // SAFETY: the caller's pointer.
+    let (value, errors) = contain(|| Ok(unsafe { body::<Cntr>(cntr) }?.poll())).unwrap_or_default();
+    if ERRORS { errors } else { value }
+}
+
+unsafe extern "C" fn add<const ERRORS: bool>(cntr: *mut fid, value: u64) -> c_int {
+    // SAFETY: the caller's pointer.
+    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.change(ERRORS, |count| count.wrapping_add(value))))
+}
+
+unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid, value: u64) -> c_int {
+    // SAFETY: the caller's pointer.
+    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.change(ERRORS, |_| value)))
+}
+
+/// MPICH calls this with a timeout of 0 on a counter that has no wait object, so none is required.
+unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's pointer.
+        let cntr = unsafe { body::<Cntr>(cntr) }?;
+        let (index, deadline, spin) = (cntr.child.index, wait::deadline(timeout), wait::Spin::new());
+        let errors_before = cntr.child.data(|state| state.objects.cntrs[index].errors);
+        loop {
+            let seen @ (value, errors) = cntr.poll();
+            if value >= threshold {
+                return Ok(());
+            }
+            ensure!(errors == errors_before, FI_EAVAIL, "an operation that the counter counts has failed");
+            ensure!(!wait::has_passed(deadline), libc::ETIMEDOUT, "the wait timed out");
+            if spin.is_over() {
+                let ticket = cntr.child.data(|state| {
+                    state.arm(Waitable::Cntr(index), |objects| {
+                        (objects.cntrs[index].value, objects.cntrs[index].errors) != seen
+                    })
+                });
+                ticket.inspect(|ticket| cntr.wake.sleep(*ticket, deadline));
+            }
+        }
+    })
+}

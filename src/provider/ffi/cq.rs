@@ -1,0 +1,249 @@
+//! `fid_cq`.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::*;
+use crate::efa::{Status, limits};
+use crate::provider::cq::{self as inner, Completion};
+use crate::provider::domain::Waitable;
+use crate::provider::wait::{self, Patience};
+
+pub struct Cq {
+    pub child: Child,
+    pub wake: Arc<Wake>,
+    format: u32,
+    signalled: AtomicBool,
+}
+
+object!(Cq: fid_cq, FI_CLASS_CQ { control: control });
+table!(OPS: fi_ops_cq {
+    read: cq_read,
+    readfrom: readfrom,
+    readerr: readerr,
+    sread: sread,
+    sreadfrom: sreadfrom,
+    signal: signal,
+    strerror: strerror,
+});
+
+impl Object for Cq {
+    fn close(&self) -> Result<()> {
+        self.child.control(|state| {
+            ensure!(
+                state.objects.cqs[self.child.index].eps.is_empty(),
+                libc::EBUSY,
+                "an endpoint is bound to the CQ"
+            );
+            state.objects.cqs.remove(self.child.index);
+            Ok(())
+        })
+    }
+}
+
+impl Child {
+    /// Advances the endpoints of a CQ or counter, looks at it, and gives way if all is idle.
+    #[inline(always)]
+    pub(super) fn poll<R>(&self, of: Waitable, look: impl FnOnce(&mut State) -> (R, bool)) -> R {
+        let (result, tired) = self.data(|state| {
+            let worked = state.progress(of);
+            let (result, found) = look(state);
+            (result, state.patience.note(worked || found))
+        });
+        if tired {
+            let handed_over = Patience::give_way();
+            self.data(|state| state.patience.learn(handed_over));
+        }
+        result
+    }
+}
+
+pub unsafe extern "C" fn cq_open(
+    domain: *mut fid,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        open(out, || {
+            let (domain, asked) = (body::<domain::Domain>(domain)?, read(attr, "attr")?);
+            ensure!(
+                asked.format <= FI_CQ_FORMAT_TAGGED && asked.wait_cond <= FI_CQ_COND_THRESHOLD,
+                libc::EINVAL,
+                "no such CQ format or condition"
+            );
+            ensure!(
+                asked.flags & !FI_AFFINITY == 0,
+                FI_EBADFLAGS,
+                "a CQ does not take the flags {:#x}",
+                asked.flags
+            );
+            ensure!(
+                asked.size <= limits::MAX_CQE,
+                libc::EINVAL,
+                "a CQ holds {} entries at most",
+                limits::MAX_CQE
+            );
+            let (wake, quota) = (Wake::new(asked.wait_obj)?, domain.0.pd.context.take_cq()?);
+            let format =
+                if asked.format == FI_CQ_FORMAT_UNSPEC { FI_CQ_FORMAT_CONTEXT } else { asked.format };
+            // Programs read these back. The attr may be constant if it leaves nothing open.
+            if asked.size == 0 || asked.format != format {
+                *attr = fi_cq_attr {
+                    size: if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size },
+                    format,
+                    ..asked
+                };
+            }
+            let child = domain.child(|state| state.objects.cqs.insert(inner::Cq::new(wake.clone(), quota)));
+            let cq = Cq { child, wake, format, signalled: false.into() };
+            Ok((fid_cq { fid: Cq::fid(context), ops: &OPS.0 }, cq))
+        })
+    })
+}
+
+unsafe extern "C" fn control(cq: *mut fid, command: c_int, arg: *mut u8) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe { control_wait(&body::<Cq>(cq)?.wake, command, arg) })
+}
+
+impl Cq {
+    /// # Safety
+    /// `buf` has room for `count` entries, and `sources`, unless NULL, for as many addresses.
+    #[inline(always)]
+    unsafe fn read(&self, buf: *mut u64, count: usize, sources: *mut u64) -> Result<isize> {
+        ensure!(count == 0 || !buf.is_null(), libc::EINVAL, "the buffer for entries is NULL");
+        // SAFETY: the caller's promise. Each format is the first words of the longest.
+        let take = |index: usize, Completion { entry, src }: &Completion| unsafe {
+            let entry = std::ptr::from_ref(entry).cast::<u64>();
+            match self.format {
+                FI_CQ_FORMAT_TAGGED => buf.add(6 * index).copy_from_nonoverlapping(entry, 6),
+                FI_CQ_FORMAT_DATA => buf.add(5 * index).copy_from_nonoverlapping(entry, 5),
+                FI_CQ_FORMAT_MSG => buf.add(3 * index).copy_from_nonoverlapping(entry, 3),
+                _ => buf.add(index).copy_from_nonoverlapping(entry, 1),
+            }
+            if !sources.is_null() {
+                sources.add(index).write(*src);
+            }
+        };
+        Ok(self.child.poll(Waitable::Cq(self.child.index), |state| {
+            let read = state.objects.cqs[self.child.index].read(count, take);
+            (read, read > 0)
+        }))
+    }
+}
+
+unsafe extern "C" fn cq_read(cq: *mut fid, buf: *mut u64, count: usize) -> isize {
+    // SAFETY: the caller's pointers.
+    unsafe { readfrom(cq, buf, count, null_mut()) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn readfrom(cq: *mut fid, buf: *mut u64, count: usize, sources: *mut u64) -> isize {
+    // SAFETY: the caller's pointers.
+    guard_count(|| unsafe { body::<Cq>(cq)?.read(buf, count, sources) })
+}
+
+unsafe extern "C" fn sread(
+    cq: *mut fid,
+    buf: *mut u64,
+    count: usize,
+    condition: *const usize,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the caller's pointers.
+    unsafe { sreadfrom(cq, buf, count, null_mut(), condition, timeout) }
+}
+
+/// A threshold is a hint, which the manual lets a provider ignore.
+unsafe extern "C" fn sreadfrom(
+    fid: *mut fid,
+    buf: *mut u64,
+    count: usize,
+    sources: *mut u64,
+    _: *const usize,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the caller's pointers.
+    guard_count(|| unsafe {
+        let (cq, deadline) = (body::<Cq>(fid)?, wait::deadline(timeout));
+        cq.wake.check_can_block()?;
+        let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
+        let spin = wait::Spin::new();
+        loop {
+            let read = readfrom(fid, buf, count, sources);
+            if read != again || cq.signalled.swap(false, Ordering::SeqCst) || wait::has_passed(deadline) {
+                return Ok(read);
+            }
+            if spin.is_over() {
+                let is_ready = |objects: &mut crate::provider::outlets::Bindable| {
+                    objects.cqs[index].len() > 0 || cq.signalled.load(Ordering::SeqCst)
+                };
+                cq.child
+                    .data(|state| state.arm(Waitable::Cq(index), is_ready))
+                    .inspect(|ticket| cq.wake.sleep(*ticket, deadline));
+            }
+        }
+    })
+}
+
+unsafe extern "C" fn signal(cq: *mut fid) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's pointer.
+        let cq = unsafe { body::<Cq>(cq) }?;
+        cq.wake.check_can_block()?;
+        cq.signalled.store(true, Ordering::SeqCst);
+        cq.wake.ring();
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    // SAFETY: the caller's pointers. The entry is written only as far as its API version has it.
+    guard_count(|| unsafe {
+        let Cq { child, .. } = body::<Cq>(cq)?;
+        ensure!(!out.is_null(), libc::EINVAL, "the buffer for the entry is NULL");
+        let api_version = child.domain.fabric.api_version;
+        child.data(|state| {
+            let cq = &mut state.objects.cqs[child.index];
+            let (Completion { entry, src }, failure) = cq.read_failure()?;
+            *out.cast() = entry;
+            ((*out).olen, (*out).err, (*out).prov_errno) =
+                (failure.olen, failure.err, failure.status as c_int);
+            cq.err_data = CString::new(failure.words()).unwrap_or_default();
+            let has_size = api_version >= version(1, 5);
+            let size = if has_size && (*out).err_data_size > 0 && !(*out).err_data.is_null() {
+                copy_text(cq.err_data.to_bytes(), (*out).err_data.cast(), (*out).err_data_size)
+            } else {
+                // A size here would make a program that reuses its entry pass our buffer back as its own.
+                (*out).err_data =
+                    if cq.err_data.is_empty() { null_mut() } else { cq.err_data.as_ptr().cast_mut().cast() };
+                0
+            };
+            if has_size {
+                (*out).err_data_size = size;
+            }
+            if api_version >= version(1, 20) {
+                *out.byte_add(CQ_ERR_SRC_ADDR).cast() = src;
+            }
+            Ok(1)
+        })
+    })
+}
+
+pub unsafe extern "C" fn strerror(
+    _: *mut fid,
+    prov_errno: c_int,
+    err_data: *const c_char,
+    buf: *mut c_char,
+    len: usize,
+) -> *const c_char {
+    let status = Status::from_number(prov_errno as u64).map_or(c"unknown status", Status::words);
+    // SAFETY: the caller's pointers.
+    unsafe {
+        let words = if err_data.is_null() || *err_data == 0 { status } else { CStr::from_ptr(err_data) };
+        if copy_text(words.to_bytes(), buf, len) > 0 { buf } else { words.as_ptr() }
+    }
+}

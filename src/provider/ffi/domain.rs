@@ -1,0 +1,82 @@
+//! `fid_domain`.
+
+use std::ffi::c_void;
+
+use super::*;
+use crate::provider::domain as inner;
+
+pub struct Domain(pub Arc<inner::Domain>);
+
+object!(Domain: fid_domain, FI_CLASS_DOMAIN { ops_open: ops_open });
+table!(OPS: fi_ops_domain {
+    av_open: av::av_open,
+    cq_open: cq::cq_open,
+    cntr_open: cntr::cntr_open,
+    endpoint: ep::endpoint,
+    endpoint2: ep::endpoint2,
+    query_atomic: atomic::query,
+});
+table!(MR_OPS: fi_ops_mr { reg: mr::reg, regv: mr::regv, regattr: mr::regattr });
+/// `struct fi_efa_ops_domain`
+static EFA_OPS: Shared<Entry> = Shared(mr::query_mr as Entry);
+
+impl Object for Domain {
+    fn close(&self) -> Result<()> {
+        ensure!(Arc::strong_count(&self.0) == 1, libc::EBUSY, "the domain still has open objects");
+        Ok(())
+    }
+}
+
+impl Domain {
+    /// Adds to the domain's state, and gives the new object's way to it.
+    pub fn child(&self, add: impl FnOnce(&mut State) -> usize) -> Child {
+        Child { index: add(&mut self.0.state.enter()), domain: self.0.clone() }
+    }
+}
+
+pub unsafe extern "C" fn domain(
+    fabric: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe { domain2(fabric, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn domain2(
+    fabric: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        open(out, || {
+            ensure!(flags == 0, FI_EBADFLAGS, "a domain takes no flags");
+            let fabric = &body::<fabric::Fabric>(fabric)?.0;
+            let domain = inner::Domain::open(fabric, &getinfo::read_info(info, fabric.api_version)?)?;
+            Ok((
+                fid_domain { fid: Domain::fid(context), ops: &OPS.0, mr: &MR_OPS.0 },
+                Domain(Arc::new(domain)),
+            ))
+        })
+    })
+}
+
+unsafe extern "C" fn ops_open(
+    _: *mut fid,
+    name: *const c_char,
+    _flags: u64,
+    ops: *mut *const Entry,
+    _: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        let name = text(name).unwrap_or_default();
+        ensure!(name != "efa gda ops", libc::EOPNOTSUPP, "softefa has no queues for a GPU to drive");
+        ensure!(name == "efa domain ops", libc::EINVAL, "the domain has no operations called {name:?}");
+        write(ops, &raw const EFA_OPS.0)
+    })
+}

@@ -1,0 +1,192 @@
+//! `fid_ep`: opening, binding, naming and options.
+
+use std::ffi::c_void;
+
+use parking_lot::Mutex;
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::provider::av::RawAddr;
+use crate::provider::ep::Endpoint;
+use crate::provider::outlets::Bindable;
+
+pub struct Ep {
+    child: Child,
+    eq: Mutex<Option<Arc<crate::provider::eq::Eq>>>,
+}
+
+object!(Ep: fid_ep, FI_CLASS_EP { bind: bind, control: control });
+table!(OPS: fi_ops_ep { cancel: cancel, getopt: getopt, setopt: setopt });
+table!(CM: fi_ops_cm { getname: getname });
+table!(COLLECTIVE: fi_ops_collective {});
+
+impl Object for Ep {
+    fn close(&self) -> Result<()> {
+        self.child.control(|state| state.remove_ep(self.child.index)).close();
+        Ok(())
+    }
+}
+
+impl Ep {
+    pub fn control<R>(&self, call: impl FnOnce(&mut Endpoint, &mut Bindable) -> R) -> R {
+        self.child.control(|state| call(&mut state.eps[self.child.index], &mut state.objects))
+    }
+}
+
+/// The frame of every data transfer call.
+///
+/// # Safety
+/// The caller's pointer.
+#[inline(always)]
+pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Bindable) -> Result<()>) -> isize {
+    guard_count(|| {
+        // SAFETY: the caller's promise.
+        let child = &unsafe { body::<Ep>(ep) }?.child;
+        child.data(|state| call(&mut state.eps[child.index], &mut state.objects)).map(|()| 0)
+    })
+}
+
+pub unsafe extern "C" fn endpoint(
+    domain: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe { endpoint2(domain, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn endpoint2(
+    domain: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        open(out, || {
+            ensure!(flags == 0, FI_EBADFLAGS, "an endpoint takes no flags");
+            let domain = body::<domain::Domain>(domain)?;
+            let offer = domain.0.attributes(&getinfo::read_info(info, domain.0.fabric.api_version)?)?;
+            let fid = fid_ep {
+                fid: Ep::fid(context),
+                ops: &OPS.0,
+                cm: &CM.0,
+                msg: msg::untagged_ops(),
+                tagged: msg::tagged_ops(),
+                rma: rma::ops(),
+                atomic: atomic::ops(),
+                collective: &COLLECTIVE.0,
+            };
+            Ok((
+                fid,
+                Ep {
+                    child: domain.child(|state| state.eps.insert(Endpoint::new(&offer))),
+                    eq: Mutex::default(),
+                },
+            ))
+        })
+    })
+}
+
+unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        let ep = body::<Ep>(ep)?;
+        let index_of = |child: &Child| {
+            ensure!(
+                Arc::ptr_eq(&child.domain, &ep.child.domain),
+                FI_EDOMAIN,
+                "that object belongs to another domain"
+            );
+            Ok(child.index)
+        };
+        let join = |eps: &mut Vec<usize>| {
+            if !eps.contains(&ep.child.index) {
+                eps.push(ep.child.index);
+            }
+        };
+        if let Ok(av) = body::<av::Av>(other) {
+            let av = index_of(&av.0)?;
+            ep.control(|endpoint, _| endpoint.bind_av(av, flags))
+        } else if let Ok(cq) = body::<cq::Cq>(other) {
+            let cq = index_of(&cq.child)?;
+            ep.control(|endpoint, objects| {
+                endpoint.bind_cq(cq, flags).map(|()| join(&mut objects.cqs[cq].eps))
+            })
+        } else if let Ok(cntr) = body::<cntr::Cntr>(other) {
+            let cntr = index_of(&cntr.child)?;
+            ep.control(|endpoint, objects| {
+                endpoint.bind_cntr(cntr, flags).map(|()| join(&mut objects.cntrs[cntr].eps))
+            })
+        } else {
+            *ep.eq.lock() = Some(body::<eq::Eq>(other)?.queue.clone());
+            Ok(())
+        }
+    })
+}
+
+unsafe extern "C" fn control(ep: *mut fid, command: c_int, arg: *mut u64) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        let ep = body::<Ep>(ep)?;
+        ep.control(|endpoint, objects| match command {
+            FI_ENABLE => endpoint.enable(&ep.child.domain.pd, objects),
+            FI_GETOPSFLAG => write(arg, endpoint.queue(read(arg, "the flags")?)?.op_flags),
+            FI_SETOPSFLAG => {
+                endpoint.queue(read(arg, "the flags")?)?.set_op_flags(*arg & !(FI_SEND | FI_RECV))
+            }
+            _ => Err(err!(libc::ENOSYS, "no such control command ({command})")),
+        })
+    })
+}
+
+unsafe extern "C" fn getname(ep: *mut fid, addr: *mut u8, len: *mut usize) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        let name = body::<Ep>(ep)?.control(|endpoint, _| endpoint.addr());
+        // The size can be asked for at any time.
+        if read(len, "the length")? < size_of::<RawAddr>() && (name.is_err() || addr.is_null()) {
+            write(len, size_of::<RawAddr>())?;
+        } else if copy_out(RawAddr::from(name?).as_bytes(), addr, len)? {
+            return Ok(());
+        }
+        Err(err!(FI_ETOOSMALL, "an address is 32 bytes long"))
+    })
+}
+
+unsafe extern "C" fn cancel(ep: *mut fid, context: usize) -> isize {
+    // SAFETY: the caller's pointer.
+    unsafe { transfer(ep, |endpoint, objects| endpoint.cancel(objects, context)) }
+}
+
+unsafe extern "C" fn getopt(
+    ep: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *mut u8,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
+        let bytes = body::<Ep>(ep)?.control(|endpoint, _| endpoint.options.get(name))?;
+        ensure!(
+            copy_out(&bytes, value, len)?,
+            FI_ETOOSMALL,
+            "the option's value is {} bytes long",
+            bytes.len()
+        );
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, name: c_int, value: *const u8, len: usize) -> c_int {
+    guard(|| {
+        ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
+        // SAFETY: the caller's pointers.
+        let (ep, value) = unsafe { (body::<Ep>(ep)?, array(value, len)?) };
+        ep.control(|endpoint, _| endpoint.options.set(name, value, endpoint.is_enabled()))
+    })
+}

@@ -1,0 +1,84 @@
+//! `fid_mr`.
+
+use std::ffi::c_void;
+
+use super::*;
+use crate::provider::domain::mr_access;
+
+struct Mr {
+    _mr: crate::efa::Mr,
+    _domain: Arc<Domain>,
+}
+
+object!(Mr: fid_mr, FI_CLASS_MR {});
+impl Object for Mr {}
+
+#[allow(clippy::too_many_arguments)]
+pub unsafe extern "C" fn reg(
+    domain: *mut fid,
+    iov_base: *const u8,
+    iov_len: usize,
+    access: u64,
+    offset: u64,
+    key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe { regv(domain, &iovec { iov_base, iov_len }, 1, access, offset, key, flags, out, context) }
+}
+
+#[allow(clippy::too_many_arguments)]
+pub unsafe extern "C" fn regv(
+    domain: *mut fid,
+    mr_iov: *const iovec,
+    iov_count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    out: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    let attr = fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, ..Default::default() };
+    // SAFETY: the caller's pointers.
+    unsafe { regattr(domain, &attr, flags, out) }
+}
+
+/// The adapter picks the key, and peers use virtual addresses, so the requested key and the offset
+/// mean nothing.
+pub unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    attr: *const fi_mr_attr,
+    flags: u64,
+    out: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: the caller's pointers. An older program's attr ends before `iface`, so it is read by field.
+    guard(|| unsafe {
+        open(out, || {
+            let domain = &body::<domain::Domain>(domain)?.0;
+            ensure!(!attr.is_null(), libc::EINVAL, "attr is NULL");
+            ensure!(
+                flags == 0,
+                FI_EBADFLAGS,
+                "softefa registers plain host memory, and takes no flags ({flags:#x})"
+            );
+            let on_host = domain.fabric.api_version < version(1, 9) || (*attr).iface == FI_HMEM_SYSTEM;
+            ensure!(on_host, libc::ENOSYS, "softefa registers host memory only");
+            ensure!((*attr).iov_count == 1, libc::EINVAL, "an MR is one iov");
+            let iov = read((*attr).mr_iov, "the iov")?;
+            let span = span(iov.iov_base, iov.iov_len)?;
+            let mr = domain.pd.reg_mr(span, span.addr(), mr_access((*attr).access))?;
+            let fid =
+                fid_mr { fid: Mr::fid((*attr).context), mem_desc: mr.key() as usize, key: mr.key().into() };
+            Ok((fid, Mr { _mr: mr, _domain: domain.clone() }))
+        })
+    })
+}
+
+/// `attr` is a `struct fi_efa_mr_attr`: which interconnect ids are valid, then the three ids.
+pub unsafe extern "C" fn query_mr(mr: *mut fid, attr: *mut [u16; 4]) -> c_int {
+    // SAFETY: the caller's pointers. Receives, reads and writes all use the one interconnect, 0.
+    guard(|| unsafe { body::<Mr>(mr).and_then(|_| write(attr, [0b111, 0, 0, 0])) })
+}

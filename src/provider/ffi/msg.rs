@@ -1,0 +1,107 @@
+//! `fi_msg` and `fi_tagged`.
+
+use super::ep::transfer;
+use super::*;
+use crate::provider::request::{Form, Rx, Tx};
+
+/// Declares data transfer entry points from their C arguments and the request that they make.
+macro_rules! transfers {
+    ($($name:ident($($arg:ident: $type:ty),*) => $method:ident $request:expr;)+) => {$(
+        #[allow(clippy::too_many_arguments)]
+        unsafe extern "C" fn $name(ep: *mut fid, $($arg: $type),*) -> isize {
+            // SAFETY: the caller's pointers.
+            unsafe { transfer(ep, #[inline(always)] |endpoint, objects| endpoint.$method(objects, &mut $request)) }
+        }
+    )+};
+}
+pub(super) use transfers;
+
+pub type Buf = *const u8;
+pub type Iov = *const iovec;
+pub type Descs = *const usize;
+
+const SEND: u64 = FI_MSG | FI_SEND;
+const TSEND: u64 = FI_TAGGED | FI_SEND;
+
+/// The CQ data of a call that takes flags.
+pub fn data_if(flags: u64, data: u64) -> Option<u64> {
+    (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
+}
+
+#[inline(always)]
+fn rx(form: Form, sgl: Sgl, src: u64, context: usize) -> Rx {
+    Rx { kind: FI_MSG | FI_RECV, form, sgl, src, context, tag: 0, ignore: 0 }
+}
+
+#[inline(always)]
+fn trx(form: Form, sgl: Sgl, src: u64, tag: u64, ignore: u64, context: usize) -> Rx {
+    Rx { kind: FI_TAGGED | FI_RECV, form, sgl, src, context, tag, ignore }
+}
+
+transfers! {
+    recv(buf: Buf, len: usize, desc: usize, src: u64, context: usize) =>
+        recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
+    recvv(iov: Iov, descs: Descs, count: usize, src: u64, context: usize) =>
+        recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
+    recvmsg(msg: *const fi_msg, flags: u64) => recv {
+        let m = read(msg, "msg")?;
+        rx(Form::Msg(flags), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
+    };
+    send(buf: Buf, len: usize, desc: usize, dest: u64, context: usize) =>
+        send Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context);
+    sendv(iov: Iov, descs: Descs, count: usize, dest: u64, context: usize) =>
+        send Tx::new(SEND, Form::Plain, buffers(iov, descs, count)?, dest, context);
+    sendmsg(msg: *const fi_msg, flags: u64) => send {
+        let m = read(msg, "msg")?;
+        let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
+        Tx { data: data_if(flags, m.data), ..Tx::new(SEND, Form::Msg(flags), sgl, m.addr, m.context) }
+    };
+    inject(buf: Buf, len: usize, dest: u64) =>
+        send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
+    senddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, context: usize) =>
+        send Tx { data: Some(data), ..Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+    injectdata(buf: Buf, len: usize, data: u64, dest: u64) =>
+        send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+
+    trecv(buf: Buf, len: usize, desc: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
+        recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
+    trecvv(iov: Iov, descs: Descs, count: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
+        recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
+    trecvmsg(msg: *const fi_msg_tagged, flags: u64) => recv {
+        let m = read(msg, "msg")?;
+        // These take no data, and programs leave their buffers unset.
+        let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { m.iov_count } else { 0 };
+        trx(Form::Msg(flags), buffers(m.msg_iov, m.desc, count)?, m.addr, m.tag, m.ignore, m.context)
+    };
+    tsend(buf: Buf, len: usize, desc: usize, dest: u64, tag: u64, context: usize) =>
+        send Tx { tag, ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+    tsendv(iov: Iov, descs: Descs, count: usize, dest: u64, tag: u64, context: usize) =>
+        send Tx { tag, ..Tx::new(TSEND, Form::Plain, buffers(iov, descs, count)?, dest, context) };
+    tsendmsg(msg: *const fi_msg_tagged, flags: u64) => send {
+        let m = read(msg, "msg")?;
+        let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
+        Tx { tag: m.tag, data: data_if(flags, m.data), ..Tx::new(TSEND, Form::Msg(flags), sgl, m.addr, m.context) }
+    };
+    tinject(buf: Buf, len: usize, dest: u64, tag: u64) =>
+        send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+    tsenddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, tag: u64, context: usize) =>
+        send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+    tinjectdata(buf: Buf, len: usize, data: u64, dest: u64, tag: u64) =>
+        send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+}
+
+pub fn untagged_ops() -> *const fi_ops_msg {
+    table!(OPS: fi_ops_msg {
+        recv: recv, recvv: recvv, recvmsg: recvmsg, send: send, sendv: sendv, sendmsg: sendmsg, inject: inject,
+        senddata: senddata, injectdata: injectdata,
+    });
+    &OPS.0
+}
+
+pub fn tagged_ops() -> *const fi_ops_tagged {
+    table!(OPS: fi_ops_tagged {
+        recv: trecv, recvv: trecvv, recvmsg: trecvmsg, send: tsend, sendv: tsendv, sendmsg: tsendmsg, inject: tinject,
+        senddata: tsenddata, injectdata: tinjectdata,
+    });
+    &OPS.0
+}

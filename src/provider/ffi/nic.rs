@@ -1,0 +1,111 @@
+//! The `fid_nic` in each info, which libfabric copies, prints and frees through its table.
+
+use super::getinfo::c_text;
+use super::*;
+use crate::efa::{Context, limits};
+use crate::provider::info::pci_address;
+
+table!(OPS: fi_ops { close: close, control: control, tostr: tostr });
+
+#[repr(C)]
+struct Nic {
+    nic: fid_nic,
+    device: fi_device_attr,
+    bus: fi_bus_attr,
+    link: fi_link_attr,
+}
+
+fn strings(nic: &mut Nic) -> [&mut *mut c_char; 8] {
+    let Nic {
+        device: fi_device_attr { name, device_id, device_version, vendor_id, driver, firmware },
+        link,
+        ..
+    } = nic;
+    [name, device_id, device_version, vendor_id, driver, firmware, &mut link.address, &mut link.network_type]
+}
+
+fn allocate(nic: Nic) -> *mut fid_nic {
+    let nic = Box::into_raw(Box::new(nic));
+    // SAFETY: a fresh allocation.
+    unsafe {
+        (*nic).nic = fid_nic {
+            fid: fid { fclass: FI_CLASS_NIC, ops: &OPS.0, ..Default::default() },
+            device_attr: &raw mut (*nic).device,
+            bus_attr: &raw mut (*nic).bus,
+            link_attr: &raw mut (*nic).link,
+            ..Default::default()
+        };
+    }
+    nic.cast()
+}
+
+pub fn describe(context: &Context) -> *mut fid_nic {
+    allocate(Nic {
+        nic: fid_nic::default(),
+        device: fi_device_attr {
+            name: c_text(context.name()),
+            device_id: c_text(format!("{:#x}", limits::PART_ID)),
+            device_version: c_text("6"),
+            vendor_id: c_text(format!("{:#x}", limits::VENDOR_ID)),
+            driver: c_text("efa"),
+            firmware: c_text("0.0.0.0"),
+        },
+        bus: fi_bus_attr { bus_type: FI_BUS_PCI, attr: pci_address(context.dev_idx) },
+        link: fi_link_attr {
+            address: c_text(format!("EFA-{}", context.gid())),
+            mtu: limits::MAX_SEND,
+            speed: limits::LINK_BITS_PER_SECOND as usize,
+            state: FI_LINK_UP,
+            network_type: c_text("Ethernet"),
+        },
+    })
+}
+
+unsafe extern "C" fn close(nic: *mut Nic) -> c_int {
+    // SAFETY: `allocate` made it, and `c_text` its strings.
+    unsafe { strings(&mut Box::from_raw(nic)).into_iter().for_each(|string| libc::free(string.cast())) };
+    0
+}
+
+unsafe extern "C" fn control(nic: *const Nic, command: c_int, out: *mut *mut fid_nic) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        ensure!(command == FI_DUP && !out.is_null(), libc::ENOSYS, "a NIC can only be copied");
+        let mut copy = nic.read();
+        strings(&mut copy).into_iter().for_each(|string| *string = c_text(text(*string).unwrap_or_default()));
+        write(out, allocate(copy))
+    })
+}
+
+unsafe extern "C" fn tostr(nic: *const Nic, buf: *mut c_char, len: usize) -> c_int {
+    // SAFETY: the caller's pointers. As in the core's own, the text goes after what is there.
+    guard(|| unsafe {
+        let Nic { device, bus: fi_bus_attr { attr: pci, .. }, link, .. } = &*nic;
+        let field = |name: &str, value: String| format!("            {name}: {value}\n");
+        let string = |name, ptr: *mut c_char| field(name, text(ptr).unwrap_or_default());
+        let lines = [
+            "    nic:\n        fi_device_attr:\n".into(),
+            string("name", device.name),
+            string("device_id", device.device_id),
+            string("device_version", device.device_version),
+            string("vendor_id", device.vendor_id),
+            string("driver", device.driver),
+            string("firmware", device.firmware),
+            "        fi_bus_attr:\n".into(),
+            field("bus_type", "FI_BUS_PCI".into()),
+            field(
+                "address",
+                format!("{:04x}:{:02x}:{:02x}.{}", pci.domain_id, pci.bus_id, pci.device_id, pci.function_id),
+            ),
+            "        fi_link_attr:\n".into(),
+            string("address", link.address),
+            field("mtu", link.mtu.to_string()),
+            field("speed", link.speed.to_string()),
+            field("state", "FI_LINK_UP".into()),
+            string("network_type", link.network_type),
+        ];
+        let used = libc::strnlen(buf, len);
+        copy_text(lines.concat().as_bytes(), buf.add(used), len - used);
+        Ok(())
+    })
+}

@@ -1,0 +1,187 @@
+//! What the provider offers: the real provider's three kinds of entry, for each device.
+
+use std::ffi::CStr;
+
+use super::abi::*;
+use super::av::RawAddr;
+use super::{atomic, rdm};
+use crate::efa::{Addr, Context, Sgl, limits};
+
+pub const TX_CAPS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
+pub const RX_CAPS: u64 = FI_MSG
+    | FI_TAGGED
+    | FI_RMA
+    | FI_ATOMIC
+    | FI_RECV
+    | FI_REMOTE_READ
+    | FI_REMOTE_WRITE
+    | FI_MULTI_RECV
+    | FI_DIRECTED_RECV
+    | FI_SOURCE;
+pub const DOMAIN_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+pub const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+pub const MR_BASIC_BITS: i32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+pub const RX_SIZE: usize = 8192;
+/// The longest text in an error entry's `err_data`.
+pub const MAX_ERR_DATA: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flavor {
+    /// Fabric `efa-direct`: a call is a work request.
+    Direct,
+    /// Fabric `efa`: protocols on top of SRD.
+    Rdm,
+    /// Fabric `efa`, on UD.
+    Dgram,
+}
+
+impl Flavor {
+    /// In the real provider's order, so that loose hints pick `efa-direct` here as they do there.
+    pub const ALL: [Self; 3] = [Self::Direct, Self::Rdm, Self::Dgram];
+
+    pub fn fabric(self) -> &'static CStr {
+        if self == Self::Direct { c"efa-direct" } else { c"efa" }
+    }
+
+    pub fn domain(self, context: &Context) -> String {
+        format!("{}-{}", context.name(), if self == Self::Dgram { "dgrm" } else { "rdm" })
+    }
+}
+
+/// An `fi_info` by value. Pointers inside the attributes are never followed.
+#[derive(Clone, Default)]
+pub struct Info {
+    pub caps: u64,
+    pub mode: u64,
+    pub addr_format: u32,
+    pub src_addr: Option<Vec<u8>>,
+    pub dest_addr: Option<Vec<u8>>,
+    pub tx: Option<fi_tx_attr>,
+    pub rx: Option<fi_rx_attr>,
+    pub ep: fi_ep_attr,
+    pub domain: Option<fi_domain_attr>,
+    pub domain_name: Option<String>,
+    pub fabric_name: Option<String>,
+    /// Whether it asks for authorization keys or peer groups.
+    pub wants_isolation: bool,
+    pub pci: Option<fi_pci_attr>,
+}
+
+/// An entry with all its attributes present.
+#[derive(Clone)]
+pub struct Offer {
+    pub flavor: Flavor,
+    pub dev_idx: usize,
+    pub caps: u64,
+    pub mode: u64,
+    pub src_addr: RawAddr,
+    pub dest_addr: Option<RawAddr>,
+    pub tx: fi_tx_attr,
+    pub rx: fi_rx_attr,
+    pub ep: fi_ep_attr,
+    pub domain: fi_domain_attr,
+    pub domain_name: String,
+}
+
+/// An address on a bus that machines rarely fill, so that it is mistaken for no real device.
+pub fn pci_address(dev_idx: usize) -> fi_pci_attr {
+    fi_pci_attr { domain_id: 0, bus_id: 0xef, device_id: dev_idx as u8, function_id: 0 }
+}
+
+impl Offer {
+    /// All that an entry can do.
+    pub fn new(context: &Context, flavor: Flavor) -> Self {
+        let mut offer = Self::of_the_device(context, flavor);
+        let Self { caps, mode, tx, rx, ep, domain, .. } = &mut offer;
+        match flavor {
+            Flavor::Direct => {
+                *caps |= FI_RMA | RMA_DIRECTIONS;
+                ep.max_msg_size = limits::MAX_RDMA;
+            }
+            Flavor::Dgram => {
+                *mode |= FI_MSG_PREFIX;
+                (ep.r#type, ep.msg_prefix_size) = (FI_EP_DGRAM, limits::UD_PREFIX);
+                (tx.op_flags, tx.rma_iov_limit) = (FI_COMPLETION | FI_TRANSMIT_COMPLETE, 0);
+                (domain.threading, domain.resource_mgmt) = (FI_THREAD_DOMAIN, FI_RM_DISABLED);
+            }
+            Flavor::Rdm => {
+                (*caps, *mode) = (TX_CAPS | RX_CAPS | DOMAIN_CAPS, 0);
+                let order = FI_ORDER_SAS
+                    | FI_ORDER_ATOMIC_RAR
+                    | FI_ORDER_ATOMIC_RAW
+                    | FI_ORDER_ATOMIC_WAR
+                    | FI_ORDER_ATOMIC_WAW;
+                (tx.msg_order, tx.iov_limit, tx.inject_size) = (order, Sgl::MAX, rdm::INJECT_SIZE);
+                (rx.msg_order, rx.iov_limit, rx.op_flags) = (order, Sgl::MAX, FI_COMPLETION | FI_MULTI_RECV);
+                (ep.protocol_version, ep.max_msg_size, ep.mem_tag_format) =
+                    (4, usize::MAX, 0xaaaa_aaaa_aaaa_aaaa);
+                [ep.max_order_raw_size, ep.max_order_war_size, ep.max_order_waw_size] =
+                    [atomic::MAX_BYTES; 3];
+                (domain.control_progress, domain.data_progress) = (FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL);
+                domain.mr_mode = MR_BASIC_BITS;
+            }
+        }
+        (tx.caps, tx.mode, rx.caps, rx.mode) = (*caps & TX_CAPS, *mode, *caps & RX_CAPS, *mode);
+        offer
+    }
+
+    fn of_the_device(context: &Context, flavor: Flavor) -> Self {
+        Self {
+            flavor,
+            dev_idx: context.dev_idx,
+            caps: FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | DOMAIN_CAPS,
+            mode: FI_CONTEXT2,
+            src_addr: Addr { gid: context.gid(), qpn: 0, qkey: 0 }.into(),
+            dest_addr: None,
+            tx: fi_tx_attr {
+                op_flags: FI_COMPLETION
+                    | FI_INJECT
+                    | FI_INJECT_COMPLETE
+                    | FI_TRANSMIT_COMPLETE
+                    | FI_DELIVERY_COMPLETE,
+                inject_size: limits::MAX_INLINE,
+                size: limits::MAX_SQ_WR,
+                iov_limit: limits::MAX_SEND_SGE,
+                rma_iov_limit: 1,
+                ..Default::default()
+            },
+            rx: fi_rx_attr {
+                op_flags: FI_COMPLETION,
+                size: RX_SIZE,
+                iov_limit: limits::MAX_RECV_SGE,
+                ..Default::default()
+            },
+            ep: fi_ep_attr {
+                r#type: FI_EP_RDM,
+                protocol: FI_PROTO_EFA,
+                protocol_version: 1,
+                max_msg_size: limits::MAX_SEND,
+                tx_ctx_cnt: 1,
+                rx_ctx_cnt: 1,
+                ..Default::default()
+            },
+            domain: fi_domain_attr {
+                threading: FI_THREAD_SAFE,
+                control_progress: FI_PROGRESS_AUTO,
+                data_progress: FI_PROGRESS_AUTO,
+                resource_mgmt: FI_RM_ENABLED,
+                av_type: FI_AV_TABLE,
+                mr_mode: MR_BASIC_BITS | FI_MR_LOCAL,
+                mr_key_size: 4,
+                cq_data_size: 4,
+                cq_cnt: limits::MAX_CQ,
+                ep_cnt: limits::MAX_QP,
+                tx_ctx_cnt: limits::MAX_QP,
+                rx_ctx_cnt: limits::MAX_QP,
+                max_ep_tx_ctx: 1,
+                max_ep_rx_ctx: 1,
+                mr_iov_limit: 1,
+                caps: DOMAIN_CAPS,
+                max_err_data: MAX_ERR_DATA,
+                mr_cnt: limits::MAX_MR,
+                ..Default::default()
+            },
+            domain_name: flavor.domain(context),
+        }
+    }
+}

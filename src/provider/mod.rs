@@ -1,0 +1,24 @@
+//! The libfabric provider: fi_* objects, and the protocols of the `efa` fabric.
+//!
+//! `ffi` holds every entry point and all raw pointers. The rest is safe code on what it hands over.
+
+mod abi;
+mod atomic;
+mod av;
+mod cntr;
+mod cq;
+mod direct;
+mod domain;
+mod ep;
+mod eq;
+#[allow(unsafe_code)]
+mod ffi;
+mod hints;
+mod info;
+#[allow(unsafe_code)]
+mod long_double;
+mod options;
+mod outlets;
+mod rdm;
+mod request;
+mod wait;

@@ -1,0 +1,268 @@
+//! Tag matching. The oldest match wins, and an exact tag is found in constant time.
+//!
+//! Both queues are a plain list of recent entries, behind an index of older ones. Programs that
+//! match nearly in order only ever touch the list; a search that runs long moves it to the index.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::chains::Chains;
+use crate::efa::Addr;
+
+const LONGEST_SEARCH: usize = 16;
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Label {
+    pub tag: u64,
+    pub src: Addr,
+}
+
+/// What a receive takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub tag: u64,
+    pub ignore: u64,
+    pub src: Option<Addr>,
+}
+
+impl Pattern {
+    #[inline(always)]
+    fn takes(&self, label: &Label) -> bool {
+        (self.tag ^ label.tag) & !self.ignore == 0 && self.src.is_none_or(|src| src == label.src)
+    }
+
+    /// All patterns that ignore any bits share the key `None`.
+    fn key(&self) -> Option<(u64, Option<Addr>)> {
+        (self.ignore == 0).then_some((self.tag, self.src))
+    }
+}
+
+/// Receives that wait for messages.
+pub struct Posted<T> {
+    recent: VecDeque<(Pattern, T)>,
+    /// With their ages: the lowest number is the oldest.
+    older: Slab<(Pattern, T, u64)>,
+    by_key: Chains<Option<(u64, Option<Addr>)>>,
+    indexed: u64,
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self { recent: VecDeque::new(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
+    }
+}
+
+impl<T> Posted<T> {
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, value: T) {
+        self.recent.push_back((pattern, value));
+    }
+
+    /// Calls `meet` on the oldest match, and removes that if `meet` says so.
+    #[inline(always)]
+    pub fn meet<R>(&mut self, label: Label, meet: impl FnOnce(&mut T) -> (R, bool)) -> Option<R> {
+        match self.recent.front_mut() {
+            Some((pattern, value)) if self.older.is_empty() && pattern.takes(&label) => {
+                let (result, is_spent) = meet(value);
+                if is_spent {
+                    self.recent.pop_front();
+                }
+                Some(result)
+            }
+            _ => self.search(label, meet),
+        }
+    }
+
+    #[inline(never)]
+    fn search<R>(&mut self, label: Label, meet: impl FnOnce(&mut T) -> (R, bool)) -> Option<R> {
+        loop {
+            if let Some(index) = self.find_older(&label) {
+                let (result, is_spent) = meet(&mut self.older[index].1);
+                is_spent.then(|| self.remove_older(index));
+                return Some(result);
+            }
+            if let Some(at) =
+                self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label))
+            {
+                let (result, is_spent) = meet(&mut self.recent[at].1);
+                is_spent.then(|| self.recent.remove(at));
+                return Some(result);
+            }
+            if self.recent.len() <= LONGEST_SEARCH {
+                return None;
+            }
+            for (pattern, value) in self.recent.drain(..) {
+                self.indexed += 1;
+                self.by_key.push(pattern.key(), self.older.insert((pattern, value, self.indexed)));
+            }
+        }
+    }
+
+    fn find_older(&self, label: &Label) -> Option<usize> {
+        if self.older.is_empty() {
+            return None;
+        }
+        let age = |index: &usize| self.older[*index].2;
+        let exact = [Some(label.src), None]
+            .into_iter()
+            .filter_map(|src| self.by_key.iter(&Some((label.tag, src))).next());
+        let exact = exact.min_by_key(age);
+        let mut rivals =
+            self.by_key.iter(&None).take_while(|index| exact.is_none_or(|exact| age(index) < age(&exact)));
+        rivals.find(|index| self.older[*index].0.takes(label)).or(exact)
+    }
+
+    fn remove_older(&mut self, index: usize) -> (Pattern, T) {
+        let (pattern, value, _) = self.older.remove(index);
+        self.by_key.remove(pattern.key(), index);
+        (pattern, value)
+    }
+
+    /// Removes the oldest that `is_it`.
+    pub fn withdraw(&mut self, is_it: impl Fn(&T) -> bool) -> Option<(Pattern, T)> {
+        match self.older.iter().filter(|(_, (_, value, _))| is_it(value)).min_by_key(|(_, (_, _, age))| *age)
+        {
+            Some((index, _)) => Some(self.remove_older(index)),
+            None => self.recent.remove(self.recent.iter().position(|(_, value)| is_it(value))?),
+        }
+    }
+}
+
+/// Messages that wait for receives.
+pub struct Unexpected<T> {
+    recent: VecDeque<(Label, T)>,
+    older: Slab<(Label, T)>,
+    by_age: Chains<()>,
+    by_tag: Chains<u64>,
+    by_label: Chains<Label>,
+}
+
+enum Place {
+    Recent(usize),
+    Older(usize),
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        let (by_age, by_tag, by_label) = Default::default();
+        Self { recent: VecDeque::new(), older: Slab::new(), by_age, by_tag, by_label }
+    }
+}
+
+impl<T> Unexpected<T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.older.is_empty()
+    }
+
+    pub fn push(&mut self, label: Label, value: T) {
+        self.recent.push_back((label, value));
+    }
+
+    fn find(&mut self, pattern: &Pattern) -> Option<Place> {
+        loop {
+            let older = match pattern.key() {
+                _ if self.older.is_empty() => None,
+                Some((tag, Some(src))) => self.by_label.iter(&Label { tag, src }).next(),
+                Some((tag, None)) => self.by_tag.iter(&tag).next(),
+                None => self.by_age.iter(&()).find(|index| pattern.takes(&self.older[*index].0)),
+            };
+            let recent =
+                || self.recent.iter().take(LONGEST_SEARCH).position(|(label, _)| pattern.takes(label));
+            let place = older.map(Place::Older).or_else(|| recent().map(Place::Recent));
+            if place.is_some() || self.recent.len() <= LONGEST_SEARCH {
+                return place;
+            }
+            for (label, value) in self.recent.drain(..) {
+                let index = self.older.insert((label, value));
+                self.by_age.push((), index);
+                self.by_tag.push(label.tag, index);
+                self.by_label.push(label, index);
+            }
+        }
+    }
+
+    pub fn peek(&mut self, pattern: &Pattern) -> Option<&T> {
+        Some(match self.find(pattern)? {
+            Place::Recent(at) => &self.recent[at].1,
+            Place::Older(index) => &self.older[index].1,
+        })
+    }
+
+    pub fn take(&mut self, pattern: &Pattern) -> Option<T> {
+        match self.find(pattern)? {
+            Place::Recent(at) => self.recent.remove(at).map(|(_, value)| value),
+            Place::Older(index) => {
+                let (label, value) = self.older.remove(index);
+                self.by_age.remove((), index);
+                self.by_tag.remove(label.tag, index);
+                self.by_label.remove(label, index);
+                Some(value)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn addr(qpn: u16) -> Addr {
+        Addr { qpn, ..Addr::default() }
+    }
+
+    /// A label, a pattern and a choice of what to do with them.
+    fn step() -> impl Strategy<Value = (Label, Pattern, u8)> {
+        let ignore = prop_oneof![6 => Just(0), 1 => 0..64u64];
+        (0..48u64, 0..3u16, ignore, any::<bool>(), 0..8u8).prop_map(|(tag, qpn, ignore, directed, choice)| {
+            (Label { tag, src: addr(qpn) }, Pattern { tag, ignore, src: directed.then(|| addr(qpn)) }, choice)
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn posted_receives_match_as_a_plain_list_would(steps in prop::collection::vec(step(), 0..600)) {
+            let (mut posted, mut model) = (Posted::default(), Vec::new());
+            for (id, (label, pattern, choice)) in steps.into_iter().enumerate() {
+                match choice {
+                    0..4 => {
+                        posted.push(pattern, id);
+                        model.push((pattern, id));
+                    }
+                    4 => {
+                        let expected = model.iter().position(|(_, old)| old % 7 == id % 7).map(|at| model.remove(at).1);
+                        prop_assert_eq!(posted.withdraw(|old| old % 7 == id % 7).map(|(_, old)| old), expected);
+                    }
+                    _ => {
+                        let at = model.iter().position(|(pattern, _)| pattern.takes(&label));
+                        let expected = at.map(|at| if choice == 5 { model[at].1 } else { model.remove(at).1 });
+                        prop_assert_eq!(posted.meet(label, |id| (*id, choice != 5)), expected);
+                    }
+                }
+            }
+        }
+
+        #[test]
+        fn unexpected_messages_match_as_a_plain_list_would(steps in prop::collection::vec(step(), 0..600)) {
+            let (mut unexpected, mut model) = (Unexpected::default(), Vec::new());
+            for (id, (label, pattern, choice)) in steps.into_iter().enumerate() {
+                if choice < 4 {
+                    unexpected.push(label, id);
+                    model.push((label, id));
+                } else {
+                    let expected = model.iter().position(|(label, _)| pattern.takes(label)).map(|at| model.remove(at).1);
+                    prop_assert_eq!(unexpected.peek(&pattern).copied(), expected);
+                    prop_assert_eq!(unexpected.take(&pattern), expected);
+                }
+                prop_assert_eq!(unexpected.is_empty(), model.is_empty());
+            }
+        }
+    }
+}

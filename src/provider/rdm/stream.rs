@@ -1,0 +1,224 @@
+//! Each sender's packets: put back in order, and joined into messages.
+
+use rustc_hash::FxHashMap;
+
+use super::Call;
+use super::recv::{Body, Envelope, HELD_OVERHEAD, Target};
+use super::wire::*;
+use crate::efa::*;
+use crate::os::View;
+use crate::provider::abi::*;
+use crate::provider::atomic::{Atomic, Family, MAX_BYTES};
+use crate::provider::request::{Receipt, with_data};
+
+/// A message of several packets, part of which has come.
+struct Assembly {
+    envelope: Envelope,
+    got: usize,
+    /// The receive that it matched. If none did, it is gathered in `bytes` and tried again whole.
+    target: Option<Target>,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Incoming {
+    next_psn: u32,
+    /// Packets that overtook others, with their immediate data.
+    early: FxHashMap<u32, (Option<u32>, Vec<u8>)>,
+    assembly: Option<Box<Assembly>>,
+}
+
+#[derive(Default)]
+pub struct Streams(Vec<Incoming>);
+
+impl Streams {
+    #[inline(always)]
+    fn get(&mut self, stream: Stream) -> &mut Incoming {
+        if stream >= self.0.len() {
+            self.0.resize_with(stream + 1, Incoming::default);
+        }
+        &mut self.0[stream]
+    }
+}
+
+impl Call<'_> {
+    /// False refuses the packet, which then comes again.
+    #[inline(always)]
+    pub(super) fn packet_arrived(&mut self, packet: Message) -> bool {
+        let Some((header, body)) = packet.data.split::<Header>() else { return malformed(&packet) };
+        let incoming = self.rdm.streams.get(packet.stream);
+        if header.kind != kind::EAGER || header.psn != incoming.next_psn || !incoming.early.is_empty() {
+            return self.other_packet_arrived(header, body, &packet);
+        }
+        let taken = self.message_arrived(envelope(header, &packet, body.len(), None), body, packet.refusable);
+        self.rdm.streams.0[packet.stream].next_psn = header.psn.wrapping_add(taken.into());
+        taken
+    }
+
+    #[inline(never)]
+    fn other_packet_arrived(&mut self, header: Header, body: View, packet: &Message) -> bool {
+        if header.kind == kind::REPLY {
+            return body.split().map(|(reply, data)| self.reply_arrived(packet.src, reply, data)).is_some()
+                || malformed(packet);
+        }
+        let incoming = self.rdm.streams.get(packet.stream);
+        match header.psn.wrapping_sub(incoming.next_psn) as i32 {
+            0 => {}
+            // The sender gave up on a packet that did arrive, and sent a skip for it.
+            ..0 => return true,
+            _ if incoming.early.contains_key(&header.psn) => return true,
+            _ if packet.refusable && self.rdm.receiver.is_sated() => return false,
+            _ => {
+                incoming.early.insert(header.psn, (packet.imm, packet.data.to_vec()));
+                self.hold(packet.data.len() + HELD_OVERHEAD);
+                return true;
+            }
+        }
+        if !self.execute(header, body, packet) {
+            return false;
+        }
+        loop {
+            let incoming = self.rdm.streams.get(packet.stream);
+            incoming.next_psn = incoming.next_psn.wrapping_add(1);
+            let Some((imm, bytes)) = incoming.early.remove(&incoming.next_psn) else { return true };
+            self.release(bytes.len() + HELD_OVERHEAD);
+            let next = Message { imm, data: bytes.as_slice().into(), refusable: false, ..*packet };
+            next.data.split().map(|(header, body)| self.execute(header, body, &next));
+        }
+    }
+
+    /// Acts on the packet whose turn it is. False refuses it.
+    fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool {
+        if header.kind == kind::NEXT {
+            self.assemble(packet.stream, body);
+            return true;
+        }
+        self.abandon_assembly(packet.stream);
+        match header.kind {
+            kind::SKIP => return true,
+            kind::EAGER => {
+                return self.message_arrived(
+                    envelope(header, packet, body.len(), None),
+                    body,
+                    packet.refusable,
+                );
+            }
+            _ => {}
+        }
+        let Some((Intro { len, token }, body)) = body.split() else { return malformed(packet) };
+        let envelope =
+            envelope(header, packet, len as usize, (header.flags & WANTS_REPLY != 0).then_some(token));
+        let executed = match header.kind {
+            kind::FIRST if envelope.len <= MAX_MEDIUM => Some(self.first_arrived(envelope, body, packet)),
+            kind::OFFER => windows(body, len)
+                .map(|windows| self.arrived(envelope, Body::Windows(windows), packet.refusable)),
+            kind::ATOMIC => self.atomic_arrived(envelope, body).map(|()| true),
+            _ => None,
+        };
+        executed.unwrap_or_else(|| malformed(packet))
+    }
+
+    fn first_arrived(&mut self, envelope: Envelope, body: View, packet: &Message) -> bool {
+        let target = self.find_receive(&envelope);
+        if target.is_none() && packet.refusable && self.rdm.receiver.is_sated() {
+            return false;
+        }
+        self.rdm.streams.get(packet.stream).assembly =
+            Some(Box::new(Assembly { envelope, got: 0, target, bytes: Vec::new() }));
+        self.assemble(packet.stream, body);
+        true
+    }
+
+    fn assemble(&mut self, stream: Stream, data: View) {
+        let slot = &mut self.rdm.streams.get(stream).assembly;
+        // With none under way, an earlier packet of this message failed.
+        let Some(assembly) = slot else { return };
+        let data = data.slice(0, data.len().min(assembly.envelope.len - assembly.got));
+        match &assembly.target {
+            Some(target) => target.sgl.scatter(assembly.got, data),
+            None => data.append_to(&mut assembly.bytes),
+        }
+        assembly.got += data.len();
+        match slot.take_if(|assembly| assembly.got == assembly.envelope.len).map(|assembly| *assembly) {
+            Some(Assembly { envelope, target: Some(target), .. }) => {
+                self.complete(&target, &envelope, Status::Ok)
+            }
+            Some(Assembly { envelope, bytes, .. }) => drop(self.arrived(envelope, Body::Bytes(bytes), false)),
+            None => {}
+        }
+    }
+
+    fn abandon_assembly(&mut self, stream: Stream) {
+        if let Some(assembly) = self.rdm.streams.get(stream).assembly.take()
+            && let Some(target) = &assembly.target
+        {
+            self.complete(target, &assembly.envelope, Status::RemoteAbort);
+        }
+    }
+
+    pub(super) fn stream_closed(&mut self, stream: Stream) {
+        self.abandon_assembly(stream);
+        for (_, bytes) in std::mem::take(self.rdm.streams.get(stream)).early.into_values() {
+            self.release(bytes.len() + HELD_OVERHEAD);
+        }
+    }
+
+    fn atomic_arrived(&mut self, envelope: Envelope, body: View) -> Option<()> {
+        let (AtomicHeader { addr, rkey, family, op, datatype, .. }, input) = body.split()?;
+        let family = *[Family::Plain, Family::Fetch, Family::Compare].get(usize::from(family))?;
+        let (atomic, len) = (Atomic::new(family, op.into(), datatype.into()).ok()?, envelope.len);
+        (len <= MAX_BYTES && len.is_multiple_of(atomic.size) && input.len() == atomic.input_len(len))
+            .then_some(())?;
+
+        let mut needs = Access::empty();
+        needs.set(Access::REMOTE_READ, family != Family::Plain);
+        needs.set(Access::REMOTE_WRITE, atomic.op != FI_ATOMIC_READ);
+        let fetched = match len {
+            0 => Some(Vec::new()),
+            _ => self
+                .rdm
+                .pd
+                .open(Remote { addr, rkey }, len, needs)
+                .map(|(target, _pin)| atomic.apply(target, input)),
+        };
+        if fetched.is_some() {
+            let kind = FI_ATOMIC | if family == Family::Plain { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
+            let entry = with_data(Receipt { context: 0, kind, wanted: false }.entry(len), envelope.data);
+            self.outlets.received(entry, envelope.data.is_some(), Some(envelope.src), None);
+        }
+        let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
+        self.reply(
+            envelope.src,
+            envelope.reply,
+            status,
+            fetched.filter(|_| family != Family::Plain).unwrap_or_default(),
+        );
+        Some(())
+    }
+}
+
+#[inline(always)]
+fn envelope(header: Header, packet: &Message, len: usize, reply: Option<Token>) -> Envelope {
+    Envelope {
+        src: packet.src,
+        tagged: header.flags & TAGGED != 0,
+        tag: header.tag,
+        data: packet.imm,
+        len,
+        reply,
+    }
+}
+
+fn windows(body: View, len: u64) -> Option<Vec<Window>> {
+    let count = body.len() / size_of::<Window>();
+    let windows: Vec<Window> =
+        (0..count.min(Sgl::MAX)).map(|index| body.read(index * size_of::<Window>())).collect();
+    (windows.iter().try_fold(0u64, |sum, window| sum.checked_add(window.len))? == len).then_some(windows)
+}
+
+/// Drops it: refusing would only bring it back.
+#[cold]
+fn malformed(packet: &Message) -> bool {
+    log::warn!("dropped a packet from {} that is not of the efa fabric's protocol", packet.src);
+    true
+}

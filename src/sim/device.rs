@@ -1,0 +1,99 @@
+//! One simulated device, as one process sees it.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use super::Gid;
+use super::counters::{Admin, NAMES};
+use super::host::{Resource, Table};
+use crate::error::{Context, Result};
+use crate::settings::Settings;
+
+/// The limits of EFA part 0xefa1.
+pub mod limits {
+    pub const VENDOR_ID: u32 = 0x1d0f;
+    pub const PART_ID: u32 = 0xefa1;
+    pub const LINK_BITS_PER_SECOND: u64 = 100_000_000_000;
+    pub const MAX_QP: usize = 256;
+    pub const MAX_CQ: usize = 512;
+    pub const MAX_MR: usize = 262_144;
+    pub const MAX_PD: usize = 256;
+    pub const MAX_AH: usize = 1024;
+    pub const MAX_CQE: usize = 32_768;
+    pub const MAX_MR_SIZE: usize = 96 << 30;
+    pub const MAX_SQ_WR: usize = 4096;
+    /// Receive work requests times their SGEs.
+    pub const MAX_RQ_DESCRIPTORS: usize = 32_768;
+    pub const MAX_SEND_SGE: usize = 2;
+    pub const MAX_RECV_SGE: usize = 3;
+    pub const MAX_RDMA_SGE: usize = 1;
+    pub const MAX_INLINE: usize = 32;
+    pub const MAX_SEND: usize = 8928;
+    pub const MAX_RDMA: usize = 1 << 30;
+    /// What a UD receive holds before the payload.
+    pub const UD_PREFIX: usize = 40;
+    /// The retry count that means "for ever".
+    pub const RNR_FOREVER: u8 = 7;
+}
+
+pub struct Device {
+    pub gid: Gid,
+    pub settings: Settings,
+    pub(super) table: Arc<Table>,
+}
+
+/// One unit of a device's limit, given back on drop.
+pub struct Quota(Arc<Table>, Resource);
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        self.0.give_back(self.1);
+    }
+}
+
+impl Device {
+    pub fn open(index: u8, settings: &Settings) -> Result<Self> {
+        // A host is a network namespace of one boot of one machine.
+        let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
+        let host = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
+        let table = Arc::new(Table::open(netns, index)?);
+        Ok(Self { gid: Gid::new(host, index), settings: settings.clone(), table })
+    }
+
+    pub fn name(&self) -> String {
+        format!("efa_{}", self.gid.device())
+    }
+
+    pub fn take(&self, resource: Resource) -> Result<Quota> {
+        let (limit, things, failure) = match resource {
+            Resource::Pd => (limits::MAX_PD, "protection domains", Admin::AllocPdErr),
+            Resource::Cq => (limits::MAX_CQ, "completion queues", Admin::CreateCqErr),
+            Resource::Ah => (limits::MAX_AH, "address handles", Admin::CreateAhErr),
+            Resource::Mr => (limits::MAX_MR, "memory regions", Admin::RegMrErr),
+        };
+        self.command(failure, || {
+            ensure!(
+                self.table.take(resource, limit),
+                libc::ENOMEM,
+                "all {limit} {things} of {} are in use on this host",
+                self.name()
+            );
+            Ok(Quota(self.table.clone(), resource))
+        })
+    }
+
+    /// Counts an admin command, and its failure.
+    pub(super) fn command<T>(&self, failure: Admin, command: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.table.count(Admin::Commands);
+        command().inspect_err(|_| {
+            self.table.count(Admin::Failed);
+            self.table.count(failure);
+        })
+    }
+
+    /// The device's total over all of this user's processes, past and present.
+    pub fn counter(&self, name: &str) -> Option<u64> {
+        NAMES.iter().find(|(known, _)| *known == name).map(|(_, source)| self.table.total(source))
+    }
+}

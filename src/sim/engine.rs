@@ -1,0 +1,336 @@
+//! A queue pair's working parts, and the order in which they are run.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{Timespec, epoll};
+use slab::Slab;
+
+use super::counters::Counters;
+use super::lane::{Consumer, Door, Socket};
+use super::requester::Requester;
+use super::responder::Responder;
+use super::*;
+use crate::error::{Context, Result};
+use crate::os::fork::Fd;
+use crate::os::{Span, fence};
+
+/// Bytes of one lane executed in one poll, and in one sweep. The latter is more than a lane holds.
+const POLL_BATCH: usize = 32 << 10;
+const SWEEP_BATCH: usize = 4 << 20;
+const ACCEPT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Which socket is ready.
+#[derive(Clone, Copy)]
+pub enum Token {
+    Door,
+    Caller(usize),
+    Stream(Stream),
+    Route(usize),
+}
+
+impl Token {
+    fn pack(self) -> epoll::EventData {
+        let (kind, index) = match self {
+            Self::Door => (0, 0),
+            Self::Caller(index) => (1, index),
+            Self::Stream(index) => (2, index),
+            Self::Route(index) => (3, index),
+        };
+        epoll::EventData::new_u64((index as u64) << 8 | kind)
+    }
+
+    fn unpack(data: epoll::EventData) -> Self {
+        let index = (data.u64() >> 8) as usize;
+        match data.u64() as u8 {
+            0 => Self::Door,
+            1 => Self::Caller(index),
+            2 => Self::Stream(index),
+            _ => Self::Route(index),
+        }
+    }
+}
+
+/// Edge-triggered, so that a socket we cannot serve yet does not spin the service thread.
+pub fn watch(poller: BorrowedFd, socket: impl AsFd, token: Token) -> Result<()> {
+    epoll::add(poller, socket, token.pack(), epoll::EventFlags::IN | epoll::EventFlags::ET)
+        .context("cannot watch a socket")
+}
+
+/// Closing is not enough: a child between `vfork` and `exec` may hold the socket open.
+pub fn unwatch(poller: BorrowedFd, socket: impl AsFd) {
+    let _ = epoll::delete(poller, socket);
+}
+
+struct Inbound {
+    lane: Consumer,
+    /// It had work since the last sweep.
+    used: bool,
+}
+
+pub struct Engine {
+    requester: Requester,
+    responder: Responder,
+    events: Events,
+    inbound: Slab<Inbound>,
+    /// Polled every time. The cold ones take turns, one for each poll.
+    hot: Vec<Stream>,
+    cold: Vec<Stream>,
+    next_cold: usize,
+    door: Door,
+    /// Connected, but not yet greeted by.
+    callers: Slab<Socket>,
+    accept_again: Option<Instant>,
+    poller: Arc<Fd>,
+    cma: bool,
+}
+
+impl Engine {
+    pub(super) fn new(device: &Arc<Device>, pd: &Arc<Pd>, config: QpConfig) -> Result<Self> {
+        let door = Door::open(device.gid.device())?;
+        let poller = Arc::new(
+            Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).context("cannot make an epoll")?,
+        );
+        watch(poller.as_fd(), &door, Token::Door)?;
+        let addr = Addr { gid: device.gid, qpn: door.qpn, qkey: 0 };
+        let counters = Counters { table: device.table.clone(), qpn: door.qpn };
+        Ok(Self {
+            requester: Requester::new(
+                addr,
+                config.kind,
+                device.clone(),
+                pd.clone(),
+                counters.clone(),
+                poller.clone(),
+            ),
+            responder: Responder::new(addr, config, pd.clone(), counters),
+            events: Events::default(),
+            inbound: Slab::new(),
+            hot: Vec::new(),
+            cold: Vec::new(),
+            next_cold: 0,
+            door,
+            callers: Slab::new(),
+            accept_again: None,
+            poller,
+            cma: device.settings.cma,
+        })
+    }
+
+    pub fn addr(&self) -> Addr {
+        self.responder.addr
+    }
+
+    pub fn configure(&mut self, qkey: u32, rnr_retry: u8, receiving: bool) {
+        (self.responder.addr.qkey, self.responder.receiving) = (qkey, receiving);
+        self.requester.configure(qkey, rnr_retry);
+    }
+
+    /// Finds or opens the way to a peer. It is good until the engine is let go or polled.
+    #[inline(always)]
+    pub fn route(&mut self, dest: Addr) -> Route {
+        self.requester.route(dest)
+    }
+
+    /// Whether a route found earlier is still good.
+    pub fn is_open(&self, route: Route) -> bool {
+        self.requester.is_open(route)
+    }
+
+    /// Counts from 0 on each route, as its peer's stream starts afresh.
+    #[inline(always)]
+    pub fn next_psn(&mut self, route: Route) -> u32 {
+        self.requester.next_psn(route)
+    }
+
+    /// Always accepted: depth and size limits are the driver's to keep.
+    #[inline(always)]
+    pub fn post(&mut self, route: Route, wr: &SendWr) {
+        debug_assert!(wr.op != Op::Send || wr.head.len() + wr.local.len() <= limits::MAX_SEND);
+        self.requester.post(route, wr, &mut self.events);
+    }
+
+    /// Completes a work request with an error, without starting it.
+    pub fn reject(&mut self, dest: Addr, wr: &SendWr, status: Status) {
+        self.requester.reject(dest, wr, status, &mut self.events);
+    }
+
+    pub fn post_recv(&mut self, wr_id: u64, sgl: &Sgl) {
+        self.responder.post(wr_id, sgl);
+    }
+
+    /// Work requests that have not completed, not counting unsignalled sends that have left.
+    #[inline(always)]
+    pub fn outstanding(&self) -> usize {
+        self.requester.outstanding()
+    }
+
+    /// Whether the keys in a list cover its buffers.
+    pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
+        self.responder.keys.check(sgl, needs)
+    }
+
+    /// Lets one peer read a buffer, until `conceal`.
+    pub fn expose(&mut self, peer: Addr, span: Span<'static>) -> Remote {
+        self.responder.expose(peer, span)
+    }
+
+    /// False while the peer is in the middle of reading: try again.
+    pub fn conceal(&mut self, rkey: u32) -> bool {
+        self.responder.conceal(rkey)
+    }
+
+    /// While set, sends that come when the program is away are refused rather than held.
+    pub fn set_sated(&mut self, sated: bool) {
+        self.responder.sated = sated;
+    }
+
+    /// Stops receiving, and ends all work as flushed. See `is_flushed`.
+    pub fn flush(&mut self) {
+        self.responder.flush(&mut self.events);
+        self.requester.flush();
+        self.sweep::<Vec<Wc>>(None);
+    }
+
+    /// After `flush`: whether every peer is out of our buffers.
+    pub fn is_flushed(&self) -> bool {
+        !self.requester.has_routes() && self.inbound.iter().all(|(_, inbound)| !inbound.lane.is_attached())
+    }
+
+    /// `None` once peers have taken all that was posted; until then, a figure that rises as they do.
+    pub fn delivering(&self) -> Option<u64> {
+        self.requester.is_delivering().then(|| self.requester.progress())
+    }
+
+    pub(super) fn poller(&self) -> Arc<Fd> {
+        self.poller.clone()
+    }
+
+    pub(super) fn events(&mut self) -> &mut Events {
+        &mut self.events
+    }
+
+    /// The fast path: no system call, clock or allocation. True if anything happened.
+    #[inline(always)]
+    pub(super) fn poll<S: Sink>(&mut self, sink: &mut S) -> bool {
+        let mut worked = false;
+        if !self.cold.is_empty() {
+            self.next_cold = if self.next_cold + 1 < self.cold.len() { self.next_cold + 1 } else { 0 };
+            let inbound = &mut self.inbound[self.cold[self.next_cold]];
+            if inbound.lane.has_work() {
+                self.hot.push(self.cold.swap_remove(self.next_cold));
+            }
+        }
+        for stream in &self.hot {
+            let inbound = &mut self.inbound[*stream];
+            if inbound.lane.has_work() {
+                inbound.used = true;
+                worked |= inbound.lane.poll(&mut self.responder, &mut self.events, Some(sink), POLL_BATCH);
+            }
+        }
+        worked |= self.requester.poll(&mut self.events);
+        self.events.deliver(sink) | worked
+    }
+
+    /// Looks at every link, ends those that are finished, and sorts the hot from the cold.
+    #[inline(never)]
+    pub(super) fn sweep<S: Sink>(&mut self, mut sink: Option<&mut S>) -> bool {
+        if self.accept_again.is_some_and(|at| at <= Instant::now()) {
+            self.accept();
+        }
+        let mut worked = false;
+        self.hot.clear();
+        self.cold.clear();
+        self.inbound.retain(|stream, inbound| {
+            let moved =
+                inbound.lane.poll(&mut self.responder, &mut self.events, sink.as_deref_mut(), SWEEP_BATCH);
+            worked |= moved;
+            if inbound.lane.is_finished() {
+                self.events.push(Event::Closed(stream));
+                unwatch(self.poller.as_fd(), &inbound.lane);
+                return false;
+            }
+            inbound.lane.publish();
+            let hot = std::mem::take(&mut inbound.used) || moved;
+            if hot { &mut self.hot } else { &mut self.cold }.push(stream);
+            true
+        });
+        self.requester.sweep(&mut self.events) | worked
+    }
+
+    /// Sees to new peers, doorbells and hang-ups. A sweep must follow.
+    pub(super) fn serve_sockets(&mut self) {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let now = Some(&Timespec { tv_sec: 0, tv_nsec: 0 });
+        while let Ok((ready @ [_, ..], _)) = epoll::wait(&*self.poller, &mut space, now) {
+            for event in &*ready {
+                match Token::unpack(event.data) {
+                    Token::Door => self.accept(),
+                    Token::Caller(index) => self.greet(index),
+                    Token::Stream(stream) => {
+                        self.inbound.get_mut(stream).into_iter().for_each(|i| i.lane.drain_socket())
+                    }
+                    Token::Route(index) => self.requester.socket_ready(index),
+                }
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        let failed_before = self.accept_again.take().is_some();
+        let mut accept_all = || {
+            while let Some(socket) = self.door.accept()? {
+                watch(self.poller.as_fd(), &socket, Token::Caller(self.callers.vacant_key()))?;
+                self.callers.insert(socket);
+            }
+            Ok::<_, crate::error::Error>(())
+        };
+        if let Err(error) = accept_all() {
+            if !failed_before {
+                log::error!("{error}; trying again until it works");
+            }
+            self.accept_again = Some(Instant::now() + ACCEPT_INTERVAL);
+        }
+    }
+
+    fn greet(&mut self, caller: usize) {
+        let Some(greeting) = self.callers.get(caller).map(Socket::greeting) else { return };
+        if greeting.as_ref().is_err_and(|error| error.errno == libc::EAGAIN) {
+            return;
+        }
+        let (socket, stream) = (self.callers.remove(caller), self.inbound.vacant_key());
+        unwatch(self.poller.as_fd(), &socket);
+        let lane = greeting.and_then(|(greeting, file)| {
+            let lane = Consumer::new(socket, greeting, file, stream, self.cma)?;
+            watch(self.poller.as_fd(), &lane, Token::Stream(stream)).map(|()| lane)
+        });
+        match lane {
+            Ok(lane) => drop(self.inbound.insert(Inbound { lane, used: true })),
+            Err(error) if error.errno == libc::ECONNRESET => {}
+            Err(error) => log::error!("turned a peer away: {error}"),
+        }
+    }
+
+    /// Asks every peer to ring for us, or to stop. True if that is news to any.
+    pub(super) fn doze(&self, asleep: bool) -> bool {
+        self.inbound
+            .iter()
+            .fold(self.requester.doze(asleep), |changed, (_, inbound)| inbound.lane.doze(asleep) | changed)
+    }
+
+    /// Works for an absent program. Says when to come again, if before the next doorbell.
+    pub(super) fn settle(&mut self) -> Option<Instant> {
+        let mut worked = self.sweep::<Vec<Wc>>(None);
+        if !worked && self.doze(true) {
+            fence::heavy();
+            worked = self.sweep::<Vec<Wc>>(None);
+        }
+        if worked {
+            Some(Instant::now())
+        } else {
+            self.requester.deadline().into_iter().chain(self.accept_again).min()
+        }
+    }
+}

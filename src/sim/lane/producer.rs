@@ -1,0 +1,329 @@
+//! The sending end of a lane.
+
+use std::collections::VecDeque;
+
+use super::bulk::{self, Bulk, Side};
+use super::meet::{self, Greeting};
+use super::*;
+use crate::error::{Context, Result};
+use crate::os::sys::{self, Flow};
+use crate::sim::pd::Pins;
+use crate::sim::piece::{Outcome, Part, Payload, Piece, PieceFlags};
+use crate::sim::{Addr, Op, QpType, Remote, Status};
+
+/// How far all the lanes of one queue pair may grow beyond their smallest size, together.
+pub const GROWTH_BUDGET: usize = 3 * (RING - SMALLEST_RING);
+
+/// A record whose outcome the requester awaits.
+struct Flight {
+    pos: u64,
+    part: Part,
+    /// For a read through the lane: where the data will be.
+    fetches: bool,
+    bulk: Option<Box<Attached>>,
+}
+
+/// A buffer that the peer may reach into.
+struct Attached {
+    span: Span<'static>,
+    flow: Flow,
+    _pins: Pins,
+}
+
+pub struct Producer {
+    lane: Lane,
+    pos: u64,
+    /// Records may be written up to here without looking at the cursor.
+    room_until: u64,
+    /// The consumer's cursor when last read.
+    cursor: u64,
+    /// Outcomes before this position have been handed over, so its bytes are free.
+    retired: u64,
+    refusals_announced: u64,
+    refusals_found: u64,
+    flights: VecDeque<Flight>,
+    /// How much of the ring is in use.
+    size: usize,
+    grew_in_lap: u64,
+    cma: bool,
+    /// Whether we can copy too, once tried.
+    helps: Option<bool>,
+    broken: bool,
+}
+
+impl Producer {
+    pub fn connect(src: Addr, kind: QpType, dest: Addr, cma: bool) -> Result<Self> {
+        let socket = Socket::connect(dest.gid.device(), dest.qpn)?;
+        let file = meet::new_lane_file()?;
+        let map = Mmap::new(file.as_fd(), LANE_BYTES).context("cannot map a lane")?;
+        let lane = Lane { map, salt: sys::random(), socket };
+        lane.word(SALT).store(lane.salt, Ordering::Relaxed);
+        let greeting = Greeting {
+            version: meet::VERSION,
+            qpn: src.qpn,
+            is_ud: (kind == QpType::Ud).into(),
+            gid: src.gid,
+            qkey: src.qkey,
+            dest_qkey: dest.qkey,
+            salt: lane.salt,
+            map: if cma { lane.map.span().addr() } else { 0 },
+        };
+        lane.socket.greet(&greeting, file.as_fd())?;
+        let pos = consumer::first_position(lane.salt);
+        Ok(Self {
+            lane,
+            pos,
+            room_until: pos,
+            cursor: pos,
+            retired: pos,
+            refusals_announced: 0,
+            refusals_found: 0,
+            flights: VecDeque::new(),
+            size: SMALLEST_RING,
+            grew_in_lap: u64::MAX,
+            cma,
+            helps: None,
+            broken: false,
+        })
+    }
+
+    pub fn socket(&mut self) -> &mut Socket {
+        &mut self.lane.socket
+    }
+
+    /// Rises with every piece started.
+    pub fn place(&self) -> u64 {
+        self.pos
+    }
+
+    /// Whether the consumer has finished everything, and we have seen to it.
+    pub fn is_idle(&self) -> bool {
+        self.retired == self.pos
+    }
+
+    pub fn awaits_outcomes(&self) -> bool {
+        !self.flights.is_empty()
+    }
+
+    /// Why the lane is of no more use.
+    pub fn failure(&self) -> Option<Status> {
+        let hung_up = self.lane.socket.hung_up.then_some(Status::BadDestQpn);
+        hung_up.or(self.broken.then_some(Status::BadResponse))
+    }
+
+    pub fn doze(&self, asleep: bool) -> bool {
+        self.lane.doze(PRODUCER_ASLEEP, asleep)
+    }
+
+    /// Whether a record fits. A line always stays free after it, for a wrap record.
+    #[inline(always)]
+    fn has_room(&mut self, size: usize) -> bool {
+        self.pos + size as u64 <= self.room_until || self.find_room(size)
+    }
+
+    fn find_room(&mut self, size: usize) -> bool {
+        let same_lap = next_lap(self.retired) == next_lap(self.pos);
+        let wraps = same_lap && offset(self.pos) + size + LINE > self.size;
+        if wraps {
+            if size + LINE > offset(self.retired) {
+                return false;
+            }
+            self.commit(Header { kind: kind::WRAP, flags: 0, len: 0, imm: 0 });
+            self.pos = next_lap(self.pos - LINE as u64);
+        }
+        let end = if same_lap && !wraps { self.size } else { offset(self.retired) };
+        self.room_until = self.pos - offset(self.pos) as u64 + end.saturating_sub(LINE) as u64;
+        self.pos + size as u64 <= self.room_until
+    }
+
+    /// Uses more of the ring, because it was full. True if that makes room now.
+    pub fn grow(&mut self, budget: &mut usize) -> bool {
+        let same_lap = next_lap(self.retired) == next_lap(self.pos);
+        if self.size == RING || self.size > *budget || (!same_lap && self.grew_in_lap == next_lap(self.pos)) {
+            return false;
+        }
+        *budget -= self.size;
+        self.size *= 2;
+        self.grew_in_lap = next_lap(self.pos);
+        same_lap
+    }
+
+    /// What `grow` has taken from the budget.
+    pub fn growth(&self) -> usize {
+        self.size - SMALLEST_RING
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, header: Header) {
+        let record = self.lane.record(self.pos);
+        record.put(8, header);
+        // Release: "the record is whole".
+        record.atomic::<AtomicU64>(0).store(self.lane.stamp(self.pos), Ordering::Release);
+        self.pos += record_size(header.len.into()) as u64;
+        self.lane.wake(CONSUMER_ASLEEP);
+    }
+
+    /// Starts a send, if there is room. Without a `part`, only a refusal comes back.
+    #[inline(always)]
+    pub fn send(&mut self, flags: PieceFlags, imm: u32, payload: Payload, part: Option<Part>) -> bool {
+        let len = payload.len();
+        if !self.has_room(record_size(len)) {
+            return false;
+        }
+        payload.gather(0, self.lane.record(self.pos).slice(BODY, len));
+        let pos = self.pos;
+        let flags = flags.bits() | if part.is_some() { ANSWER } else { 0 };
+        self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
+        if let Some(part) = part {
+            self.flights.push_back(Flight { pos, part, fetches: false, bulk: None });
+        }
+        true
+    }
+
+    /// Starts as much of a piece as suits the lane, and says how much. `None` if it is full.
+    pub fn start(&mut self, piece: &Piece, wqe: usize, payload: Payload, pins: Pins) -> Option<usize> {
+        let (kind, flow) = match piece.op {
+            Op::Send => {
+                let part = Part { wqe, offset: 0, len: piece.len };
+                return self.send(piece.flags, piece.imm, payload, Some(part)).then_some(piece.len);
+            }
+            Op::Write => (kind::WRITE, Flow::Out),
+            Op::Read => (kind::READ, Flow::In),
+            Op::Probe => (kind::PROBE, Flow::Out),
+        };
+        let attached = self.attachable(piece, payload);
+        let piece = piece.front(attached.map_or((self.size / 4).min(32 << 10), Span::len));
+        let body = if attached.is_some() { bulk::BODY_LEN } else { size_of::<Rdma>() + piece.len };
+        if !self.has_room(record_size(body)) {
+            return None;
+        }
+        let record = self.lane.record(self.pos);
+        let Piece { remote: Remote { addr, rkey }, total, offset, len, .. } = piece;
+        record.put(BODY, Rdma { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey });
+        let bulk = attached.map(|span| Box::new(Attached { span: span.slice(0, len), flow, _pins: pins }));
+        match &bulk {
+            Some(attached) => Bulk { record, side: Side::Initiator, mine: attached.span }.offer(),
+            None if piece.op == Op::Write => payload.gather(offset, record.slice(RDMA_DATA, len)),
+            None => {}
+        }
+        let kind = kind | if bulk.is_some() { kind::BULK } else { 0 };
+        let fetches = kind == kind::READ;
+        self.flights.push_back(Flight { pos: self.pos, part: Part { wqe, offset, len }, fetches, bulk });
+        self.commit(Header { kind, flags: piece.flags.bits() | ANSWER, len: body as u16, imm: piece.imm });
+        Some(len)
+    }
+
+    /// The start of the piece, if it is worth cross-memory attach and the consumer can do that.
+    fn attachable(&self, piece: &Piece, payload: Payload) -> Option<Span<'static>> {
+        let suits = piece.len >= bulk::SMALLEST && !piece.flags.contains(PieceFlags::IN_ORDER);
+        if !suits || !self.cma || self.lane.word(CONSUMER_MAP).load(Ordering::Relaxed) == 0 {
+            return None;
+        }
+        let rest = payload.local.range(piece.offset, piece.len.min(bulk::LARGEST));
+        rest.spans().first().copied().filter(|span| span.len() >= bulk::SMALLEST)
+    }
+
+    /// Reads the consumer's cursor, for `next_outcome`.
+    #[inline]
+    pub fn refresh(&mut self) {
+        // Acquire: "the record is done".
+        let cursor = self.lane.word(CURSOR).load(Ordering::Acquire);
+        if cursor == self.cursor || cursor == 0 {
+            return;
+        }
+        if (self.cursor..=self.pos).contains(&cursor) && cursor.is_multiple_of(LINE as u64) {
+            self.cursor = cursor;
+            self.refusals_announced = self.lane.word(REFUSALS).load(Ordering::Relaxed);
+        } else {
+            self.broken = true;
+        }
+    }
+
+    #[inline]
+    pub fn next_outcome(&mut self) -> Option<Outcome<'_>> {
+        if self.refusals_announced != self.refusals_found
+            && let Some((pos, header, refusal)) = self.next_refusal()
+        {
+            return Some(self.refused(pos, header, refusal));
+        }
+        let Some(flight) = self.flights.pop_front_if(|flight| flight.pos < self.cursor) else {
+            self.retired = self.cursor;
+            return None;
+        };
+        let data =
+            flight.fetches.then(|| self.lane.record(flight.pos).slice(RDMA_DATA, flight.part.len).view());
+        Some(Outcome::Done { part: flight.part, status: Status::Ok, data })
+    }
+
+    /// Walks the finished records up to the next that has an outcome, and gives it if refused.
+    #[cold]
+    fn next_refusal(&mut self) -> Option<(u64, Header, u64)> {
+        while self.retired < self.cursor {
+            let pos = self.retired;
+            let awaited = self.flights.front().is_some_and(|flight| flight.pos <= pos);
+            let record = self.lane.record(pos).view();
+            let (refusal, header) = (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(8));
+            let size = record_size(header.len.into());
+            self.retired = if header.kind == kind::WRAP { next_lap(pos) } else { pos + size as u64 };
+            if self.retired > self.cursor || size > record.len() {
+                (self.retired, self.cursor, self.broken) = (pos, pos, true);
+            } else if refusal != 0 {
+                self.refusals_found += 1;
+                return Some((pos, header, refusal));
+            } else if awaited {
+                break;
+            }
+        }
+        None
+    }
+
+    #[cold]
+    fn refused(&mut self, pos: u64, header: Header, refusal: u64) -> Outcome<'_> {
+        let status = Status::from_number(refusal).unwrap_or(Status::BadResponse);
+        let len = usize::from(header.len).min(limits::MAX_SEND);
+        let data = self.lane.record(pos).view().slice(BODY, len);
+        match self.flights.pop_front_if(|flight| flight.pos <= pos) {
+            Some(Flight { part, bulk: Some(_), .. }) if refusal == NO_CMA => {
+                self.cma = false;
+                Outcome::Again(part)
+            }
+            Some(Flight { part, .. }) => Outcome::Done { part, status, data: Some(data) },
+            None => {
+                let (flags, remote) = (PieceFlags::from_bits_truncate(header.flags), Remote::default());
+                let piece =
+                    Piece { op: Op::Send, flags, imm: header.imm, remote, total: len, offset: 0, len };
+                Outcome::Refused { piece, status, data, place: pos }
+            }
+        }
+    }
+
+    fn bulk(&self, flight: &Flight) -> Option<(Bulk<'_>, Flow)> {
+        let attached = flight.bulk.as_ref()?;
+        Some((
+            Bulk { record: self.lane.record(flight.pos), side: Side::Initiator, mine: attached.span },
+            attached.flow,
+        ))
+    }
+
+    /// Takes a share of the copying that the consumer is at. True if there was any.
+    #[inline]
+    pub fn help(&mut self) -> bool {
+        if self.flights.front().is_none_or(|flight| flight.bulk.is_none()) {
+            return false;
+        }
+        let their_map = self.lane.word(CONSUMER_MAP).load(Ordering::Relaxed);
+        let helped = *self.helps.get_or_insert_with(|| self.lane.can_attach(their_map))
+            && self.bulk(&self.flights[0]).is_some_and(|(bulk, flow)| bulk.work(&self.lane.socket, flow));
+        if helped {
+            self.lane.wake(CONSUMER_ASLEEP);
+        }
+        helped
+    }
+
+    /// Takes our buffers back. False while the peer is still in the middle of a chunk.
+    pub fn revoke(&self) -> bool {
+        let bulks = || self.flights.iter().filter_map(|flight| self.bulk(flight));
+        bulks().for_each(|(bulk, _)| bulk.stop());
+        self.lane.socket.hung_up || bulks().all(|(bulk, _)| bulk.is_over())
+    }
+}

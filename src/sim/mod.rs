@@ -1,0 +1,34 @@
+//! The adapter: it executes work requests, checks keys and counts, over links to other adapters.
+//!
+//! Each queue pair is an [`Engine`]: a requester that turns work requests into pieces, a responder
+//! that executes peers' pieces, and the links that carry them. The program runs the engine while
+//! it polls, and the service thread runs it otherwise.
+
+mod addr;
+mod counters;
+mod device;
+mod engine;
+mod host;
+mod lane;
+mod pd;
+mod piece;
+mod qp;
+mod requester;
+mod responder;
+mod service;
+mod sgl;
+mod status;
+#[cfg(test)]
+mod tests;
+mod work;
+
+pub use addr::{Addr, Gid};
+pub use device::{Device, Quota, limits};
+pub use engine::Engine;
+pub use host::Resource;
+pub use pd::{Access, Pd, Pin, Region};
+pub use qp::{Listener, Qp, QpConfig};
+pub use requester::Route;
+pub use sgl::Sgl;
+pub use status::Status;
+pub use work::*;

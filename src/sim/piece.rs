@@ -1,0 +1,95 @@
+//! What links carry: pieces of work requests, and their outcomes.
+//!
+//! A send is one piece. RDMA is as many as the link likes, and each names the whole range, so that
+//! a bad key or length moves no byte at all.
+
+use super::{Addr, Op, QpType, Remote, Sgl, Status, Stream};
+use crate::os::{Span, View};
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct PieceFlags: u8 {
+        /// `imm` is valid. On a write, this piece also tells the target that all has landed.
+        const IMM = 1;
+        const IN_ORDER = 1 << 1;
+        const INTRODUCED = 1 << 2;
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub op: Op,
+    pub flags: PieceFlags,
+    pub imm: u32,
+    /// The start and length of the whole work request.
+    pub remote: Remote,
+    pub total: usize,
+    /// This piece's place in it.
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Piece {
+    pub fn imm(&self) -> Option<u32> {
+        self.flags.contains(PieceFlags::IMM).then_some(self.imm)
+    }
+
+    /// The first `most` bytes or fewer, ending where a 128-byte block of the target does.
+    pub fn front(&self, most: usize) -> Self {
+        if self.len <= most {
+            return *self;
+        }
+        let overhang = self.remote.addr.wrapping_add((self.offset + most) as u64) as usize % 128;
+        Self { len: most - overhang, flags: self.flags - PieceFlags::IMM, ..*self }
+    }
+}
+
+/// The requester's side of a work request's bytes: its own copy first, then the program's buffers.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    pub copied: &'a [u8],
+    pub local: &'a Sgl,
+}
+
+impl Payload<'_> {
+    pub fn len(self) -> usize {
+        self.copied.len() + self.local.len()
+    }
+
+    /// Fills `into` from `offset` on.
+    #[inline(always)]
+    pub fn gather(self, offset: usize, into: Span) {
+        let copied = self.copied.get(offset..).unwrap_or_default();
+        let copied = &copied[..copied.len().min(into.len())];
+        into.write(copied.into());
+        self.local.gather(offset.saturating_sub(self.copied.len()), into.skip(copied.len()));
+    }
+}
+
+/// Who a piece comes from, and whom it was meant for.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub stream: Stream,
+    pub src: Addr,
+    pub kind: QpType,
+    pub dest_qkey: u32,
+    /// It can no longer be told to try again.
+    pub gone: bool,
+}
+
+/// The requester's name for a range of a work request. Links hand it back with the outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Part {
+    pub wqe: usize,
+    pub offset: usize,
+    pub len: usize,
+}
+
+pub enum Outcome<'a> {
+    /// `data` is what a read fetched, unless it is already in place, or what a refused send held.
+    Done { part: Part, status: Status, data: Option<View<'a>> },
+    /// The link could not carry it that way. Started again, it will go another.
+    Again(Part),
+    /// A send that had no [`Part`] was refused. `place` is the link's `place()` when it left.
+    Refused { piece: Piece, status: Status, data: View<'a>, place: u64 },
+}

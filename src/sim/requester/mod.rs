@@ -1,0 +1,263 @@
+//! The initiator's half of a queue pair: it sends work requests on their way and completes them.
+
+mod path;
+mod wqe;
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::counters::{Counter, Counters};
+use super::lane::GROWTH_BUDGET;
+use super::pd::Keys;
+use super::piece::{Part, Payload};
+use super::*;
+use path::Path;
+use wqe::{Wqe, Wqes};
+
+/// The way to one peer. After a failure the next one to that peer is a different route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    index: u32,
+    serial: u32,
+}
+
+/// What all paths share.
+pub struct Shared {
+    src: Addr,
+    kind: QpType,
+    device: Arc<Device>,
+    wqes: Wqes,
+    keys: Keys,
+    growth_budget: usize,
+    rnr_retry: u8,
+    poller: Arc<crate::os::fork::Fd>,
+}
+
+pub struct Requester {
+    shared: Shared,
+    paths: Slab<Path>,
+    by_dest: FxHashMap<Addr, u32>,
+    last_used: u32,
+    next_serial: u32,
+    /// The paths that every poll looks at.
+    busy: Vec<u32>,
+}
+
+impl Requester {
+    pub fn new(
+        src: Addr,
+        kind: QpType,
+        device: Arc<Device>,
+        pd: Arc<Pd>,
+        counters: Counters,
+        poller: Arc<crate::os::fork::Fd>,
+    ) -> Self {
+        let (wqes, keys) = (Wqes::new(counters), Keys::new(pd));
+        let shared = Shared {
+            src,
+            kind,
+            device,
+            wqes,
+            keys,
+            growth_budget: GROWTH_BUDGET,
+            rnr_retry: limits::RNR_FOREVER,
+            poller,
+        };
+        Self {
+            shared,
+            paths: Slab::new(),
+            by_dest: FxHashMap::default(),
+            last_used: 0,
+            next_serial: 0,
+            busy: Vec::new(),
+        }
+    }
+
+    pub fn configure(&mut self, qkey: u32, rnr_retry: u8) {
+        (self.shared.src.qkey, self.shared.rnr_retry) = (qkey, rnr_retry);
+    }
+
+    /// Work requests that the adapter holds.
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.shared.wqes.slab.len()
+    }
+
+    pub fn has_routes(&self) -> bool {
+        !self.paths.is_empty()
+    }
+
+    /// Whether any peer has yet to take something that we accepted.
+    pub fn is_delivering(&self) -> bool {
+        self.paths.iter().any(|(_, path)| !path.is_idle())
+    }
+
+    /// Rises whenever a work request ends.
+    pub fn progress(&self) -> u64 {
+        self.shared.wqes.ended
+    }
+
+    #[inline(always)]
+    pub fn route(&mut self, dest: Addr) -> Route {
+        match self.paths.get(self.last_used as usize) {
+            Some(path) if path.dest == dest && path.fate.is_none() => path.route,
+            _ => self.find_route(dest),
+        }
+    }
+
+    fn find_route(&mut self, dest: Addr) -> Route {
+        self.last_used = match self.by_dest.get(&dest) {
+            Some(index) if self.paths[*index as usize].fate.is_none() => *index,
+            _ => {
+                let index = self.paths.vacant_key() as u32;
+                self.next_serial = self.next_serial.wrapping_add(1);
+                self.paths.insert(Path::new(Route { index, serial: self.next_serial }, dest, &self.shared));
+                self.by_dest.insert(dest, index);
+                self.watch(index);
+                index
+            }
+        };
+        self.paths[self.last_used as usize].route
+    }
+
+    pub fn is_open(&self, route: Route) -> bool {
+        self.paths.get(route.index as usize).is_some_and(|path| path.route == route && path.fate.is_none())
+    }
+
+    #[inline(always)]
+    pub fn next_psn(&mut self, route: Route) -> u32 {
+        let psn = &mut self.paths[route.index as usize].psn;
+        std::mem::replace(psn, psn.wrapping_add(1))
+    }
+
+    #[inline]
+    fn watch(&mut self, index: u32) {
+        if !std::mem::replace(&mut self.paths[index as usize].busy, true) {
+            self.busy.push(index);
+        }
+    }
+
+    #[inline(always)]
+    pub fn post(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
+        let path = &mut self.paths[route.index as usize];
+        let payload = Payload { copied: wr.head, local: wr.local };
+        // The common case keeps nothing: a refusal brings the bytes back.
+        let forgettable = wr.op == Op::Send
+            && !wr.flags.intersects(WrFlags::SIGNALED | WrFlags::CONTROL)
+            && self.shared.rnr_retry == limits::RNR_FOREVER
+            && !wr.local.has_keys();
+        if forgettable && path.try_send(wr, payload, None) {
+            self.shared.wqes.counters.add(Counter::SendWrs, 1);
+            self.shared.wqes.counters.add(Counter::SendBytes, payload.len());
+        } else {
+            self.post_tracked(route, wr, events);
+        }
+    }
+
+    #[inline(never)]
+    fn post_tracked(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
+        let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
+        let payload = Payload { copied: wr.head, local: wr.local };
+        let mut wqe = Wqe::new(wr, route, path.dest, path.place());
+        let part = Part {
+            wqe: shared.wqes.slab.vacant_key(),
+            offset: 0,
+            len: if wr.op == Op::Probe { 0 } else { wqe.total },
+        };
+        shared.wqes.count_posted(&wqe);
+        if !shared.keys.check(wr.local, wqe.needs()) {
+            return shared.wqes.reject(wqe, Status::InvalidLkey, events);
+        }
+        if shared.kind == QpType::Ud {
+            // A datagram is done once the adapter has it, and is dropped if it cannot be kept.
+            shared.wqes.report(&wqe, events);
+            wqe.flags = (wqe.flags - WrFlags::SIGNALED) | WrFlags::INLINE;
+            wqe.silent = true;
+            if shared.wqes.slab.len() >= limits::MAX_SQ_WR {
+                return;
+            }
+        }
+        if wr.op == Op::Send && path.try_send(wr, payload, Some(part)) {
+            shared.wqes.insert(wqe);
+        } else {
+            wqe.keep(payload);
+            shared.wqes.insert(wqe);
+            path.enqueue(part, shared, events);
+        }
+        self.watch(route.index);
+    }
+
+    /// Completes a work request that may not even start.
+    pub fn reject(&mut self, dest: Addr, wr: &SendWr, status: Status, events: &mut Events) {
+        let wqe = Wqe::new(wr, Route { index: u32::MAX, serial: 0 }, dest, 0);
+        self.shared.wqes.count_posted(&wqe);
+        self.shared.wqes.reject(wqe, status, events);
+    }
+
+    /// Advances the paths that have work in hand. True if any moved.
+    #[inline(always)]
+    pub fn poll(&mut self, events: &mut Events) -> bool {
+        !self.busy.is_empty() && self.poll_busy(events, false)
+    }
+
+    /// Advances every path, and ends those that have failed.
+    pub fn sweep(&mut self, events: &mut Events) -> bool {
+        for (index, path) in &mut self.paths {
+            if !std::mem::replace(&mut path.busy, true) {
+                self.busy.push(index as u32);
+            }
+        }
+        self.poll_busy(events, true)
+    }
+
+    fn poll_busy(&mut self, events: &mut Events, sweeping: bool) -> bool {
+        let mut worked = false;
+        self.busy.retain(|index| {
+            let path = &mut self.paths[*index as usize];
+            worked |= path.advance(&mut self.shared, events);
+            // A peer's last words lie in its own lane, which a sweep has just read to the end.
+            if (sweeping || path.never_connected()) && path.try_end(&mut self.shared, events) {
+                if self.by_dest.get(&path.dest) == Some(index) {
+                    self.by_dest.remove(&path.dest);
+                }
+                self.paths.remove(*index as usize);
+                worked = true;
+                return false;
+            }
+            path.busy = path.has_work();
+            path.busy
+        });
+        worked
+    }
+
+    /// Dooms every route. Sweeps end them, each once its peer is out of our buffers.
+    pub fn flush(&mut self) {
+        for (_, path) in &mut self.paths {
+            path.fate.get_or_insert(Status::Flushed);
+        }
+    }
+
+    pub fn socket_ready(&mut self, index: usize) {
+        if let Some(path) = self.paths.get_mut(index) {
+            path.socket_ready(self.shared.poller());
+        }
+    }
+
+    pub fn doze(&self, asleep: bool) -> bool {
+        self.paths.iter().fold(false, |changed, (_, path)| path.doze(asleep) | changed)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.busy.iter().filter_map(|index| self.paths[*index as usize].deadline()).min()
+    }
+}
+
+impl Shared {
+    fn poller(&self) -> BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&*self.poller)
+    }
+}

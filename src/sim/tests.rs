@@ -1,0 +1,1 @@
+//! Whole queue pairs, talking to each other in one process.

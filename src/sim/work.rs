@@ -1,0 +1,194 @@
+//! What goes into a queue pair, and what comes out.
+
+use super::{Addr, Sgl, Status};
+use crate::os::View;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpType {
+    Srd,
+    Ud,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Send,
+    Write,
+    Read,
+    /// Checks that a write of this length would be allowed, and moves nothing.
+    Probe,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub struct WrFlags: u8 {
+        /// Success is reported. Failure always is.
+        const SIGNALED = 1;
+        /// The buffers are free again when the post returns.
+        const INLINE = 1 << 1;
+        /// Each aligned 128 bytes land in order, and once.
+        const IN_ORDER = 1 << 2;
+        /// The peers have met, so RDMA needs no address handle at the target.
+        const INTRODUCED = 1 << 3;
+        /// Upkeep of a protocol above: it outwaits receiver-not-ready, whatever the retry count.
+        const CONTROL = 1 << 4;
+    }
+}
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Remote {
+    pub addr: u64,
+    pub rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct SendWr<'a> {
+    pub wr_id: u64,
+    pub op: Op,
+    pub flags: WrFlags,
+    pub imm: Option<u32>,
+    /// For a send: bytes that go before `local`, copied at once.
+    pub head: &'a [u8],
+    pub local: &'a Sgl,
+    pub remote: Remote,
+}
+
+impl<'a> SendWr<'a> {
+    #[inline]
+    pub fn new(wr_id: u64, op: Op, flags: WrFlags, local: &'a Sgl) -> Self {
+        Self { wr_id, op, flags, imm: None, head: &[], local, remote: Remote::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WcKind {
+    Sent(Op, super::Route),
+    Recv,
+    /// A write with immediate data, which used up a receive.
+    RecvWrite,
+    /// A write with immediate data, which did not. It has no `wr_id`.
+    UnsolicitedWrite,
+}
+
+/// A work completion.
+#[derive(Clone, Copy, Debug)]
+pub struct Wc {
+    pub wr_id: u64,
+    pub kind: WcKind,
+    pub status: Status,
+    pub len: usize,
+    pub imm: Option<u32>,
+    pub peer: Addr,
+}
+
+impl Wc {
+    /// The `wr_id` of an unsignalled send that failed after it left.
+    pub const ANONYMOUS: u64 = u64::MAX;
+}
+
+/// Names what one route sends us. Numbers are small, and reused after [`Event::Closed`].
+pub type Stream = usize;
+
+/// A send, lent where it lies.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub stream: Stream,
+    pub src: Addr,
+    pub imm: Option<u32>,
+    pub data: View<'a>,
+    /// False once it has been acknowledged, or its sender is gone.
+    pub refusable: bool,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Done(Wc),
+    /// A send that came while the program was away.
+    Held {
+        stream: Stream,
+        src: Addr,
+        imm: Option<u32>,
+        data: Vec<u8>,
+    },
+    /// Nothing more comes on this stream.
+    Closed(Stream),
+    /// The route's work has all completed, and what its peer sent before going has been delivered.
+    Lost(super::Route, Status),
+}
+
+/// Takes what a poll finds.
+pub trait Sink {
+    fn done(&mut self, wc: Wc);
+
+    /// Only on a queue pair that lends. False refuses it, as receiver-not-ready.
+    fn message(&mut self, _: Message) -> bool {
+        true
+    }
+
+    fn closed(&mut self, _: Stream) {}
+
+    fn lost(&mut self, _: super::Route, _: Status) {}
+}
+
+impl Sink for Vec<Wc> {
+    fn done(&mut self, wc: Wc) {
+        self.push(wc);
+    }
+}
+
+/// Events that wait for the program, in order.
+#[derive(Default)]
+pub struct Events {
+    queue: std::collections::VecDeque<Event>,
+    held: usize,
+}
+
+impl Events {
+    #[inline]
+    pub fn push(&mut self, event: Event) {
+        self.held += usize::from(matches!(event, Event::Held { .. }));
+        self.queue.push_back(event);
+    }
+
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// How many of them are messages.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    #[inline]
+    pub fn deliver(&mut self, sink: &mut impl Sink) -> bool {
+        let any = !self.is_empty();
+        if any {
+            self.deliver_all(sink);
+        }
+        any
+    }
+
+    fn deliver_all(&mut self, sink: &mut impl Sink) {
+        while let Some(event) = self.queue.pop_front() {
+            match event {
+                Event::Done(wc) => sink.done(wc),
+                Event::Held { stream, src, imm, data } => {
+                    sink.message(Message {
+                        stream,
+                        src,
+                        imm,
+                        data: data.as_slice().into(),
+                        refusable: false,
+                    });
+                }
+                Event::Closed(stream) => sink.closed(stream),
+                Event::Lost(route, status) => sink.lost(route, status),
+            }
+        }
+        self.held = 0;
+    }
+}
