@@ -1,13 +1,11 @@
-//! Generates the C header and compiles the one C file.
+//! Generates the C header.
 
 fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
-    for input in ["src/efa/capi", "src/provider/long_double.c", "cbindgen.toml", "include/softefa.h"] {
+    for input in ["src/efa/capi", "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
-
-    cc::Build::new().file("src/provider/long_double.c").warnings_into_errors(true).compile("long_double");
 
     cbindgen::Builder::new()
         .with_config(cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml"))

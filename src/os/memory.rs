@@ -57,7 +57,7 @@ impl<'a> Span<'a> {
         View(self)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
         (offset <= self.len && len <= self.len - offset).then(|| Self {
             ptr: self.ptr.wrapping_add(offset),
@@ -66,23 +66,30 @@ impl<'a> Span<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         self.get(offset, len).expect("range within the span")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         self.slice(count, self.len.wrapping_sub(count))
     }
 
     /// Copies `source` to the start of the span.
-    #[inline]
+    #[inline(always)]
     pub fn write(self, source: View) {
-        let target = self.slice(0, source.len());
-        if !target.is_empty() {
+        let (target, len) = (self.slice(0, source.len()), source.len());
+        match len {
+            0 => {}
+            // Two words that may overlap, which is quicker than a call.
+            8..=16 => {
+                let (front, back): (u64, u64) = (source.read(0), source.read(len - 8));
+                target.put(0, front);
+                target.put(len - 8, back);
+            }
             // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
-            unsafe { ptr::copy(source.0.ptr, target.ptr, target.len) }
+            _ => unsafe { ptr::copy(source.0.ptr, target.ptr, len) },
         }
     }
 
@@ -100,13 +107,13 @@ impl<'a> Span<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put<T: IntoBytes + Immutable>(self, offset: usize, value: T) {
         // SAFETY: `slice` checks the range, and T is plain bytes.
         unsafe { self.slice(offset, size_of::<T>()).ptr.cast::<T>().write_unaligned(value) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn atomic<A: Atomic>(self, offset: usize) -> &'a A {
         let ptr = self.slice(offset, size_of::<A>()).ptr.cast::<A>();
         assert!(ptr.is_aligned());
@@ -144,24 +151,24 @@ impl View<'_> {
         self.0.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         View(self.0.slice(offset, len))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         View(self.0.skip(count))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read<T: FromBytes>(self, offset: usize) -> T {
         // SAFETY: `slice` checks the range, and any bytes make a T.
         unsafe { self.0.slice(offset, size_of::<T>()).ptr.cast::<T>().read_unaligned() }
     }
 
     /// Copies a header out, once, and gives the rest.
-    #[inline]
+    #[inline(always)]
     pub fn split<T: FromBytes>(self) -> Option<(T, Self)> {
         (self.len() >= size_of::<T>()).then(|| (self.read(0), self.skip(size_of::<T>())))
     }
@@ -197,7 +204,7 @@ impl Mmap {
         Ok(map)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn span(&self) -> Span<'_> {
         self.span
     }

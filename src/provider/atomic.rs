@@ -1,14 +1,13 @@
 //! Atomic operations on the target's memory. EFA has none in hardware, so they run in the provider.
 
 use std::num::Wrapping;
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Mul};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::abi::*;
-use super::long_double::LongDouble;
 use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::os::{Span, View};
@@ -16,7 +15,7 @@ use crate::os::{Span, View};
 /// The operands of one call, compare values included, as on EFA.
 pub const MAX_BYTES: usize = 8776;
 
-/// Guards the elements that the CPU cannot swap whole: the wide and the misaligned.
+/// Guards the elements that the CPU cannot swap whole, because they are misaligned.
 static FALLBACK: PerProcess<Mutex<()>> = PerProcess::new();
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +35,7 @@ pub struct Atomic {
     pub size: usize,
 }
 
-/// Calls a generic function with the Rust type of a datatype.
+/// Calls a generic function with the Rust type of a datatype. Like EFA, we take none over 8 bytes.
 macro_rules! with_type {
     ($datatype:expr, $function:ident $arguments:tt) => {
         match $datatype {
@@ -50,10 +49,7 @@ macro_rules! with_type {
             FI_UINT64 => Some($function::<Wrapping<u64>> $arguments),
             FI_FLOAT => Some($function::<f32> $arguments),
             FI_DOUBLE => Some($function::<f64> $arguments),
-            FI_LONG_DOUBLE => Some($function::<LongDouble> $arguments),
-            FI_FLOAT_COMPLEX => Some($function::<Complex<f32>> $arguments),
-            FI_DOUBLE_COMPLEX => Some($function::<Complex<f64>> $arguments),
-            FI_LONG_DOUBLE_COMPLEX => Some($function::<Complex<LongDouble>> $arguments),
+            FI_FLOAT_COMPLEX => Some($function::<Complex> $arguments),
             _ => None,
         }
     };
@@ -66,10 +62,11 @@ impl Atomic {
             Family::Fetch => op <= FI_ATOMIC_WRITE,
             Family::Compare => (FI_CSWAP..=FI_MSWAP).contains(&op),
         };
-        let is_complex = matches!(datatype, FI_FLOAT_COMPLEX | FI_DOUBLE_COMPLEX | FI_LONG_DOUBLE_COMPLEX);
         let suits_type = match op {
             FI_BOR | FI_BAND | FI_BXOR | FI_MSWAP => datatype <= FI_UINT64,
-            FI_MIN | FI_MAX | FI_CSWAP_LE | FI_CSWAP_LT | FI_CSWAP_GE | FI_CSWAP_GT => !is_complex,
+            FI_MIN | FI_MAX | FI_CSWAP_LE | FI_CSWAP_LT | FI_CSWAP_GE | FI_CSWAP_GT => {
+                datatype != FI_FLOAT_COMPLEX
+            }
             _ => true,
         };
         let size = with_type!(datatype, size_of()).filter(|_| in_family && suits_type);
@@ -117,15 +114,15 @@ macro_rules! numbers {
 numbers! {
     Wrapping<i8> = Wrapping; Wrapping<u8> = Wrapping; Wrapping<i16> = Wrapping; Wrapping<u16> = Wrapping;
     Wrapping<i32> = Wrapping; Wrapping<u32> = Wrapping; Wrapping<i64> = Wrapping; Wrapping<u64> = Wrapping;
-    f32 = std::convert::identity; f64 = std::convert::identity; LongDouble = std::convert::identity;
+    f32 = std::convert::identity; f64 = std::convert::identity;
 }
 
 /// Its order is never used: `Atomic::new` refuses the operations that need one.
 #[derive(Clone, Copy, PartialEq, PartialOrd, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-struct Complex<T>([T; 2]);
+struct Complex([f32; 2]);
 
-impl<T: Number> Add for Complex<T> {
+impl Add for Complex {
     type Output = Self;
 
     fn add(self, Self([c, d]): Self) -> Self {
@@ -133,7 +130,7 @@ impl<T: Number> Add for Complex<T> {
     }
 }
 
-impl<T: Number + Sub<Output = T>> Mul for Complex<T> {
+impl Mul for Complex {
     type Output = Self;
 
     fn mul(self, Self([c, d]): Self) -> Self {
@@ -142,9 +139,9 @@ impl<T: Number + Sub<Output = T>> Mul for Complex<T> {
     }
 }
 
-impl<T: Number + Sub<Output = T>> Number for Complex<T> {
+impl Number for Complex {
     fn truth(truth: bool) -> Self {
-        Self([T::truth(truth), T::truth(false)])
+        Self([truth.into(), 0.0])
     }
 }
 

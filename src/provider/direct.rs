@@ -54,7 +54,7 @@ impl Direct {
         ensure!(one_sge, libc::EINVAL, "the device's RDMA takes one iov");
         // Small sends go inline, and then no descriptor is looked at.
         let inline = op == Op::Send && tx.sgl.len() <= limits::MAX_INLINE;
-        let mut local = tx.sgl;
+        let mut local = tx.sgl.clone();
         if inline {
             local.forget_keys();
         } else {

@@ -232,7 +232,7 @@ impl Endpoint {
 
     #[cold]
     fn strip_prefix(&self, sgl: &mut Sgl) -> Result<()> {
-        let holds_it = sgl.spans().first().is_some_and(|first| first.len() >= self.prefix);
+        let holds_it = sgl.first().len() >= self.prefix;
         ensure!(holds_it, libc::EINVAL, "the first buffer must start with the {}-byte prefix", self.prefix);
         *sgl = sgl.range(self.prefix, usize::MAX);
         Ok(())

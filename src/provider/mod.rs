@@ -15,8 +15,6 @@ mod eq;
 mod ffi;
 mod hints;
 mod info;
-#[allow(unsafe_code)]
-mod long_double;
 mod options;
 mod outlets;
 mod rdm;

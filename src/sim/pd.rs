@@ -163,7 +163,7 @@ impl Keys {
     /// For bytes that the posting thread copies before it returns.
     #[inline]
     pub fn check(&mut self, sgl: &Sgl, needs: Access) -> bool {
-        !sgl.has_keys()
+        !sgl.may_have_keys()
             || keyed(sgl).all(|(span, key)| self.find(key).is_some_and(|region| region.covers(span, needs)))
     }
 

@@ -52,7 +52,7 @@ impl Responder {
     }
 
     pub fn post(&mut self, wr_id: u64, sgl: &Sgl) {
-        self.posted.push_back((wr_id, *sgl));
+        self.posted.push_back((wr_id, sgl.clone()));
     }
 
     pub fn flush(&mut self, events: &mut Events) {

@@ -3,68 +3,80 @@
 use crate::os::{Span, View};
 
 /// Up to four of the program's buffers, treated as one run of bytes.
-#[derive(Clone, Copy, Debug)]
+///
+/// Nearly all lists hold one, so the rest lie apart: a small list stays in registers, where a large
+/// one is copied through memory at a cost that shows in every message.
+#[derive(Clone, Debug)]
 pub struct Sgl {
-    spans: [Span<'static>; Self::MAX],
-    lkeys: [u32; Self::MAX],
-    count: usize,
-    len: usize,
+    first: Span<'static>,
+    first_lkey: u32,
+    count: u32,
+    rest: Option<Box<Rest>>,
 }
 
-impl Default for Sgl {
-    fn default() -> Self {
-        Self::EMPTY
-    }
-}
+type Rest = [(Span<'static>, u32); Sgl::MAX - 1];
 
 impl Sgl {
     pub const MAX: usize = 4;
     /// In place of a key: the driver vouches for the buffer. No MR has this key.
     pub const UNKEYED: u32 = 0;
-    pub const EMPTY: Self = Self { spans: [Span::EMPTY; Self::MAX], lkeys: [0; Self::MAX], count: 0, len: 0 };
+    pub const EMPTY: Self = Self { first: Span::EMPTY, first_lkey: Self::UNKEYED, count: 0, rest: None };
+    pub const NONE: &'static Self = &Self::EMPTY;
 
-    #[inline]
-    pub fn one(span: Span<'static>, lkey: u32) -> Self {
-        let mut sgl = Self::EMPTY;
-        sgl.push(span, lkey);
-        sgl
+    #[inline(always)]
+    pub fn one(first: Span<'static>, first_lkey: u32) -> Self {
+        Self { first, first_lkey, count: 1, rest: None }
     }
 
     #[inline]
     pub fn push(&mut self, span: Span<'static>, lkey: u32) {
-        (self.spans[self.count], self.lkeys[self.count]) = (span, lkey);
+        match self.count().checked_sub(1) {
+            None => (self.first, self.first_lkey) = (span, lkey),
+            Some(index) => {
+                self.rest.get_or_insert_with(|| Box::new([(Span::EMPTY, Self::UNKEYED); _]))[index] =
+                    (span, lkey)
+            }
+        }
         self.count += 1;
-        self.len = self.len.saturating_add(span.len());
     }
 
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.len
+        self.first.len() + self.rest.as_ref().map_or(0, |rest| rest.iter().map(|(span, _)| span.len()).sum())
     }
 
     pub fn count(&self) -> usize {
-        self.count
+        self.count as usize
     }
 
-    pub fn spans(&self) -> &[Span<'static>] {
-        &self.spans[..self.count]
+    /// Empty if there is none.
+    pub fn first(&self) -> Span<'static> {
+        self.first
     }
 
     /// The buffers that hold any bytes, with their keys.
+    #[inline]
     pub fn entries(&self) -> impl Iterator<Item = (Span<'static>, u32)> {
-        self.spans().iter().copied().zip(self.lkeys).filter(|(span, _)| !span.is_empty())
+        let rest = self.rest.as_ref().map_or(&[][..], |rest| &rest[..]);
+        std::iter::once((self.first, self.first_lkey))
+            .chain(rest.iter().copied())
+            .filter(|(span, _)| !span.is_empty())
+    }
+
+    /// False only if it has none.
+    #[inline(always)]
+    pub fn may_have_keys(&self) -> bool {
+        self.first_lkey != Self::UNKEYED || self.rest.is_some()
     }
 
     #[inline]
-    pub fn has_keys(&self) -> bool {
-        self.lkeys != [Self::UNKEYED; Self::MAX]
-    }
-
     pub fn forget_keys(&mut self) {
-        self.lkeys = [Self::UNKEYED; Self::MAX];
+        self.first_lkey = Self::UNKEYED;
+        self.rest.iter_mut().flat_map(|rest| rest.iter_mut()).for_each(|(_, lkey)| *lkey = Self::UNKEYED);
     }
 
     /// Visits the parts of a range that exist, with each one's offset in the range.
-    #[inline]
+    #[inline(never)]
     pub fn each(&self, mut offset: usize, len: usize, mut visit: impl FnMut(Span<'static>, u32, usize)) {
         let mut done = 0;
         for (span, lkey) in self.entries() {
@@ -86,26 +98,24 @@ impl Sgl {
     }
 
     /// Fills `into` from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn gather(&self, offset: usize, into: Span) {
-        if self.count == 1 {
-            into.write(self.spans[0].view().slice(offset, into.len()));
-        } else {
-            self.each(offset, into.len(), |span, _, at| into.skip(at).write(span.view()));
+        match self.first.get(offset, into.len()) {
+            Some(span) => into.write(span.view()),
+            None => self.each(offset, into.len(), move |span, _, at| into.skip(at).write(span.view())),
         }
     }
 
     /// Stores as much of `data` as fits from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub fn scatter(&self, offset: usize, data: View) {
-        if self.count == 1 && offset + data.len() <= self.len {
-            self.spans[0].skip(offset).write(data);
-        } else {
-            self.each(offset, data.len(), |span, _, at| span.write(data.slice(at, span.len())));
+        match self.first.get(offset, data.len()) {
+            Some(span) => span.write(data),
+            None => self.each(offset, data.len(), move |span, _, at| span.write(data.slice(at, span.len()))),
         }
     }
 
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
-        self.spans().iter().for_each(|span| span.view().append_to(bytes));
+        self.entries().for_each(|(span, _)| span.view().append_to(bytes));
     }
 }

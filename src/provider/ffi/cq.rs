@@ -214,12 +214,14 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
                 (failure.olen, failure.err, failure.status as c_int);
             cq.err_data = CString::new(failure.words()).unwrap_or_default();
             let has_size = api_version >= version(1, 5);
-            let size = if has_size && (*out).err_data_size > 0 && !(*out).err_data.is_null() {
+            let size = if cq.err_data.is_empty() {
+                // Programs that expect no more than the errno pass an entry that was never set.
+                0
+            } else if has_size && (*out).err_data_size > 0 && !(*out).err_data.is_null() {
                 copy_text(cq.err_data.to_bytes(), (*out).err_data.cast(), (*out).err_data_size)
             } else {
                 // A size here would make a program that reuses its entry pass our buffer back as its own.
-                (*out).err_data =
-                    if cq.err_data.is_empty() { null_mut() } else { cq.err_data.as_ptr().cast_mut().cast() };
+                (*out).err_data = cq.err_data.as_ptr().cast_mut().cast();
                 0
             };
             if has_size {
@@ -243,7 +245,11 @@ pub unsafe extern "C" fn strerror(
     let status = Status::from_number(prov_errno as u64).map_or(c"unknown status", Status::words);
     // SAFETY: the caller's pointers.
     unsafe {
-        let words = if err_data.is_null() || *err_data == 0 { status } else { CStr::from_ptr(err_data) };
+        let words = if prov_errno == 0 || err_data.is_null() || *err_data == 0 {
+            status
+        } else {
+            CStr::from_ptr(err_data)
+        };
         if copy_text(words.to_bytes(), buf, len) > 0 { buf } else { words.as_ptr() }
     }
 }

@@ -60,35 +60,29 @@ impl<T> Posted<T> {
         self.recent.push_back((pattern, value));
     }
 
-    /// Calls `meet` on the oldest match, and removes that if `meet` says so.
+    /// Takes the oldest match, unless `split` takes a part of it instead.
     #[inline(always)]
-    pub fn meet<R>(&mut self, label: Label, meet: impl FnOnce(&mut T) -> (R, bool)) -> Option<R> {
+    pub fn meet(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
         match self.recent.front_mut() {
-            Some((pattern, value)) if self.older.is_empty() && pattern.takes(&label) => {
-                let (result, is_spent) = meet(value);
-                if is_spent {
-                    self.recent.pop_front();
-                }
-                Some(result)
-            }
-            _ => self.search(label, meet),
+            Some((pattern, value)) if self.older.is_empty() && pattern.takes(&label) => match split(value) {
+                None => self.recent.pop_front().map(|(_, value)| value),
+                part => part,
+            },
+            _ => self.search(label, split),
         }
     }
 
     #[inline(never)]
-    fn search<R>(&mut self, label: Label, meet: impl FnOnce(&mut T) -> (R, bool)) -> Option<R> {
+    fn search(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
         loop {
             if let Some(index) = self.find_older(&label) {
-                let (result, is_spent) = meet(&mut self.older[index].1);
-                is_spent.then(|| self.remove_older(index));
-                return Some(result);
+                return split(&mut self.older[index].1).or_else(|| Some(self.remove_older(index).1));
             }
             if let Some(at) =
                 self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label))
             {
-                let (result, is_spent) = meet(&mut self.recent[at].1);
-                is_spent.then(|| self.recent.remove(at));
-                return Some(result);
+                return split(&mut self.recent[at].1)
+                    .or_else(|| self.recent.remove(at).map(|(_, value)| value));
             }
             if self.recent.len() <= LONGEST_SEARCH {
                 return None;
@@ -243,7 +237,7 @@ mod tests {
                     _ => {
                         let at = model.iter().position(|(pattern, _)| pattern.takes(&label));
                         let expected = at.map(|at| if choice == 5 { model[at].1 } else { model.remove(at).1 });
-                        prop_assert_eq!(posted.meet(label, |id| (*id, choice != 5)), expected);
+                        prop_assert_eq!(posted.meet(label, |id| (choice == 5).then_some(*id)), expected);
                     }
                 }
             }

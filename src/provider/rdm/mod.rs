@@ -128,7 +128,7 @@ impl Call<'_> {
 fn control(engine: &mut Engine, route: Route, head: &[u8]) {
     engine.post(
         route,
-        &SendWr { head, ..SendWr::new(WrId::Control.pack(), Op::Send, WrFlags::CONTROL, &Sgl::EMPTY) },
+        &SendWr { head, ..SendWr::new(WrId::Control.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE) },
     );
 }
 

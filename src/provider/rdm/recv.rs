@@ -52,7 +52,6 @@ impl Held {
 }
 
 /// A receive, or the part of a multi-receive buffer that one message gets.
-#[derive(Clone, Copy)]
 pub struct Target {
     pub sgl: Sgl,
     receipt: Receipt,
@@ -112,15 +111,18 @@ impl Receiver {
     }
 }
 
-/// Takes the room for one message from a multi-receive buffer. True if that spends the buffer.
-fn carve(multis: &mut Slab<Multi>, buffer: &mut Target, len: usize, least: usize) -> (Target, bool) {
-    let part = Target { sgl: buffer.sgl.range(0, len), ..*buffer };
-    buffer.sgl = buffer.sgl.range(len, usize::MAX);
-    let is_spent = buffer.sgl.len() < least.max(1);
-    if let Some(multi) = buffer.multi.map(|index| &mut multis[index as usize]) {
-        *multi = Multi { filling: multi.filling + 1, is_spent };
-    }
-    (part, is_spent)
+/// Gives a message its room in a multi-receive buffer that has enough left for another. Otherwise
+/// the receive is spent, and is itself the message's target.
+#[inline(always)]
+fn carve(multis: &mut Slab<Multi>, receive: &mut Target, len: usize, least: usize) -> Option<Target> {
+    let multi = &mut multis[receive.multi? as usize];
+    *multi =
+        Multi { filling: multi.filling + 1, is_spent: receive.sgl.len().saturating_sub(len) < least.max(1) };
+    (!multi.is_spent).then(|| {
+        let part = Target { sgl: receive.sgl.range(0, len), ..*receive };
+        receive.sgl = receive.sgl.range(len, usize::MAX);
+        part
+    })
 }
 
 impl Rdm {
@@ -130,14 +132,14 @@ impl Rdm {
         qp: &mut Qp,
         outlets: Outlets,
         options: &Options,
-        rx: &Rx,
+        rx: &mut Rx,
         flags: u64,
         src: Option<Addr>,
     ) -> Result<()> {
         let tagged = rx.kind & FI_TAGGED != 0;
         let pattern = Pattern { tag: rx.tag, ignore: rx.ignore, src };
         let receipt = Receipt { context: rx.context, kind: rx.kind, wanted: flags & FI_COMPLETION != 0 };
-        let target = Target { sgl: rx.sgl, receipt, multi: None };
+        let target = Target { sgl: std::mem::replace(&mut rx.sgl, Sgl::EMPTY), receipt, multi: None };
         if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
             && self.receiver.unexpected[usize::from(tagged)].is_empty()
         {
@@ -193,19 +195,16 @@ impl Call<'_> {
         }
         while let Some(held) = self.rdm.receiver.unexpected[queue].take(&pattern) {
             self.release(held.cost());
-            let (part, is_spent) = match target.multi {
-                Some(_) => carve(
-                    &mut self.rdm.receiver.multis,
-                    &mut target,
-                    held.envelope.len,
-                    self.options.min_multi_recv,
-                ),
-                None => (target, true),
+            let Some(part) = carve(
+                &mut self.rdm.receiver.multis,
+                &mut target,
+                held.envelope.len,
+                self.options.min_multi_recv,
+            ) else {
+                self.deliver(target, held);
+                return Ok(());
             };
             self.deliver(part, held);
-            if is_spent {
-                return Ok(());
-            }
         }
         self.rdm.receiver.posted[queue].push(pattern, target);
         Ok(())
@@ -268,12 +267,9 @@ impl Call<'_> {
     #[inline(always)]
     pub(super) fn find_receive(&mut self, envelope: &Envelope) -> Option<Target> {
         let Receiver { posted, multis, .. } = &mut self.rdm.receiver;
-        posted[usize::from(envelope.tagged)].meet(Label { tag: envelope.tag, src: envelope.src }, |target| {
-            match target.multi {
-                None => (*target, true),
-                Some(_) => carve(multis, target, envelope.len, self.options.min_multi_recv),
-            }
-        })
+        let label = Label { tag: envelope.tag, src: envelope.src };
+        posted[usize::from(envelope.tagged)]
+            .meet(label, |receive| carve(multis, receive, envelope.len, self.options.min_multi_recv))
     }
 
     /// A whole message, lent. False refuses it.
@@ -371,7 +367,7 @@ impl Call<'_> {
         let failure = Failure::of(status, envelope.src).or(truncated);
         let released = leave_multi(&mut self.rdm.receiver.multis, target);
         let mut entry = entry(target.receipt, envelope, len);
-        entry.buf = target.sgl.spans().first().map_or(0, |span| span.addr());
+        entry.buf = target.sgl.first().addr();
         entry.flags |= released;
         self.outlets.received(entry, target.receipt.wanted || released != 0, Some(envelope.src), failure);
     }

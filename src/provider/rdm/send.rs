@@ -27,7 +27,7 @@ struct Operation {
     /// Keys under which the peer may read a long message, or zeros.
     windows: [u32; Sgl::MAX],
     /// Where fetched values go.
-    result: Option<Box<Sgl>>,
+    result: Sgl,
 }
 
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Sender {
             awaits_reply,
             status: Status::Ok,
             windows: [0; Sgl::MAX],
-            result: None,
+            result: Sgl::EMPTY,
         });
         (token, op)
     }
@@ -132,7 +132,7 @@ impl Rdm {
                 route,
                 token,
                 header.psn,
-                SendWr { head: &head, local: &Sgl::EMPTY, ..wr },
+                SendWr { head: &head, local: Sgl::NONE, ..wr },
             );
         }
         let first = tx.sgl.range(0, MAX_EAGER - size_of::<Intro>());
@@ -151,7 +151,7 @@ impl Rdm {
         let route = engine.route(dest);
         let (token, _) = self.sender.begin(tx, flags, dest, route, false);
         let op = if tx.kind & FI_READ != 0 { Op::Read } else { Op::Write };
-        let mut local = tx.sgl;
+        let mut local = tx.sgl.clone();
         if flags & FI_INJECT != 0 {
             local.forget_keys();
         }
@@ -167,7 +167,7 @@ impl Rdm {
         let (route, atomic, tx) = (engine.route(dest), request.atomic, &request.tx);
         let awaits_reply = atomic.family != Family::Plain || flags & FI_DELIVERY_COMPLETE != 0;
         let (token, op) = self.sender.begin(tx, flags, dest, route, awaits_reply);
-        (op.len, op.result) = (request.len, Some(Box::new(request.result)));
+        (op.len, op.result) = (request.len, request.result.clone());
         let flags = if awaits_reply { WANTS_REPLY } else { 0 };
         let header = Header { tag: 0, psn: engine.next_psn(route), kind: kind::ATOMIC, flags };
         let Remote { addr, rkey } = tx.remote;
@@ -179,7 +179,7 @@ impl Rdm {
         tx.sgl.append_to(&mut head);
         request.compare.append_to(&mut head);
         let wr =
-            SendWr { head: &head, imm: tx.imm(), ..SendWr::new(0, Op::Send, WrFlags::SIGNALED, &Sgl::EMPTY) };
+            SendWr { head: &head, imm: tx.imm(), ..SendWr::new(0, Op::Send, WrFlags::SIGNALED, Sgl::NONE) };
         post_packet(engine, route, token, header.psn, wr);
         if !awaits_reply {
             // It must complete without the target polling, yet a bad key must be heard of.
@@ -232,7 +232,7 @@ impl Call<'_> {
         };
         op.awaits_reply = false;
         op.status.note(Status::from_number(reply.status).unwrap_or(Status::BadResponse));
-        op.result.iter().for_each(|result| result.scatter(0, fetched));
+        op.result.scatter(0, fetched);
         self.end_if_over(index as usize);
     }
 

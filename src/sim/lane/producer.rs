@@ -170,7 +170,7 @@ impl Producer {
         if !self.has_room(record_size(len)) {
             return false;
         }
-        payload.gather(0, self.lane.record(self.pos).slice(BODY, len));
+        payload.gather_all(self.lane.record(self.pos).slice(BODY, len));
         let pos = self.pos;
         let flags = flags.bits() | if part.is_some() { ANSWER } else { 0 };
         self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
@@ -220,7 +220,7 @@ impl Producer {
             return None;
         }
         let rest = payload.local.range(piece.offset, piece.len.min(bulk::LARGEST));
-        rest.spans().first().copied().filter(|span| span.len() >= bulk::SMALLEST)
+        Some(rest.first()).filter(|span| span.len() >= bulk::SMALLEST)
     }
 
     /// Reads the consumer's cursor, for `next_outcome`.

@@ -149,7 +149,7 @@ impl Requester {
         let forgettable = wr.op == Op::Send
             && !wr.flags.intersects(WrFlags::SIGNALED | WrFlags::CONTROL)
             && self.shared.rnr_retry == limits::RNR_FOREVER
-            && !wr.local.has_keys();
+            && !wr.local.may_have_keys();
         if forgettable && path.try_send(wr, payload, None) {
             self.shared.wqes.counters.add(Counter::SendWrs, 1);
             self.shared.wqes.counters.add(Counter::SendBytes, payload.len());

@@ -262,7 +262,7 @@ impl Backlog {
             Outcome::Refused { piece, status, data, place } => {
                 let mut wr = SendWr {
                     imm: piece.imm(),
-                    ..SendWr::new(Wc::ANONYMOUS, Op::Send, WrFlags::empty(), &Sgl::EMPTY)
+                    ..SendWr::new(Wc::ANONYMOUS, Op::Send, WrFlags::empty(), Sgl::NONE)
                 };
                 wr.flags.set(WrFlags::IN_ORDER, piece.flags.contains(PieceFlags::IN_ORDER));
                 let wqe = shared.wqes.insert(Wqe { total: piece.len, ..Wqe::new(&wr, route, dest, place) });

@@ -71,7 +71,7 @@ impl Wqe {
             Op::Send | Op::Write if self.flags.contains(WrFlags::INLINE) => {
                 payload.local.append_to(&mut self.copied)
             }
-            _ => self.local = *payload.local,
+            _ => self.local = payload.local.clone(),
         }
     }
 
