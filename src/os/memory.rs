@@ -187,34 +187,37 @@ impl View<'_> {
 }
 
 /// A shared, writable mapping of a whole file, which a forked child does not inherit.
-pub struct Mmap {
-    span: Span<'static>,
+/// Its length is a constant, so that most checks on accesses to it fold away.
+pub struct Mmap<const LEN: usize> {
+    start: Span<'static>,
     made_by: super::fork::Process,
 }
 
-impl Mmap {
-    pub fn new(file: BorrowedFd, len: usize) -> rustix::io::Result<Self> {
+impl<const LEN: usize> Mmap<LEN> {
+    pub fn new(file: BorrowedFd) -> rustix::io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused range.
-        let ptr = unsafe { mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, 0) }?;
-        let span = Span { ptr: ptr.cast(), len, memory: PhantomData };
-        let map = Self { span, made_by: super::fork::Process::current() };
+        let ptr = unsafe { mm::mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, file, 0) }?;
+        let start = Span { ptr: ptr.cast(), len: 0, memory: PhantomData };
+        let map = Self { start, made_by: super::fork::Process::current() };
         // SAFETY: our own range, which inherited objects never touch in a child.
-        unsafe { mm::madvise(ptr, len, Advice::LinuxDontFork) }?;
+        unsafe { mm::madvise(ptr, LEN, Advice::LinuxDontFork) }?;
         Ok(map)
     }
 
     #[inline(always)]
     pub fn span(&self) -> Span<'_> {
-        self.span
+        // SAFETY: mappings start on a page.
+        unsafe { std::hint::assert_unchecked(self.start.ptr.addr().is_multiple_of(4096)) };
+        Span { len: LEN, ..self.start }
     }
 }
 
-impl Drop for Mmap {
+impl<const LEN: usize> Drop for Mmap<LEN> {
     fn drop(&mut self) {
         if self.made_by.is_current() {
             // SAFETY: our own mapping, and every span of it borrowed from `self`.
-            let _ = unsafe { mm::munmap(self.span.ptr.cast(), self.span.len) };
+            let _ = unsafe { mm::munmap(self.start.ptr.cast(), LEN) };
         }
     }
 }

@@ -76,13 +76,16 @@ impl Av {
     }
 
     #[inline(always)]
-    pub fn get(&self, fi_addr: u64) -> Result<Addr> {
-        match self.entries.get(fi_addr as usize) {
-            Some(Some(entry)) => Ok(entry.addr),
-            _ => Err(err!(libc::EINVAL, "fi_addr {fi_addr} is not in the address vector")),
-        }
+    pub fn addr(&self, fi_addr: u64) -> Option<Addr> {
+        Some(self.entries.get(fi_addr as usize)?.as_ref()?.addr)
     }
 
+    #[inline(always)]
+    pub fn get(&self, fi_addr: u64) -> Result<Addr> {
+        self.addr(fi_addr).ok_or_else(|| err!(libc::EINVAL, "fi_addr {fi_addr} is not in the address vector"))
+    }
+
+    #[inline(always)]
     pub fn find(&self, addr: Addr) -> u64 {
         self.by_addr.get(&addr).map_or(FI_ADDR_NOTAVAIL, |index| *index as u64)
     }

@@ -65,7 +65,9 @@ pub struct Completion {
 
 pub struct Cq {
     /// Successes and failures in one order.
-    queue: VecDeque<Completion>,
+    queue: Vec<Completion>,
+    /// How many of them have been read.
+    head: usize,
     /// Each with its place in that order, counted from the CQ's start.
     failures: VecDeque<(u64, Failure)>,
     taken: u64,
@@ -79,7 +81,8 @@ pub struct Cq {
 impl Cq {
     pub fn new(wake: Arc<Wake>, _quota: Quota) -> Self {
         Self {
-            queue: VecDeque::new(),
+            queue: Vec::new(),
+            head: 0,
             failures: VecDeque::new(),
             taken: 0,
             wake,
@@ -92,37 +95,49 @@ impl Cq {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion, failure: Option<Failure>) {
         if let Some(failure) = failure {
-            self.failures.push_back((self.taken + self.queue.len() as u64, failure));
+            self.failures.push_back((self.taken + self.len() as u64, failure));
         }
-        self.queue.push_back(completion);
+        self.queue.push(completion);
         self.wake.ring();
     }
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.queue.len()
+        self.queue.len() - self.head
     }
 
     /// Hands over up to `most` successes, and gives what `fi_cq_read` returns.
     #[inline(always)]
     pub fn read(&mut self, most: usize, mut take: impl FnMut(usize, &Completion)) -> isize {
-        let before_failure =
-            self.failures.front().map_or(self.queue.len(), |(at, _)| (at - self.taken) as usize);
+        let before_failure = self.failures.front().map_or(self.len(), |(at, _)| (at - self.taken) as usize);
         if before_failure == 0 {
-            return -if self.queue.is_empty() { libc::EAGAIN } else { FI_EAVAIL } as isize;
+            return -if self.len() == 0 { libc::EAGAIN } else { FI_EAVAIL } as isize;
         }
         let count = before_failure.min(most);
-        for index in 0..count {
-            self.queue.pop_front().inspect(|completion| take(index, completion));
-        }
-        self.taken += count as u64;
+        self.queue[self.head..][..count]
+            .iter()
+            .enumerate()
+            .for_each(|(index, completion)| take(index, completion));
+        self.advance(count);
         count as isize
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, count: usize) {
+        (self.head, self.taken) = (self.head + count, self.taken + count as u64);
+        if self.head == self.queue.len() {
+            self.queue.clear();
+            self.head = 0;
+        } else if self.head > DEFAULT_SIZE.max(self.len()) {
+            self.queue.drain(..std::mem::take(&mut self.head));
+        }
     }
 
     pub fn read_failure(&mut self) -> Result<(Completion, Failure)> {
         let failure = self.failures.pop_front_if(|(at, _)| *at == self.taken);
-        let next = failure.and_then(|(_, failure)| Some((self.queue.pop_front()?, failure)));
-        self.taken += u64::from(next.is_some());
-        next.ok_or_else(|| err!(libc::EAGAIN, "no error is waiting"))
+        let (_, failure) = failure.ok_or_else(|| err!(libc::EAGAIN, "no error is waiting"))?;
+        let completion = self.queue[self.head];
+        self.advance(1);
+        Ok((completion, failure))
     }
 }

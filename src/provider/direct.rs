@@ -44,7 +44,6 @@ impl Direct {
         flags: u64,
         dest: Addr,
     ) -> Result<()> {
-        ensure!(tx.kind & FI_TAGGED == 0, libc::ENOSYS, "only RDM endpoints of fabric efa have tags");
         let (op, in_order) = match tx.kind & !FI_RMA {
             FI_WRITE => (Op::Write, options.writes_in_order),
             FI_READ => (Op::Read, false),
@@ -81,14 +80,9 @@ impl Direct {
     }
 
     pub fn recv(&mut self, qp: &mut Qp, queue: &Queue, rx: &Rx, flags: u64, prefix: usize) -> Result<()> {
-        ensure!(rx.kind & FI_TAGGED == 0, libc::ENOSYS, "only RDM endpoints of fabric efa have tags");
         ensure!(rx.sgl.len() >= prefix, libc::EINVAL, "the buffer must start with the {prefix}-byte prefix");
         check_keys(&rx.sgl)?;
-        let receipt = check_context(Receipt {
-            context: rx.context,
-            kind: rx.kind,
-            wanted: flags & FI_COMPLETION != 0,
-        })?;
+        let receipt = check_context(rx.receipt(flags))?;
         ensure!(self.receives.len() < queue.size, libc::EAGAIN, "the receive queue is full");
         qp.engine().post_recv(self.receives.insert(receipt) as u64, &rx.sgl);
         Ok(())

@@ -263,8 +263,46 @@ impl Endpoint {
         Ok((flags, objects.avs[av].get(tx.dest)?))
     }
 
-    /// A send, tagged or not.
+    /// Starts an inject if all is plain sailing. If not, `send` does it, or says what is wrong.
     #[inline(always)]
+    pub fn try_inject(&mut self, objects: &mut Bindable, tx: &Tx) -> bool {
+        let (Some(av), Some(Live { qp, protocol: Protocol::Rdm(_) }), 0) =
+            (self.bindings.av, &mut self.live, self.prefix)
+        else {
+            return false;
+        };
+        let kind = if tx.kind & FI_TAGGED != 0 { options::TAGGED } else { options::MSG };
+        let fits = tx.sgl.len() <= self.options.sizes.inject[kind].min(self.options.sizes.max[kind]);
+        let sent = fits
+            && objects.avs[av].addr(tx.dest).is_some_and(
+                #[inline(always)]
+                |dest| Rdm::try_inject(&mut qp.engine(), tx, dest),
+            );
+        if sent {
+            Outlets { objects, bindings: &self.bindings }.count(tx.kind, false);
+        }
+        sent
+    }
+
+    /// Queues a receive if all is plain sailing. If not, `recv` does it, or says what is wrong.
+    #[inline(always)]
+    pub fn try_recv(&mut self, objects: &mut Bindable, rx: &Rx) -> bool {
+        let (Some(av), Some(Live { protocol: Protocol::Rdm(rdm), .. }), 0) =
+            (self.bindings.av, &mut self.live, self.prefix)
+        else {
+            return false;
+        };
+        let flags = match rx.form {
+            Form::Msg(flags) => flags,
+            _ => self.rx.op_flags,
+        };
+        let directed = self.caps & FI_DIRECTED_RECV != 0 && rx.src != FI_ADDR_UNSPEC;
+        let src = if directed { objects.avs[av].addr(rx.src) } else { None };
+        flags & !RX_FLAGS == 0 && directed == src.is_some() && rdm.try_recv(rx, flags | self.rx.forced, src)
+    }
+
+    /// A send, tagged or not.
+    #[inline(never)]
     pub fn send(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
         let tagged = tx.kind & FI_TAGGED != 0;
         if self.prefix != 0 {
@@ -308,7 +346,7 @@ impl Endpoint {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub fn recv(&mut self, objects: &mut Bindable, rx: &mut Rx) -> Result<()> {
         let flags = self.rx.flags(rx.form, &rx.sgl)?;
         if self.prefix != 0

@@ -101,9 +101,7 @@ impl Offer {
         require(or(hints.addr_format, FI_ADDR_EFA) == FI_ADDR_EFA, || {
             "addr_format is not FI_ADDR_EFA".into()
         })?;
-        let place = |pci: fi_pci_attr| (pci.domain_id, pci.bus_id, pci.device_id, pci.function_id);
-        let here = hints.pci.is_none_or(|pci| place(pci) == place(pci_address(self.dev_idx)));
-        require(here, || "nic->bus_attr names another device".into())?;
+        require(!hints.wants_pci, || "nic->bus_attr names a PCI device".into())?;
         if let Some(src_addr) = &hints.src_addr {
             require(raw_addr("src_addr", src_addr)?.gid == self.src_addr.gid, || {
                 "src_addr is another device's".into()

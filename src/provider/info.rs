@@ -64,7 +64,8 @@ pub struct Info {
     pub fabric_name: Option<String>,
     /// Whether it asks for authorization keys or peer groups.
     pub wants_isolation: bool,
-    pub pci: Option<fi_pci_attr>,
+    /// Whether it asks for a device at a PCI address.
+    pub wants_pci: bool,
 }
 
 /// An entry with all its attributes present.
@@ -81,11 +82,6 @@ pub struct Offer {
     pub ep: fi_ep_attr,
     pub domain: fi_domain_attr,
     pub domain_name: String,
-}
-
-/// An address on a bus that machines rarely fill, so that it is mistaken for no real device.
-pub fn pci_address(dev_idx: usize) -> fi_pci_attr {
-    fi_pci_attr { domain_id: 0, bus_id: 0xef, device_id: dev_idx as u8, function_id: 0 }
 }
 
 impl Offer {

@@ -70,6 +70,13 @@ pub struct Rx {
     pub ignore: u64,
 }
 
+impl Rx {
+    #[inline(always)]
+    pub fn receipt(&self, flags: u64) -> Receipt {
+        Receipt { context: self.context, kind: self.kind, wanted: flags & FI_COMPLETION != 0 }
+    }
+}
+
 /// What is kept of an operation to report its end.
 #[derive(Clone, Copy, Debug)]
 pub struct Receipt {

@@ -1,7 +1,7 @@
 //! EFA's hardware counters.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::host::Table;
 
@@ -92,11 +92,22 @@ pub struct Counters {
     pub qpn: u16,
 }
 
+#[inline(always)]
+fn bump(word: &AtomicU64, amount: usize) {
+    word.store(word.load(Ordering::Relaxed).wrapping_add(amount as u64), Ordering::Relaxed);
+}
+
 impl Counters {
     #[inline(always)]
     pub fn add(&self, counter: Counter, amount: usize) {
-        let word = self.table.counter(self.qpn, counter);
-        word.store(word.load(Ordering::Relaxed).wrapping_add(amount as u64), Ordering::Relaxed);
+        bump(self.table.counter(self.qpn, counter), amount);
+    }
+
+    #[inline(always)]
+    pub fn add_send(&self, wrs: Counter, bytes: Counter, len: usize) {
+        let (wrs, bytes) = (self.table.counter(self.qpn, wrs), self.table.counter(self.qpn, bytes));
+        bump(wrs, 1);
+        bump(bytes, len);
     }
 
     /// Counts RDMA as the packets that the hardware would cut it into.

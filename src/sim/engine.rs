@@ -145,6 +145,20 @@ impl Engine {
         self.requester.next_psn(route)
     }
 
+    /// The quickest send, with no completion: `fill` writes it in place, given its PSN. False if it
+    /// cannot go at once; `post` it then.
+    #[inline(always)]
+    pub fn try_inject(
+        &mut self,
+        dest: Addr,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl FnOnce(u32, Span),
+    ) -> bool {
+        debug_assert!(len <= limits::MAX_SEND);
+        self.requester.try_inject(dest, imm, len, fill)
+    }
+
     /// Always accepted: depth and size limits are the driver's to keep.
     #[inline(always)]
     pub fn post(&mut self, route: Route, wr: &SendWr) {

@@ -43,7 +43,7 @@ impl Resource {
 
 pub struct Table {
     file: Fd,
-    map: Mmap,
+    map: Mmap<BYTES>,
     /// Our slot. A lock on that byte of the file shows that we live.
     context: usize,
 }
@@ -63,7 +63,7 @@ impl Table {
         // Taking the pages now makes a full /dev/shm an error here, and not a SIGBUS later.
         rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, BYTES as u64))
             .context(&doing)?;
-        let map = Mmap::new(file.as_fd(), BYTES).context(&doing)?;
+        let map = Mmap::new(file.as_fd()).context(&doing)?;
 
         let context = (0..MAX_CONTEXTS).find(|slot| ByteLock(file.as_fd(), *slot).try_lock());
         let context =
@@ -113,7 +113,7 @@ impl Table {
     /// Never reset, so that a device's totals outlive its queue pairs and their processes.
     #[inline(always)]
     pub fn counter(&self, qpn: u16, counter: Counter) -> &AtomicU64 {
-        self.word(QPS + usize::from(qpn) * QP_WORDS + counter as usize)
+        self.word(QPS + usize::from(qpn) % limits::MAX_QP * QP_WORDS + counter as usize)
     }
 
     pub fn count(&self, counter: Admin) {

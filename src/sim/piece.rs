@@ -56,13 +56,6 @@ impl Payload<'_> {
         self.copied.len() + self.local.len()
     }
 
-    /// Fills `into`, which is as long as the payload.
-    #[inline(always)]
-    pub fn gather_all(self, into: Span) {
-        into.write(self.copied.into());
-        self.local.gather(0, into.skip(self.copied.len()));
-    }
-
     /// Fills `into` from `offset` on.
     pub fn gather(self, offset: usize, into: Span) {
         let copied = self.copied.get(offset..).unwrap_or_default();

@@ -115,8 +115,7 @@ impl Responder {
             Status::Ok
         };
         if status.is_ok() {
-            self.counters.add(Counter::RecvWrs, 1);
-            self.counters.add(Counter::RecvBytes, data.len());
+            self.counters.add_send(Counter::RecvWrs, Counter::RecvBytes, data.len());
         } else if from.kind == QpType::Ud {
             self.counters.add(Counter::RxDrops, 1);
             return Status::Ok;

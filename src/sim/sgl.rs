@@ -63,6 +63,11 @@ impl Sgl {
             .filter(|(span, _)| !span.is_empty())
     }
 
+    #[inline(always)]
+    pub fn clone_if_single(&self) -> Option<Self> {
+        self.rest.is_none().then_some(Self { rest: None, ..*self })
+    }
+
     /// False only if it has none.
     #[inline(always)]
     pub fn may_have_keys(&self) -> bool {

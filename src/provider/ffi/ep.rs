@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::provider::av::RawAddr;
 use crate::provider::ep::Endpoint;
+use crate::provider::info::Flavor;
 use crate::provider::outlets::Bindable;
 
 pub struct Ep {
@@ -18,7 +19,10 @@ pub struct Ep {
 object!(Ep: fid_ep, FI_CLASS_EP { bind: bind, control: control });
 table!(OPS: fi_ops_ep { cancel: cancel, getopt: getopt, setopt: setopt });
 table!(CM: fi_ops_cm { getname: getname });
-table!(COLLECTIVE: fi_ops_collective {});
+table!(NO_TAGGED: fi_ops_tagged {});
+table!(NO_RMA: fi_ops_rma {});
+table!(NO_ATOMIC: fi_ops_atomic {});
+table!(NO_COLLECTIVE: fi_ops_collective {});
 
 impl Object for Ep {
     fn close(&self) -> Result<()> {
@@ -69,15 +73,16 @@ pub unsafe extern "C" fn endpoint2(
             ensure!(flags == 0, FI_EBADFLAGS, "an endpoint takes no flags");
             let domain = body::<domain::Domain>(domain)?;
             let offer = domain.0.attributes(&getinfo::read_info(info, domain.0.fabric.api_version)?)?;
+            let is_rdm = offer.flavor == Flavor::Rdm;
             let fid = fid_ep {
                 fid: Ep::fid(context),
                 ops: &OPS.0,
                 cm: &CM.0,
                 msg: msg::untagged_ops(),
-                tagged: msg::tagged_ops(),
-                rma: rma::ops(),
-                atomic: atomic::ops(),
-                collective: &COLLECTIVE.0,
+                tagged: if is_rdm { msg::tagged_ops() } else { &NO_TAGGED.0 },
+                rma: if offer.flavor == Flavor::Dgram { &NO_RMA.0 } else { rma::ops() },
+                atomic: if is_rdm { atomic::ops() } else { &NO_ATOMIC.0 },
+                collective: &NO_COLLECTIVE.0,
             };
             Ok((
                 fid,

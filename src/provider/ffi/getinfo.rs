@@ -58,7 +58,7 @@ pub unsafe fn read_info(info: *const fi_info, api_version: u32) -> Result<Info> 
             wants_isolation: domain.is_some()
                 && ((known >= version(1, 20) && *tail(DOMAIN_MAX_EP_AUTH_KEY).cast::<usize>() != 0)
                     || (known >= version(2, 0) && *tail(DOMAIN_MAX_GROUP_ID).cast::<u32>() != 0)),
-            pci: bus.filter(|bus| bus.bus_type == FI_BUS_PCI).map(|bus| bus.attr),
+            wants_pci: bus.is_some_and(|bus| bus.bus_type == FI_BUS_PCI),
         })
     }
 }

@@ -5,12 +5,22 @@ use super::*;
 use crate::provider::request::{Form, Rx, Tx};
 
 /// Declares data transfer entry points from their C arguments and the request that they make.
+///
+/// `[quick] method` tries the endpoint's quick way first. Each makes the request afresh, so that
+/// the quick one's can live in registers.
 macro_rules! transfers {
-    ($($name:ident($($arg:ident: $type:ty),*) => $method:ident $request:expr;)+) => {$(
+    ($($name:ident($($arg:ident: $type:ty),*) => $([$quick:ident])? $method:ident $request:expr;)+) => {$(
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C" fn $name(ep: *mut fid, $($arg: $type),*) -> isize {
             // SAFETY: the caller's pointers.
-            unsafe { transfer(ep, #[inline(always)] |endpoint, objects| endpoint.$method(objects, &mut $request)) }
+            unsafe {
+                transfer(ep, #[inline(always)] |endpoint, objects| {
+                    $(if endpoint.$quick(objects, &$request) {
+                        return Ok(());
+                    })?
+                    endpoint.$method(objects, &mut $request)
+                })
+            }
         }
     )+};
 }
@@ -40,10 +50,10 @@ fn trx(form: Form, sgl: Sgl, src: u64, tag: u64, ignore: u64, context: usize) ->
 
 transfers! {
     recv(buf: Buf, len: usize, desc: usize, src: u64, context: usize) =>
-        recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
+        [try_recv] recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
     recvv(iov: Iov, descs: Descs, count: usize, src: u64, context: usize) =>
-        recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
-    recvmsg(msg: *const fi_msg, flags: u64) => recv {
+        [try_recv] recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
+    recvmsg(msg: *const fi_msg, flags: u64) => [try_recv] recv {
         let m = read(msg, "msg")?;
         rx(Form::Msg(flags), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
     };
@@ -57,17 +67,17 @@ transfers! {
         Tx { data: data_if(flags, m.data), ..Tx::new(SEND, Form::Msg(flags), sgl, m.addr, m.context) }
     };
     inject(buf: Buf, len: usize, dest: u64) =>
-        send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
+        [try_inject] send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
     senddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, context: usize) =>
         send Tx { data: Some(data), ..Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
     injectdata(buf: Buf, len: usize, data: u64, dest: u64) =>
-        send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+        [try_inject] send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 
     trecv(buf: Buf, len: usize, desc: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-        recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
+        [try_recv] recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
     trecvv(iov: Iov, descs: Descs, count: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-        recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
-    trecvmsg(msg: *const fi_msg_tagged, flags: u64) => recv {
+        [try_recv] recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
+    trecvmsg(msg: *const fi_msg_tagged, flags: u64) => [try_recv] recv {
         let m = read(msg, "msg")?;
         // These take no data, and programs leave their buffers unset.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { m.iov_count } else { 0 };
@@ -83,11 +93,11 @@ transfers! {
         Tx { tag: m.tag, data: data_if(flags, m.data), ..Tx::new(TSEND, Form::Msg(flags), sgl, m.addr, m.context) }
     };
     tinject(buf: Buf, len: usize, dest: u64, tag: u64) =>
-        send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+        [try_inject] send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
     tsenddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, tag: u64, context: usize) =>
         send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
     tinjectdata(buf: Buf, len: usize, data: u64, dest: u64, tag: u64) =>
-        send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+        [try_inject] send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 }
 
 pub fn untagged_ops() -> *const fi_ops_msg {

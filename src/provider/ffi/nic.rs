@@ -3,7 +3,6 @@
 use super::getinfo::c_text;
 use super::*;
 use crate::efa::{Context, limits};
-use crate::provider::info::pci_address;
 
 table!(OPS: fi_ops { close: close, control: control, tostr: tostr });
 
@@ -50,7 +49,8 @@ pub fn describe(context: &Context) -> *mut fid_nic {
             driver: c_text("efa"),
             firmware: c_text("0.0.0.0"),
         },
-        bus: fi_bus_attr { bus_type: FI_BUS_PCI, attr: pci_address(context.dev_idx) },
+        // No bus: programs look a PCI address up in hwloc, and MPICH crashes if it is not there.
+        bus: fi_bus_attr::default(),
         link: fi_link_attr {
             address: c_text(format!("EFA-{}", context.gid())),
             mtu: limits::MAX_SEND,
@@ -80,7 +80,7 @@ unsafe extern "C" fn control(nic: *const Nic, command: c_int, out: *mut *mut fid
 unsafe extern "C" fn tostr(nic: *const Nic, buf: *mut c_char, len: usize) -> c_int {
     // SAFETY: the caller's pointers. As in the core's own, the text goes after what is there.
     guard(|| unsafe {
-        let Nic { device, bus: fi_bus_attr { attr: pci, .. }, link, .. } = &*nic;
+        let Nic { device, link, .. } = &*nic;
         let field = |name: &str, value: String| format!("            {name}: {value}\n");
         let string = |name, ptr: *mut c_char| field(name, text(ptr).unwrap_or_default());
         let lines = [
@@ -92,11 +92,7 @@ unsafe extern "C" fn tostr(nic: *const Nic, buf: *mut c_char, len: usize) -> c_i
             string("driver", device.driver),
             string("firmware", device.firmware),
             "        fi_bus_attr:\n".into(),
-            field("bus_type", "FI_BUS_PCI".into()),
-            field(
-                "address",
-                format!("{:04x}:{:02x}:{:02x}.{}", pci.domain_id, pci.bus_id, pci.device_id, pci.function_id),
-            ),
+            field("bus_type", "FI_BUS_UNKNOWN".into()),
             "        fi_link_attr:\n".into(),
             string("address", link.address),
             field("mtu", link.mtu.to_string()),

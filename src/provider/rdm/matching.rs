@@ -60,20 +60,20 @@ impl<T> Posted<T> {
         self.recent.push_back((pattern, value));
     }
 
-    /// Takes the oldest match, unless `split` takes a part of it instead.
     #[inline(always)]
-    pub fn meet(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
-        match self.recent.front_mut() {
-            Some((pattern, value)) if self.older.is_empty() && pattern.takes(&label) => match split(value) {
-                None => self.recent.pop_front().map(|(_, value)| value),
-                part => part,
-            },
-            _ => self.search(label, split),
-        }
+    pub fn oldest_if_it_takes(&self, label: Label) -> Option<&T> {
+        let (pattern, value) = self.recent.front()?;
+        (self.older.is_empty() && pattern.takes(&label)).then_some(value)
     }
 
-    #[inline(never)]
-    fn search(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
+    /// Drops what `oldest_if_it_takes` gave.
+    #[inline(always)]
+    pub fn drop_oldest(&mut self) {
+        self.recent.pop_front();
+    }
+
+    /// Takes the oldest match, unless `split` takes a part of it instead.
+    pub fn meet(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
         loop {
             if let Some(index) = self.find_older(&label) {
                 return split(&mut self.older[index].1).or_else(|| Some(self.remove_older(index).1));
@@ -237,6 +237,7 @@ mod tests {
                     _ => {
                         let at = model.iter().position(|(pattern, _)| pattern.takes(&label));
                         let expected = at.map(|at| if choice == 5 { model[at].1 } else { model.remove(at).1 });
+                        prop_assert!(posted.oldest_if_it_takes(label).is_none_or(|id| Some(*id) == expected));
                         prop_assert_eq!(posted.meet(label, |id| (choice == 5).then_some(*id)), expected);
                     }
                 }

@@ -126,26 +126,30 @@ fn carve(multis: &mut Slab<Multi>, receive: &mut Target, len: usize, least: usiz
 }
 
 impl Rdm {
+    /// Queues a receive of one buffer that no message is waiting for. False for any other.
     #[inline(always)]
+    pub fn try_recv(&mut self, rx: &Rx, flags: u64, src: Option<Addr>) -> bool {
+        let queue = usize::from(rx.kind & FI_TAGGED != 0);
+        let Some(sgl) = rx.sgl.clone_if_single().filter(|_| self.receiver.unexpected[queue].is_empty())
+        else {
+            return false;
+        };
+        let target = Target { sgl, receipt: rx.receipt(flags), multi: None };
+        self.receiver.posted[queue].push(Pattern { tag: rx.tag, ignore: rx.ignore, src }, target);
+        true
+    }
+
     pub fn recv(
         &mut self,
         qp: &mut Qp,
         outlets: Outlets,
         options: &Options,
-        rx: &mut Rx,
+        rx: &Rx,
         flags: u64,
         src: Option<Addr>,
     ) -> Result<()> {
-        let tagged = rx.kind & FI_TAGGED != 0;
         let pattern = Pattern { tag: rx.tag, ignore: rx.ignore, src };
-        let receipt = Receipt { context: rx.context, kind: rx.kind, wanted: flags & FI_COMPLETION != 0 };
-        let target = Target { sgl: std::mem::replace(&mut rx.sgl, Sgl::EMPTY), receipt, multi: None };
-        if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
-            && self.receiver.unexpected[usize::from(tagged)].is_empty()
-        {
-            self.receiver.posted[usize::from(tagged)].push(pattern, target);
-            return Ok(());
-        }
+        let target = Target { sgl: rx.sgl.clone(), receipt: rx.receipt(flags), multi: None };
         let mut call = Call {
             rdm: self,
             outlets: Outlets { objects: outlets.objects, bindings: outlets.bindings },
@@ -264,7 +268,6 @@ impl Call<'_> {
     }
 
     /// Takes the oldest posted receive that matches.
-    #[inline(always)]
     pub(super) fn find_receive(&mut self, envelope: &Envelope) -> Option<Target> {
         let Receiver { posted, multis, .. } = &mut self.rdm.receiver;
         let label = Label { tag: envelope.tag, src: envelope.src };
@@ -272,8 +275,24 @@ impl Call<'_> {
             .meet(label, |receive| carve(multis, receive, envelope.len, self.options.min_multi_recv))
     }
 
-    /// A whole message, lent. False refuses it.
+    /// Completes the oldest receive, if it is a plain one that takes this whole message.
     #[inline(always)]
+    pub(super) fn try_oldest_receive(&mut self, envelope: Envelope, data: View) -> bool {
+        let posted = &mut self.rdm.receiver.posted[usize::from(envelope.tagged)];
+        let Some(Target { sgl, receipt, multi: None }) =
+            posted.oldest_if_it_takes(Label { tag: envelope.tag, src: envelope.src })
+        else {
+            return false;
+        };
+        let (Some(buffer), receipt) = (sgl.first().get(0, data.len()), *receipt) else { return false };
+        buffer.write(data);
+        posted.drop_oldest();
+        let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(receipt, &envelope, data.len()) };
+        self.outlets.received(entry, receipt.wanted, Some(envelope.src), None);
+        true
+    }
+
+    /// A whole message, lent. False refuses it.
     pub(super) fn message_arrived(&mut self, envelope: Envelope, data: View, refusable: bool) -> bool {
         let Some(target) = self.find_receive(&envelope) else {
             return self.keep(Held { envelope, body: Body::Bytes(data.to_vec()) }, refusable);
@@ -351,7 +370,6 @@ impl Call<'_> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn complete(&mut self, target: &Target, envelope: &Envelope, status: Status) {
         if envelope.reply.is_some() {
             self.reply(

@@ -64,6 +64,13 @@ impl Sender {
     }
 }
 
+impl Tx {
+    #[inline(always)]
+    fn header_flags(&self) -> u16 {
+        if self.kind & FI_TAGGED != 0 { TAGGED } else { 0 }
+    }
+}
+
 fn wr_flags(flags: u64) -> WrFlags {
     if flags & FI_INJECT != 0 { WrFlags::SIGNALED | WrFlags::INLINE } else { WrFlags::SIGNALED }
 }
@@ -75,36 +82,33 @@ fn post_packet(engine: &mut Engine, route: Route, token: Token, psn: u32, wr: Se
 }
 
 impl Rdm {
+    /// False if it cannot go at once, and must be left to `send`.
     #[inline(always)]
-    pub fn send(&mut self, engine: &mut Engine, mut outlets: Outlets, tx: &mut Tx, flags: u64, dest: Addr) {
-        let (route, tagged) = (engine.route(dest), tx.kind & FI_TAGGED != 0);
-        let mut header =
-            Header { tag: tx.tag, psn: 0, kind: kind::EAGER, flags: if tagged { TAGGED } else { 0 } };
-        if flags & QUIET != 0 {
-            header.psn = engine.next_psn(route);
-            let wr = SendWr::new(
-                WrId::Inject { tagged, psn: header.psn }.pack(),
-                Op::Send,
-                WrFlags::INLINE,
-                &tx.sgl,
-            );
-            engine.post(route, &SendWr { imm: tx.imm(), head: header.as_bytes(), ..wr });
-            outlets.count(tx.kind, false);
-        } else {
-            self.send_tracked(engine, tx, flags, dest, route, header);
-        }
+    pub fn try_inject(engine: &mut Engine, tx: &Tx, dest: Addr) -> bool {
+        let Some(data) = tx.sgl.clone_if_single().map(|sgl| sgl.first()) else { return false };
+        let (tag, flags) = (tx.tag, tx.header_flags());
+        engine.try_inject(
+            dest,
+            tx.imm(),
+            size_of::<Header>() + data.len(),
+            #[inline(always)]
+            move |psn, into| {
+                into.put(0, Header { tag, psn, kind: kind::EAGER, flags });
+                into.skip(size_of::<Header>()).write(data.view());
+            },
+        )
     }
 
-    #[inline(never)]
-    fn send_tracked(
-        &mut self,
-        engine: &mut Engine,
-        tx: &mut Tx,
-        flags: u64,
-        dest: Addr,
-        route: Route,
-        mut header: Header,
-    ) {
+    pub fn send(&mut self, engine: &mut Engine, mut outlets: Outlets, tx: &mut Tx, flags: u64, dest: Addr) {
+        let route = engine.route(dest);
+        let mut header = Header { tag: tx.tag, psn: 0, kind: kind::EAGER, flags: tx.header_flags() };
+        if flags & QUIET != 0 {
+            header.psn = engine.next_psn(route);
+            let id = WrId::Inject { tagged: header.flags == TAGGED, psn: header.psn };
+            let wr = SendWr::new(id.pack(), Op::Send, WrFlags::INLINE, &tx.sgl);
+            engine.post(route, &SendWr { imm: tx.imm(), head: header.as_bytes(), ..wr });
+            return outlets.count(tx.kind, false);
+        }
         let len = tx.sgl.len();
         let awaits_reply = len > MAX_MEDIUM || flags & FI_DELIVERY_COMPLETE != 0;
         let (token, op) = self.sender.begin(tx, flags, dest, route, awaits_reply);

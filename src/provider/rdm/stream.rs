@@ -45,18 +45,23 @@ impl Call<'_> {
     /// False refuses the packet, which then comes again.
     #[inline(always)]
     pub(super) fn packet_arrived(&mut self, packet: Message) -> bool {
-        let Some((header, body)) = packet.data.split::<Header>() else { return malformed(&packet) };
-        let incoming = self.rdm.streams.get(packet.stream);
-        if header.kind != kind::EAGER || header.psn != incoming.next_psn || !incoming.early.is_empty() {
-            return self.other_packet_arrived(header, body, &packet);
+        // Most are whole messages, in their turn, for the oldest receive.
+        if let Some((header, body)) = packet.data.split::<Header>()
+            && let Some(Incoming { next_psn, early, .. }) = self.rdm.streams.0.get(packet.stream)
+            && (header.kind, header.psn, early.len()) == (kind::EAGER, *next_psn, 0)
+            && self.try_oldest_receive(envelope(header, &packet, body.len(), None), body)
+        {
+            self.rdm.streams.0[packet.stream].next_psn = header.psn.wrapping_add(1);
+            return true;
         }
-        let taken = self.message_arrived(envelope(header, &packet, body.len(), None), body, packet.refusable);
-        self.rdm.streams.0[packet.stream].next_psn = header.psn.wrapping_add(taken.into());
-        taken
+        let Message { stream, src: Addr { gid, qpn, qkey }, imm, data, refusable } = packet;
+        // Built anew, so that the common case need not keep it in memory.
+        self.other_packet_arrived(&Message { stream, src: Addr { gid, qpn, qkey }, imm, data, refusable })
     }
 
     #[inline(never)]
-    fn other_packet_arrived(&mut self, header: Header, body: View, packet: &Message) -> bool {
+    fn other_packet_arrived(&mut self, packet: &Message) -> bool {
+        let Some((header, body)) = packet.data.split::<Header>() else { return malformed(packet) };
         if header.kind == kind::REPLY {
             return body.split().map(|(reply, data)| self.reply_arrived(packet.src, reply, data)).is_some()
                 || malformed(packet);

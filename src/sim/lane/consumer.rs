@@ -31,7 +31,7 @@ pub struct Consumer {
 
 impl Consumer {
     pub fn new(socket: Socket, greeting: Greeting, file: Fd, stream: Stream, cma: bool) -> Result<Self> {
-        let map = Mmap::new(file.as_fd(), LANE_BYTES).context("cannot map its lane")?;
+        let map = Mmap::new(file.as_fd()).context("cannot map its lane")?;
         let lane = Lane { map, salt: greeting.salt, socket };
         let cma = cma && greeting.map != 0 && lane.can_attach(greeting.map);
         if cma {

@@ -91,7 +91,7 @@ const_assert_eq!(RDMA_DATA, 48);
 const NO_CMA: u64 = 0x100;
 
 const fn record_size(body: usize) -> usize {
-    (BODY + body).next_multiple_of(LINE)
+    (BODY + body + LINE - 1) & !(LINE - 1)
 }
 
 fn next_lap(pos: u64) -> u64 {
@@ -99,12 +99,12 @@ fn next_lap(pos: u64) -> u64 {
 }
 
 fn offset(pos: u64) -> usize {
-    pos as usize % RING
+    pos as usize % RING / LINE * LINE
 }
 
 /// What both ends hold.
 struct Lane {
-    map: Mmap,
+    map: Mmap<LANE_BYTES>,
     salt: u64,
     socket: Socket,
 }

@@ -55,7 +55,7 @@ impl Producer {
     pub fn connect(src: Addr, kind: QpType, dest: Addr, cma: bool) -> Result<Self> {
         let socket = Socket::connect(dest.gid.device(), dest.qpn)?;
         let file = meet::new_lane_file()?;
-        let map = Mmap::new(file.as_fd(), LANE_BYTES).context("cannot map a lane")?;
+        let map = Mmap::new(file.as_fd()).context("cannot map a lane")?;
         let lane = Lane { map, salt: sys::random(), socket };
         lane.word(SALT).store(lane.salt, Ordering::Relaxed);
         let greeting = Greeting {
@@ -163,14 +163,21 @@ impl Producer {
         self.lane.wake(CONSUMER_ASLEEP);
     }
 
-    /// Starts a send, if there is room. Without a `part`, only a refusal comes back.
+    /// Starts a send of `len` bytes, which `fill` puts in place, if there is room. Without a
+    /// `part`, only a refusal comes back.
     #[inline(always)]
-    pub fn send(&mut self, flags: PieceFlags, imm: u32, payload: Payload, part: Option<Part>) -> bool {
-        let len = payload.len();
+    pub fn send(
+        &mut self,
+        flags: PieceFlags,
+        imm: u32,
+        len: usize,
+        part: Option<Part>,
+        fill: impl FnOnce(Span),
+    ) -> bool {
         if !self.has_room(record_size(len)) {
             return false;
         }
-        payload.gather_all(self.lane.record(self.pos).slice(BODY, len));
+        fill(self.lane.record(self.pos).slice(BODY, len));
         let pos = self.pos;
         let flags = flags.bits() | if part.is_some() { ANSWER } else { 0 };
         self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
@@ -185,7 +192,9 @@ impl Producer {
         let (kind, flow) = match piece.op {
             Op::Send => {
                 let part = Part { wqe, offset: 0, len: piece.len };
-                return self.send(piece.flags, piece.imm, payload, Some(part)).then_some(piece.len);
+                return self
+                    .send(piece.flags, piece.imm, piece.len, Some(part), |into| payload.gather(0, into))
+                    .then_some(piece.len);
             }
             Op::Write => (kind::WRITE, Flow::Out),
             Op::Read => (kind::READ, Flow::In),

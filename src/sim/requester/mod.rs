@@ -15,6 +15,7 @@ use super::lane::GROWTH_BUDGET;
 use super::pd::Keys;
 use super::piece::{Part, Payload};
 use super::*;
+use crate::os::Span;
 use path::Path;
 use wqe::{Wqe, Wqes};
 
@@ -105,11 +106,13 @@ impl Requester {
     pub fn route(&mut self, dest: Addr) -> Route {
         match self.paths.get(self.last_used as usize) {
             Some(path) if path.dest == dest && path.fate.is_none() => path.route,
-            _ => self.find_route(dest),
+            _ => self.find_route(dest.gid, dest.qpn, dest.qkey),
         }
     }
 
-    fn find_route(&mut self, dest: Addr) -> Route {
+    /// Takes the address apart, so that the caller's can stay in registers.
+    fn find_route(&mut self, gid: Gid, qpn: u16, qkey: u32) -> Route {
+        let dest = Addr { gid, qpn, qkey };
         self.last_used = match self.by_dest.get(&dest) {
             Some(index) if self.paths[*index as usize].fate.is_none() => *index,
             _ => {
@@ -141,25 +144,35 @@ impl Requester {
         }
     }
 
+    /// Keeps nothing of the send: should it be refused, the link brings its bytes back.
     #[inline(always)]
-    pub fn post(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
+    pub fn try_inject(
+        &mut self,
+        dest: Addr,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl FnOnce(u32, Span),
+    ) -> bool {
+        let route = self.route(dest);
         let path = &mut self.paths[route.index as usize];
-        let payload = Payload { copied: wr.head, local: wr.local };
-        // The common case keeps nothing: a refusal brings the bytes back.
-        let forgettable = wr.op == Op::Send
-            && !wr.flags.intersects(WrFlags::SIGNALED | WrFlags::CONTROL)
-            && self.shared.rnr_retry == limits::RNR_FOREVER
-            && !wr.local.may_have_keys();
-        if forgettable && path.try_send(wr, payload, None) {
-            self.shared.wqes.counters.add(Counter::SendWrs, 1);
-            self.shared.wqes.counters.add(Counter::SendBytes, payload.len());
-        } else {
-            self.post_tracked(route, wr, events);
+        let psn = path.psn;
+        let sent = self.shared.rnr_retry == limits::RNR_FOREVER
+            && path.try_send(
+                WrFlags::empty(),
+                imm,
+                len,
+                None,
+                #[inline(always)]
+                move |into| fill(psn, into),
+            );
+        if sent {
+            path.psn = psn.wrapping_add(1);
+            self.shared.wqes.counters.add_send(Counter::SendWrs, Counter::SendBytes, len);
         }
+        sent
     }
 
-    #[inline(never)]
-    fn post_tracked(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
+    pub fn post(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
         let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
         let payload = Payload { copied: wr.head, local: wr.local };
         let mut wqe = Wqe::new(wr, route, path.dest, path.place());
@@ -181,7 +194,9 @@ impl Requester {
                 return;
             }
         }
-        if wr.op == Op::Send && path.try_send(wr, payload, Some(part)) {
+        if wr.op == Op::Send
+            && path.try_send(wr.flags, wr.imm, part.len, Some(part), |into| payload.gather(0, into))
+        {
             shared.wqes.insert(wqe);
         } else {
             wqe.keep(payload);

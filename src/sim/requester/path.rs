@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::wqe::{Wqe, piece_flags};
 use super::{Route, Shared};
+use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
-use crate::sim::piece::{Outcome, Part, Payload, PieceFlags};
+use crate::sim::piece::{Outcome, Part, PieceFlags};
 use crate::sim::*;
 
 /// Between counted retries after receiver-not-ready.
@@ -106,10 +107,17 @@ impl Path {
 
     /// Starts a send at once, if nothing is queued before it and the link has room.
     #[inline(always)]
-    pub fn try_send(&mut self, wr: &SendWr, payload: Payload, part: Option<Part>) -> bool {
+    pub fn try_send(
+        &mut self,
+        flags: WrFlags,
+        imm: Option<u32>,
+        len: usize,
+        part: Option<Part>,
+        fill: impl FnOnce(Span),
+    ) -> bool {
         let Link::Lane(lane) = &mut self.link else { return false };
         self.backlog.ready.is_empty()
-            && lane.send(piece_flags(wr.flags, wr.imm.is_some()), wr.imm.unwrap_or(0), payload, part)
+            && lane.send(piece_flags(flags, imm.is_some()), imm.unwrap_or(0), len, part, fill)
     }
 
     pub fn enqueue(&mut self, part: Part, shared: &mut Shared, events: &mut Events) {

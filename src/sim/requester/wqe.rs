@@ -127,10 +127,7 @@ impl Wqes {
     #[inline]
     pub fn count_posted(&self, wqe: &Wqe) {
         match wqe.op {
-            Op::Send => {
-                self.counters.add(Counter::SendWrs, 1);
-                self.counters.add(Counter::SendBytes, wqe.total);
-            }
+            Op::Send => self.counters.add_send(Counter::SendWrs, Counter::SendBytes, wqe.total),
             Op::Write => self.counters.add(Counter::WriteWrs, 1),
             Op::Read => self.counters.add(Counter::ReadWrs, 1),
             Op::Probe => {}
