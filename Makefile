@@ -1,25 +1,29 @@
-# make             the library, under build/lib; needs only cargo and a C compiler
+# make             the library and the command, under build; needs only cargo and a C compiler
 # make demo        libfabric's fi_pingpong over softefa
 # make test        the Rust, C and Open MPI 4 tests, on the system's libfabric
 # make test-conda  the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
 # make lint        formatting, clippy, header drift and shellcheck
 # make clean
 
+# PROFILE=dev builds quickly, with debug assertions.
+PROFILE ?= release
 BUILD := build
-TARGET := $(or $(CARGO_TARGET_DIR),target)
+TARGET := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
 CONDA := $(BUILD)/conda
 TESTS := $(BUILD)/tests
 
 CFLAGS ?= -O2
 WARNINGS := -Wall -Wextra -Werror
-TEST_CFLAGS := -std=c11 -D_GNU_SOURCE $(CFLAGS) $(WARNINGS) -Iinclude
+TEST_CFLAGS := -std=c11 -D_GNU_SOURCE $(CFLAGS) $(WARNINGS) -Iinclude -I$(TESTS)
 
 API_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/api/test_*.c))
 FABRIC_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/fabric/test_*.c))
-SCRIPTS := .ci/run c-tests/run c-tests/mpi/run c-tests/mpi/fake-ssh $(wildcard scripts/*)
+COMMAND_TESTS := $(wildcard c-tests/command/test_*)
+EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
+SCRIPTS := $(COMMAND_TESTS) $(wildcard c-tests/command/*.sh) .ci/run c-tests/run c-tests/example c-tests/mpi/run c-tests/mpi/fake-ssh $(wildcard scripts/*)
 
 PRODUCT := FI_PROVIDER_PATH="$(abspath $(BUILD))/lib/libfabric" \
-	SOFTEFA_LIB="$(abspath $(BUILD))/lib/libsoftefa.so"
+	SOFTEFA_LIB="$(abspath $(BUILD))/lib/libsoftefa.so" SOFTEFA="$(abspath $(BUILD))/bin/softefa"
 RUN_TESTS := $(PRODUCT) BUILD="$(BUILD)" c-tests/run
 
 # The C tests as commands for c-tests/run, each with the settings $(1).
@@ -32,18 +36,21 @@ mpi_tests = $(foreach suite,$(1),'c-tests/mpi/run $(suite)')
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
 all:
-	cargo build --release
-	@mkdir -p $(BUILD)/lib/libfabric
-	install -C "$(TARGET)/release/libsoftefa.so" $(BUILD)/lib/libsoftefa.so
+	cargo build --profile $(PROFILE)
+	@mkdir -p $(BUILD)/lib/libfabric $(BUILD)/bin
+	install -C "$(TARGET)/libsoftefa.so" $(BUILD)/lib/libsoftefa.so
+	install -C "$(TARGET)/softefa" $(BUILD)/bin/softefa
 	ln -sf ../libsoftefa.so $(BUILD)/lib/libfabric/libsoftefa-fi.so
 
 demo: all
 	@scripts/need-packages libfabric-bin
 	@$(PRODUCT) scripts/demo
 
-test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi4
+test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(EXAMPLES) $(TESTS)/mpi/counters \
+		$(TESTS)/mpi/checked-ompi4
 	cargo test
-	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) \
+	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) $(COMMAND_TESTS) \
+		$(foreach example,$(EXAMPLES),'c-tests/example $(example)') \
 		$(call mpi_tests,ompi4-mtl ompi4-btl hpcc netpipe)
 
 NEW_LIBFABRIC := LD_LIBRARY_PATH=$(CONDA)/mpich/lib
@@ -54,7 +61,7 @@ test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters 
 
 test-packages:
 	@scripts/need-packages g++ libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev hpcc \
-		netpipe-openmpi iproute2
+		netpipe-openmpi iproute2 nftables libibmad-dev valgrind jq
 
 check-header: all test-packages
 	$(CC) -std=c11 -pedantic $(WARNINGS) -fsyntax-only -x c include/softefa.h
@@ -66,7 +73,7 @@ lint: all
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	git diff --exit-code include/
-	shellcheck $(SCRIPTS)
+	shellcheck -x $(SCRIPTS)
 
 clean:
 	cargo clean
@@ -81,9 +88,21 @@ $(TESTS)/fabric/harness.o: c-tests/fabric/harness.c c-tests/fabric/harness.h | t
 $(FABRIC_TESTS): $(TESTS)/%: c-tests/%.c $(TESTS)/fabric/harness.o
 	$(CC) $(TEST_CFLAGS) $^ -o $@ -lfabric -lpthread -ldl -lm
 
-$(API_TESTS) $(TESTS)/mpi/counters: $(TESTS)/%: c-tests/%.c c-tests/api/api.h include/softefa.h | test-packages
+# Every function of the header, for the tests to look up with dlsym.
+$(TESTS)/functions.h: include/softefa.h
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) $< -o $@ -lpthread -ldl
+	sed -nE 's/^[a-z].*[ *](efa_[a-z_0-9]+)\(.*/API_FUNCTION(\1)/p' $< >$@
+
+$(EXAMPLES): $(BUILD)/%: %.c include/softefa.h
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) $< -o $@ -L$(BUILD)/lib -lsoftefa -Wl,-rpath,'$$ORIGIN/../lib'
+
+$(TESTS)/api/test_mad: LDLIBS += -libmad
+
+$(API_TESTS) $(TESTS)/mpi/counters: $(TESTS)/%: c-tests/%.c $(wildcard c-tests/api/*.h) $(TESTS)/functions.h \
+		| test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) $< -o $@ -lpthread -ldl $(LDLIBS)
 
 $(TESTS)/mpi/checked-ompi4: c-tests/mpi/checked.c | test-packages
 	@mkdir -p $(@D)

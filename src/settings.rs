@@ -1,21 +1,71 @@
 //! Every `FI_SOFTEFA_*` setting, in one table.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::error::Result;
 
 pub const MAX_DEVICES: u8 = 32;
+/// The longest job name, in bytes.
+pub const MAX_JOB: usize = 32;
+/// One UDP port for each queue pair of each device.
+pub const PORT_COUNT: u16 = 256 * MAX_DEVICES as u16;
+
+/// What to do about misuse.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Check {
+    #[default]
+    Off,
+    Report,
+    Abort,
+}
+
+/// Text that no log may show.
+#[derive(Clone, PartialEq)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("(secret)")
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub devices: u8,
     pub cma: bool,
     pub as_efa: bool,
+    pub iface: Option<String>,
+    pub port: u16,
+    pub key: Option<Secret>,
+    pub key_file: Option<PathBuf>,
+    pub timeout: Duration,
+    /// The adapter parses these.
+    pub faults: String,
+    pub seed: Option<u64>,
+    pub check: Check,
+    pub trace: Option<PathBuf>,
+    pub job: String,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { devices: 1, cma: true, as_efa: false }
+        Self {
+            devices: 1,
+            cma: true,
+            as_efa: false,
+            iface: None,
+            port: 23000,
+            key: None,
+            key_file: None,
+            timeout: Duration::from_secs(10),
+            faults: String::new(),
+            seed: None,
+            check: Check::Off,
+            trace: None,
+            job: String::new(),
+        }
     }
 }
 
@@ -44,6 +94,75 @@ pub const TABLE: &[Setting] = &[
         help: "Register under the provider name efa, in place of libfabric's own, for programs that \
                hard-code that name (default: 0)",
         apply: |settings, text| switch(text).map(|on| settings.as_efa = on),
+    },
+    Setting {
+        name: "IFACE",
+        help: "Network interface through which to reach other hosts, over UDP (default: none, and no \
+               port is opened)",
+        apply: |settings, text| anything(text).map(|name| settings.iface = Some(name)),
+    },
+    Setting {
+        name: "PORT",
+        help: "First UDP port. Each device takes 256 from here on, alike on all hosts (default: 23000)",
+        apply: |settings, text| number(text, 1024..=u16::MAX - PORT_COUNT + 1).map(|n| settings.port = n),
+    },
+    Setting {
+        name: "KEY",
+        help: "Secret of 16 characters or more that seals packets between hosts, or none for clear \
+               text. With an interface set, this or the key file is required",
+        apply: |settings, text| anything(text).map(|key| settings.key = Some(Secret(key))),
+    },
+    Setting {
+        name: "KEY_FILE",
+        help: "File that holds the secret",
+        apply: |settings, text| anything(text).map(|path| settings.key_file = Some(path)),
+    },
+    Setting {
+        name: "TIMEOUT",
+        help: "How long a peer on another host, or behind a fault, may be silent before work for it \
+               fails, from 10ms to 24h (default: 10s)",
+        apply: |settings, text| {
+            let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
+            let timeout = duration(text).filter(|timeout| allowed.contains(timeout));
+            settings.timeout = timeout.ok_or("takes a time with its unit, from 10ms to 24h")?;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "FAULTS",
+        help: "Faults to inject: chaos, efa-timing, or a list such as delay=15us,drop=1% (default: none)",
+        apply: |settings, text| anything(text).map(|list| settings.faults = list),
+    },
+    Setting {
+        name: "SEED",
+        help: "Seed for the faults' choices (default: one is picked and printed)",
+        apply: |settings, text| number(text, 0..=u64::MAX).map(|n| settings.seed = Some(n)),
+    },
+    Setting {
+        name: "CHECK",
+        help: "Report misuse that hardware would punish: 1, or abort to stop at the first (default: 0)",
+        apply: |settings, text| {
+            settings.check = match switch(text) {
+                Ok(true) => Check::Report,
+                Ok(false) => Check::Off,
+                Err(_) if text.eq_ignore_ascii_case("abort") => Check::Abort,
+                Err(_) => return Err("takes 1, 0 or abort".into()),
+            };
+            Ok(())
+        },
+    },
+    Setting {
+        name: "TRACE",
+        help: "File to which each operation is appended, in the Chrome trace format (default: none)",
+        apply: |settings, text| anything(text).map(|path| settings.trace = Some(path)),
+    },
+    Setting {
+        name: "JOB",
+        help: "Name by which softefa fault finds this job's processes, up to 32 bytes (default: none)",
+        apply: |settings, text| match text.len() {
+            ..=MAX_JOB => anything(text).map(|name| settings.job = name),
+            _ => Err(format!("takes a name of {MAX_JOB} bytes at most")),
+        },
     },
 ];
 
@@ -80,7 +199,17 @@ fn environment(variable: &str) -> Option<String> {
     std::env::var_os(variable).map(|value| value.to_string_lossy().into_owned())
 }
 
-fn number<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
+fn anything<T: for<'a> From<&'a str>>(text: &str) -> Result<T, String> {
+    Ok(text.into())
+}
+
+/// A time with its unit, such as `15us`, `15 µs` or `1.5MS`.
+pub fn duration(text: &str) -> Option<Duration> {
+    // The micro sign and the Greek letter look alike.
+    humantime::parse_duration(&text.to_lowercase().replace(['\u{b5}', '\u{3bc}'], "u")).ok()
+}
+
+pub fn number<T>(text: &str, range: RangeInclusive<T>) -> Result<T, String>
 where
     T: std::str::FromStr + PartialOrd + std::fmt::Display,
 {

@@ -22,21 +22,10 @@
 
 #include "softefa.h"
 
-/* To test another function, add it here. */
-#define API_FUNCTIONS(X) \
-	X(efa_device_init) \
-	X(efa_device_free) \
-	X(efa_device_get_context_list) \
-	X(efa_device_free_context_list) \
-	X(efa_query_device) \
-	X(efa_read_counter) \
-	X(efa_alloc_pd) \
-	X(efa_dealloc_pd) \
-	X(efa_last_error)
-
-#define API_MEMBER(name) __typeof__(name) *name;
 static struct {
-	API_FUNCTIONS(API_MEMBER)
+#define API_FUNCTION(name) __typeof__(name) *name;
+#include "functions.h"
+#undef API_FUNCTION
 } api;
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -85,10 +74,10 @@ static inline void load_api(void)
 
 	if (!library)
 		FAIL("%s", dlerror());
-#define API_LOAD(name) \
+#define API_FUNCTION(name) \
 	if (!(api.name = dlsym(library, #name))) \
 		FAIL("%s", dlerror());
-	API_FUNCTIONS(API_LOAD)
+#include "functions.h"
 }
 
 /* Takes effect at the next efa_device_init that finds the library uninitialised. */

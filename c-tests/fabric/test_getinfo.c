@@ -118,7 +118,7 @@ static void nic(void)
 	SAME_TEXT(nic->device_attr->vendor_id, "0x1d0f");
 	SAME_TEXT(nic->device_attr->device_id, "0xefa1");
 	SAME_TEXT(nic->link_attr->network_type, "Ethernet");
-	EQUAL(nic->bus_attr->bus_type, FI_BUS_PCI);
+	EQUAL(nic->bus_attr->bus_type, FI_BUS_UNKNOWN);
 	EQUAL(nic->link_attr->state, FI_LINK_UP);
 	EQUAL(nic->link_attr->speed, 100000000000);
 	CHECK(nic->link_attr->mtu && nic->link_attr->address);

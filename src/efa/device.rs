@@ -15,7 +15,7 @@ static OPEN: PerProcess<Mutex<Weak<Devices>>> = PerProcess::new();
 /// An open device.
 pub struct Context {
     pub dev_idx: usize,
-    pub(super) device: Arc<Device>,
+    pub device: Arc<Device>,
 }
 
 impl Context {
@@ -58,7 +58,8 @@ impl Devices {
                 }))
             })
             .collect::<Result<Vec<_>>>()?;
-        let devices = Arc::new(Self { pds: Mutex::new(vec![Weak::new(); contexts.len()]), contexts });
+        let devices =
+            Arc::new(Self { pds: Mutex::new(contexts.iter().map(|_| Weak::new()).collect()), contexts });
         *open = Arc::downgrade(&devices);
         Ok(devices)
     }

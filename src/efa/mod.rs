@@ -3,6 +3,7 @@
 #[allow(unsafe_code)]
 mod capi;
 mod device;
+pub mod mad;
 mod pd;
 mod qp;
 mod qp_state;
@@ -10,9 +11,9 @@ mod qp_state;
 pub use device::{Context, Devices};
 pub use pd::{Ah, Mr, Pd};
 pub use qp::{Qp, QpAttr};
-pub use qp_state::QpState;
 
 pub use crate::sim::{
-    Access, Addr, Engine, Events, Gid, Listener, Message, Op, QpConfig, QpType, Quota, Remote, Route, SendWr,
-    Sgl, Sink, Status, Stream, Wc, WcKind, WrFlags, limits,
+    Access, Addr, Chaos, Condition, Device, Engine, Events, Faults, Gid, Listener, Message, Op, QpConfig,
+    QpState, QpTrace, QpType, Quota, Remote, Route, SendWr, Sgl, Sink, Status, Stream, Wc, WcKind, WrFlags,
+    limits,
 };

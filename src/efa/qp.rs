@@ -65,7 +65,7 @@ impl Qp {
         self.addr.qkey = attr.qkey.unwrap_or(self.addr.qkey);
         self.rnr_retry = attr.rnr_retry.unwrap_or(self.rnr_retry);
         let mut engine = self.adapter.engine();
-        engine.configure(self.addr.qkey, self.rnr_retry, self.state.receives());
+        engine.configure(self.addr.qkey, self.rnr_retry, self.state);
         if matches!(self.state, QpState::Reset | QpState::Err) {
             engine.flush();
         }

@@ -1,19 +1,7 @@
-//! The states of a queue pair, and the one table of moves between them.
+//! The one table of moves between a queue pair's states.
 
-use super::{QpAttr, QpType};
+use super::{QpAttr, QpState, QpType};
 use crate::error::Result;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum QpState {
-    #[default]
-    Reset,
-    Init,
-    Rtr,
-    Rts,
-    Sqd,
-    Sqe,
-    Err,
-}
 
 bitflags::bitflags! {
     /// Which attributes a modification gives, beside the state.
@@ -30,9 +18,6 @@ bitflags::bitflags! {
 }
 
 impl QpState {
-    pub const ALL: [Self; 7] =
-        [Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Err];
-
     /// The required and the optional attributes of each move that exists.
     fn moves_to(self, to: Self) -> Option<(Given, Given)> {
         use QpState::*;
@@ -47,10 +32,6 @@ impl QpState {
             (Rts, Sqd) => (none, Given::EN_SQD_ASYNC_NOTIFY),
             _ => return None,
         })
-    }
-
-    pub fn receives(self) -> bool {
-        !matches!(self, Self::Reset | Self::Init | Self::Err)
     }
 
     /// Gives the state that a modification leads to.
@@ -87,11 +68,5 @@ impl QpState {
         ensure!(attr.pkey_index.is_none_or(|index| index == 0), libc::EOPNOTSUPP, "the only pkey index is 0");
         ensure!(attr.rnr_retry.is_none_or(|count| count <= 7), libc::EINVAL, "RNR_RETRY is 0 to 7");
         Ok(to)
-    }
-}
-
-impl std::fmt::Display for QpState {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(&format!("{self:?}").to_uppercase())
     }
 }

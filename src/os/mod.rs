@@ -5,6 +5,7 @@ pub mod biased;
 pub mod fence;
 #[allow(unsafe_code)]
 pub mod fork;
+pub mod mapping;
 #[allow(unsafe_code)]
 pub mod memory;
 pub mod signal;

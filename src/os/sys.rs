@@ -99,6 +99,10 @@ impl ByteLock<'_> {
         self.call(libc::F_OFD_SETLK, libc::F_WRLCK).is_some()
     }
 
+    pub fn unlock(&self) {
+        self.call(libc::F_OFD_SETLK, libc::F_UNLCK);
+    }
+
     pub fn held_by_another(&self) -> bool {
         self.call(libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK)
     }

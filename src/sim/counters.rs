@@ -30,6 +30,8 @@ pub enum Counter {
     ImpairedRemote,
 }
 
+pub const COUNTERS: usize = Counter::ImpairedRemote as usize + 1;
+
 /// Counted for the device as a whole.
 #[derive(Clone, Copy)]
 pub enum Admin {

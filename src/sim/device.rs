@@ -3,8 +3,11 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Gid;
 use super::counters::{Admin, NAMES};
+use super::faults::Live;
 use super::host::{Resource, Table};
 use crate::error::{Context, Result};
 use crate::settings::Settings;
@@ -40,6 +43,9 @@ pub struct Device {
     pub gid: Gid,
     pub settings: Settings,
     pub(super) table: Arc<Table>,
+    pub(super) live: Live,
+    /// The numbers of this process's queue pairs.
+    pub(super) own_qps: Mutex<Vec<u16>>,
 }
 
 /// One unit of a device's limit, given back on drop.
@@ -57,8 +63,9 @@ impl Device {
         let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
         let host = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
-        let table = Arc::new(Table::open(netns, index)?);
-        Ok(Self { gid: Gid::new(host, index), settings: settings.clone(), table })
+        let table = Arc::new(Table::open(netns, index, &settings.job)?);
+        let (live, own_qps) = (Live::new(settings, &table)?, Mutex::default());
+        Ok(Self { gid: Gid::new(host, index), settings: settings.clone(), table, live, own_qps })
     }
 
     pub fn name(&self) -> String {
@@ -90,6 +97,10 @@ impl Device {
             self.table.count(Admin::Failed);
             self.table.count(failure);
         })
+    }
+
+    pub fn counter_names() -> impl Iterator<Item = &'static str> {
+        NAMES.iter().map(|(name, _)| *name)
     }
 
     /// The device's total over all of this user's processes, past and present.

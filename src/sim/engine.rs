@@ -12,6 +12,7 @@ use super::counters::Counters;
 use super::lane::{Consumer, Door, Socket};
 use super::requester::Requester;
 use super::responder::Responder;
+use super::roster::Record;
 use super::*;
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
@@ -79,6 +80,8 @@ pub struct Engine {
     hot: Vec<Stream>,
     cold: Vec<Stream>,
     next_cold: usize,
+    /// Before the door, so that it ends while the number is still ours.
+    record: Arc<Record>,
     door: Door,
     /// Connected, but not yet greeted by.
     callers: Slab<Socket>,
@@ -96,6 +99,7 @@ impl Engine {
         watch(poller.as_fd(), &door, Token::Door)?;
         let addr = Addr { gid: device.gid, qpn: door.qpn, qkey: 0 };
         let counters = Counters { table: device.table.clone(), qpn: door.qpn };
+        let record = Arc::new(Record::new(device.clone(), addr, config.kind, None));
         Ok(Self {
             requester: Requester::new(
                 addr,
@@ -104,6 +108,7 @@ impl Engine {
                 pd.clone(),
                 counters.clone(),
                 poller.clone(),
+                record.clone(),
             ),
             responder: Responder::new(addr, config, pd.clone(), counters),
             events: Events::default(),
@@ -111,6 +116,7 @@ impl Engine {
             hot: Vec::new(),
             cold: Vec::new(),
             next_cold: 0,
+            record,
             door,
             callers: Slab::new(),
             accept_again: None,
@@ -123,8 +129,9 @@ impl Engine {
         self.responder.addr
     }
 
-    pub fn configure(&mut self, qkey: u32, rnr_retry: u8, receiving: bool) {
-        (self.responder.addr.qkey, self.responder.receiving) = (qkey, receiving);
+    pub fn configure(&mut self, qkey: u32, rnr_retry: u8, state: QpState) {
+        self.record.set_state(state, qkey);
+        (self.responder.addr.qkey, self.responder.receiving) = (qkey, state.receives());
         self.requester.configure(qkey, rnr_retry);
     }
 
@@ -321,7 +328,10 @@ impl Engine {
             watch(self.poller.as_fd(), &lane, Token::Stream(stream)).map(|()| lane)
         });
         match lane {
-            Ok(lane) => drop(self.inbound.insert(Inbound { lane, used: true })),
+            Ok(lane) => {
+                self.record.add_peer(lane.origin.src);
+                self.inbound.insert(Inbound { lane, used: true });
+            }
             Err(error) if error.errno == libc::ECONNRESET => {}
             Err(error) => log::error!("turned a peer away: {error}"),
         }

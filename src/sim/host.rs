@@ -1,19 +1,23 @@
-//! What a host's processes share about one device: its limits' use, and its counters.
+//! What a host's processes share about one device: its limits' use, its counters, and a slot for
+//! each process and each queue pair.
 //!
 //! It is one file of fixed size for each user, network namespace and device. All zeros is its
 //! starting state, it holds atomic words only, and no one ever waits on it.
 
+use std::hash::BuildHasher;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Instant;
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
+use rustix::thread::futex;
 
 use super::counters::{Admin, Counter, Source};
 use super::limits;
 use crate::error::{Context, Result};
-use crate::os::Mmap;
 use crate::os::fork::Fd;
 use crate::os::sys::ByteLock;
+use crate::os::{Mmap, Span};
 
 /// Part of the file's name, so that other layouts never meet this one.
 const LAYOUT: u32 = 1;
@@ -22,11 +26,19 @@ const LAYOUT: u32 = 1;
 const CONTEXTS_USED: usize = 0;
 const ADMIN: usize = 8;
 const CONTEXTS: usize = 512;
-const CONTEXT_WORDS: usize = 8;
+const CONTEXT_WORDS: usize = 40;
 const MAX_CONTEXTS: usize = 1024;
 const QPS: usize = CONTEXTS + MAX_CONTEXTS * CONTEXT_WORDS;
-const QP_WORDS: usize = 128;
+pub const QP_WORDS: usize = 168;
 const BYTES: usize = 8 * (QPS + limits::MAX_QP * QP_WORDS);
+
+// Within a process's slot, after its share of each resource.
+const PID: usize = 4;
+const CHANGES: usize = 5;
+const JOB: usize = 6;
+const FAULTS: usize = JOB + 1 + crate::settings::MAX_JOB / 8;
+/// Of a note of faults, in a process's slot or a queue pair's.
+pub const FAULTS_WORDS: usize = CONTEXT_WORDS - FAULTS;
 
 /// What is limited for a whole device. Queue pairs need no count: their numbers run out.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +61,7 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn open(netns: u64, device: u8) -> Result<Self> {
+    pub fn open(netns: u64, device: u8, job: &str) -> Result<Self> {
         let uid = rustix::process::geteuid().as_raw();
         let path = format!("/dev/shm/softefa{LAYOUT}-user{uid}-net{netns}-efa_{device}");
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -72,6 +84,9 @@ impl Table {
         for resource in Resource::ALL {
             table.share(context, resource).store(0, Ordering::SeqCst);
         }
+        table.own().words.atomic::<AtomicU64>(8 * PID).store(std::process::id().into(), Ordering::SeqCst);
+        table.own().faults().write("");
+        table.own().job().write(job);
         table.word(CONTEXTS_USED).fetch_max(context as u64 + 1, Ordering::SeqCst);
         Ok(table)
     }
@@ -85,6 +100,38 @@ impl Table {
         self.word(CONTEXTS + context * CONTEXT_WORDS + resource as usize)
     }
 
+    pub fn slot(&self, index: usize) -> Slot<'_> {
+        let start = 8 * (CONTEXTS + index % MAX_CONTEXTS * CONTEXT_WORDS);
+        Slot { index, words: self.map.span().slice(start, 8 * CONTEXT_WORDS) }
+    }
+
+    pub fn own(&self) -> Slot<'_> {
+        self.slot(self.context)
+    }
+
+    fn used(&self) -> std::ops::Range<usize> {
+        0..MAX_CONTEXTS.min(self.word(CONTEXTS_USED).load(Ordering::SeqCst) as usize)
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = Slot<'_>> {
+        self.used().filter(|context| self.is_alive(*context)).map(|context| self.slot(context))
+    }
+
+    /// A queue pair's slot, which starts with its counters.
+    #[inline(always)]
+    pub fn qp(&self, qpn: u16) -> Span<'_> {
+        self.map.span().slice(8 * (QPS + usize::from(qpn) % limits::MAX_QP * QP_WORDS), 8 * QP_WORDS)
+    }
+
+    /// Locked by whoever has the queue pair.
+    pub fn qp_lock(&self, qpn: u16) -> ByteLock<'_> {
+        ByteLock(self.file.as_fd(), MAX_CONTEXTS + usize::from(qpn))
+    }
+
+    pub fn held(&self, resource: Resource) -> usize {
+        self.share(self.context, resource).load(Ordering::SeqCst) as usize
+    }
+
     fn is_alive(&self, context: usize) -> bool {
         context == self.context || ByteLock(self.file.as_fd(), context).held_by_another()
     }
@@ -92,10 +139,8 @@ impl Table {
     /// Takes one, unless living processes already hold `limit`.
     pub fn take(&self, resource: Resource, limit: usize) -> bool {
         self.share(self.context, resource).fetch_add(1, Ordering::SeqCst);
-        let contexts = 0..MAX_CONTEXTS.min(self.word(CONTEXTS_USED).load(Ordering::SeqCst) as usize);
         let fits = |counts: &dyn Fn(&usize) -> bool| {
-            let shares =
-                contexts.clone().filter(counts).map(|c| self.share(c, resource).load(Ordering::SeqCst));
+            let shares = self.used().filter(counts).map(|c| self.share(c, resource).load(Ordering::SeqCst));
             shares.fold(0, u64::saturating_add) <= limit as u64
         };
         // Asking who lives costs a system call each, so it waits until the answer matters.
@@ -113,7 +158,7 @@ impl Table {
     /// Never reset, so that a device's totals outlive its queue pairs and their processes.
     #[inline(always)]
     pub fn counter(&self, qpn: u16, counter: Counter) -> &AtomicU64 {
-        self.word(QPS + usize::from(qpn) % limits::MAX_QP * QP_WORDS + counter as usize)
+        self.qp(qpn).atomic(8 * counter as usize)
     }
 
     pub fn count(&self, counter: Admin) {
@@ -129,5 +174,70 @@ impl Table {
                 })
                 .fold(0, u64::wrapping_add),
         }
+    }
+}
+
+/// One process's part of the table.
+#[derive(Clone, Copy)]
+pub struct Slot<'a> {
+    pub index: usize,
+    words: Span<'a>,
+}
+
+impl<'a> Slot<'a> {
+    pub fn pid(self) -> u32 {
+        self.words.atomic::<AtomicU64>(8 * PID).load(Ordering::SeqCst) as u32
+    }
+
+    pub fn job(self) -> Note<'a> {
+        Note(self.words.slice(8 * JOB, 8 * (FAULTS - JOB)))
+    }
+
+    pub fn faults(self) -> Note<'a> {
+        Note(self.words.skip(8 * FAULTS))
+    }
+
+    /// Rises after a note of faults for the process, or for one of its queue pairs, was written.
+    pub fn changes(self) -> &'a AtomicU32 {
+        self.words.atomic(8 * CHANGES)
+    }
+
+    pub fn announce_change(self) {
+        self.changes().fetch_add(1, Ordering::SeqCst);
+        let _ = futex::wake(self.changes(), futex::Flags::empty(), i32::MAX as u32);
+    }
+
+    /// May return early.
+    pub fn await_change(self, seen: u32, deadline: Option<Instant>) {
+        let left = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
+        let _ = futex::wait(self.changes(), futex::Flags::empty(), seen, left.as_ref());
+    }
+}
+
+/// A short text after its checksum, so that a reader needs no lock and a writer may die.
+#[derive(Clone, Copy)]
+pub struct Note<'a>(pub Span<'a>);
+
+impl Note<'_> {
+    fn checksum(bytes: &[u8]) -> u64 {
+        if bytes.is_empty() { 0 } else { rustc_hash::FxBuildHasher.hash_one(bytes) }
+    }
+
+    pub fn capacity(self) -> usize {
+        self.0.len() - 8
+    }
+
+    pub fn write(self, text: &str) {
+        let mut bytes = [&Self::checksum(text.as_bytes()).to_ne_bytes(), text.as_bytes()].concat();
+        bytes.resize(self.0.len(), 0);
+        self.0.write(bytes.as_slice().into());
+    }
+
+    /// `None` while it is half written.
+    pub fn read(self) -> Option<String> {
+        let mut bytes = self.0.view().skip(8).to_vec();
+        bytes.truncate(bytes.iter().position(|byte| *byte == 0).unwrap_or(bytes.len()));
+        (self.0.view().read::<u64>(0) == Self::checksum(&bytes))
+            .then(|| String::from_utf8_lossy(&bytes).into())
     }
 }

@@ -8,27 +8,31 @@ mod addr;
 mod counters;
 mod device;
 mod engine;
+mod faults;
 mod host;
 mod lane;
+pub mod mad;
 mod pd;
 mod piece;
 mod qp;
 mod requester;
 mod responder;
+mod roster;
 mod service;
 mod sgl;
 mod status;
-#[cfg(test)]
-mod tests;
+
 mod work;
 
 pub use addr::{Addr, Gid};
 pub use device::{Device, Quota, limits};
 pub use engine::Engine;
+pub use faults::{Chaos, Condition, Faults, Plan, Watch};
 pub use host::Resource;
 pub use pd::{Access, Pd, Pin, Region};
 pub use qp::{Listener, Qp, QpConfig};
 pub use requester::Route;
+pub use roster::{PeerTrace, QpTrace, User};
 pub use sgl::Sgl;
 pub use status::Status;
 pub use work::*;

@@ -165,8 +165,8 @@ impl Child {
     /// For data transfer calls.
     #[inline(always)]
     fn data<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
-        // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
         let mut entered = if self.domain.serialized {
+            // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
             unsafe { self.domain.state.own(|_| ()) }
         } else {
             self.domain.state.enter()

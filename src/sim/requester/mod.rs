@@ -14,6 +14,7 @@ use super::counters::{Counter, Counters};
 use super::lane::GROWTH_BUDGET;
 use super::pd::Keys;
 use super::piece::{Part, Payload};
+use super::roster::Record;
 use super::*;
 use crate::os::Span;
 use path::Path;
@@ -36,6 +37,7 @@ pub struct Shared {
     growth_budget: usize,
     rnr_retry: u8,
     poller: Arc<crate::os::fork::Fd>,
+    record: Arc<Record>,
 }
 
 pub struct Requester {
@@ -56,6 +58,7 @@ impl Requester {
         pd: Arc<Pd>,
         counters: Counters,
         poller: Arc<crate::os::fork::Fd>,
+        record: Arc<Record>,
     ) -> Self {
         let (wqes, keys) = (Wqes::new(counters), Keys::new(pd));
         let shared = Shared {
@@ -67,6 +70,7 @@ impl Requester {
             growth_budget: GROWTH_BUDGET,
             rnr_retry: limits::RNR_FOREVER,
             poller,
+            record,
         };
         Self {
             shared,
@@ -120,6 +124,7 @@ impl Requester {
                 self.next_serial = self.next_serial.wrapping_add(1);
                 self.paths.insert(Path::new(Route { index, serial: self.next_serial }, dest, &self.shared));
                 self.by_dest.insert(dest, index);
+                self.shared.record.add_peer(dest);
                 self.watch(index);
                 index
             }

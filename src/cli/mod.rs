@@ -1,0 +1,5 @@
+//! The `softefa` command.
+
+pub fn main() -> std::process::ExitCode {
+    std::process::ExitCode::FAILURE
+}

@@ -1,0 +1,5 @@
+//! The `softefa` command.
+
+fn main() -> std::process::ExitCode {
+    softefa::cli::main()
+}

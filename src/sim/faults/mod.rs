@@ -1,0 +1,8 @@
+//! Faults: what is asked for, and how the adapter brings it about.
+
+mod live;
+mod spec;
+
+pub(super) use live::Live;
+pub use live::{Condition, Plan, Watch};
+pub use spec::{Chaos, Faults};

@@ -1,0 +1,324 @@
+//! The list of faults, as people write it.
+
+use std::time::Duration;
+
+use crate::settings::{duration, number};
+use crate::sim::{Addr, Gid, Status};
+
+bitflags::bitflags! {
+    /// The liberties that the hardware may take. A flag's name, in lower case, is its word.
+    #[derive(Clone, Copy, Debug, Default, PartialEq)]
+    pub struct Chaos: u8 {
+        /// Work requests overtake each other.
+        const REORDER = 1;
+        /// The pieces of one RDMA land in any order, at different times.
+        const SPLIT = 1 << 1;
+        /// Buffers are read and filled as late as the rules allow.
+        const LATE = 1 << 2;
+        /// Completions come in any order.
+        const COMPLETIONS = 1 << 3;
+        /// Posts are refused for a moment.
+        const EAGAIN = 1 << 4;
+        /// Sends meet receiver-not-ready, and are tried again.
+        const RNR = 1 << 5;
+        /// Jitter, and the rare long delay.
+        const STALL = 1 << 6;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Victims {
+    /// Counted from 1, on each queue pair.
+    Nth(u64),
+    Share(f64),
+}
+
+/// The peers that a fault applies to. `None` stands for any.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peers {
+    gid: Option<Gid>,
+    qpn: Option<u16>,
+}
+
+impl Peers {
+    pub fn include(self, addr: Addr) -> bool {
+        self.gid.is_none_or(|gid| gid == addr.gid) && self.qpn.is_none_or(|qpn| qpn == addr.qpn)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Faults {
+    pub chaos: Chaos,
+    pub delay: Duration,
+    pub jitter: Duration,
+    /// Bits a second.
+    pub rate: Option<f64>,
+    /// The share of packets that are lost.
+    pub drop: f64,
+    pub fail: Option<Victims>,
+    pub status: Option<Status>,
+    pub unreachable: Option<Peers>,
+    pub port_down: bool,
+    pub fatal: bool,
+    /// When the three above begin, and how long the first two last.
+    pub after: Duration,
+    pub lasting: Option<Duration>,
+    /// For one process on one device.
+    pub max_mr: Option<usize>,
+    pub max_qp: Option<usize>,
+    pub max_ah: Option<usize>,
+    pub no_write: bool,
+    pub no_read: bool,
+}
+
+enum Takes {
+    Nothing(fn(&mut Faults)),
+    /// What it takes, in words.
+    Value(&'static str, fn(&mut Faults, &str) -> Option<()>),
+}
+
+const TIME: &str = "a time with its unit, up to 1h, such as 15us or 1.5ms";
+const COUNT: &str = "a count, such as 0, 100 or 64k";
+
+const WORDS: &[(&str, Takes)] = {
+    use Takes::{Nothing, Value};
+    &[
+        ("none", Nothing(|f| *f = Faults::default())),
+        ("chaos", Nothing(|f| f.chaos = Chaos::all())),
+        (
+            "efa-timing",
+            Nothing(|f| {
+                (f.delay, f.jitter, f.rate) =
+                    (Duration::from_micros(15), Duration::from_micros(3), Some(100e9))
+            }),
+        ),
+        ("delay", Value(TIME, |f, text| time(text).map(|time| f.delay = time))),
+        ("jitter", Value(TIME, |f, text| time(text).map(|time| f.jitter = time))),
+        (
+            "rate",
+            Value("a rate from 1kbps, such as 100Gbps or 500MB/s", |f, text| {
+                rate(text).map(|rate| f.rate = Some(rate))
+            }),
+        ),
+        (
+            "drop",
+            Value("a share from 0% to 90%", |f, text| {
+                share(text).filter(|share| *share <= 0.9).map(|share| f.drop = share)
+            }),
+        ),
+        (
+            "fail",
+            Value("an operation's number from 1, or a share from 0% to 100%", |f, text| {
+                let nth = count(text).filter(|nth| *nth > 0).map(|nth| Victims::Nth(nth as u64));
+                nth.or(share(text).map(Victims::Share)).map(|victims| f.fail = Some(victims))
+            }),
+        ),
+        (
+            "status",
+            Value("one of EFA's error statuses: 1 to 15, or 18", |f, text| {
+                let status = Status::from_number(text.parse().ok()?);
+                status.filter(|status| !status.is_ok()).map(|status| f.status = Some(status))
+            }),
+        ),
+        (
+            "unreachable",
+            Value("all, a QP number, a GID, or [GID]:QPN", |f, text| {
+                peers(text).map(|peers| f.unreachable = Some(peers))
+            }),
+        ),
+        (
+            "port",
+            Value("down or up", |f, text| {
+                ["down", "up"].contains(&&*text.to_lowercase()).then(|| f.port_down = text.len() > 2)
+            }),
+        ),
+        ("fatal", Nothing(|f| f.fatal = true)),
+        ("after", Value(TIME, |f, text| time(text).map(|time| f.after = time))),
+        ("for", Value(TIME, |f, text| time(text).map(|time| f.lasting = Some(time)))),
+        ("max-mr", Value(COUNT, |f, text| count(text).map(|most| f.max_mr = Some(most)))),
+        ("max-qp", Value(COUNT, |f, text| count(text).map(|most| f.max_qp = Some(most)))),
+        ("max-ah", Value(COUNT, |f, text| count(text).map(|most| f.max_ah = Some(most)))),
+        ("no-rdma-write", Nothing(|f| f.no_write = true)),
+        ("no-rdma", Nothing(|f| (f.no_write, f.no_read) = (true, true))),
+    ]
+};
+
+impl Chaos {
+    pub fn words(self) -> impl Iterator<Item = String> {
+        self.iter_names().map(|(name, _)| name.to_lowercase())
+    }
+}
+
+impl std::str::FromStr for Faults {
+    type Err = String;
+
+    /// Later items override earlier ones.
+    fn from_str(list: &str) -> Result<Self, String> {
+        let mut faults = Self::default();
+        for item in Self::items(list) {
+            let (word, value) =
+                item.split_once('=').map_or((&*item, None), |(word, value)| (word, Some(value)));
+            let word = word.to_lowercase().replace('_', "-");
+            match (WORDS.iter().find(|(known, _)| *known == word), value) {
+                (Some((_, Takes::Nothing(apply))), None) => apply(&mut faults),
+                (Some((_, Takes::Value(takes, apply))), _) => value
+                    .and_then(|value| apply(&mut faults, value))
+                    .ok_or_else(|| format!("in {item:?}, {word} takes {takes}"))?,
+                (None, None) if let Some(kind) = Chaos::from_name(&word.to_uppercase()) => {
+                    faults.chaos |= kind
+                }
+                (known, _) if known.is_some() || Chaos::from_name(&word.to_uppercase()).is_some() => {
+                    return Err(format!("in {item:?}, {word} takes no value"));
+                }
+                _ => {
+                    let words = WORDS.iter().map(|(word, takes)| match takes {
+                        Takes::Nothing(_) => word.to_string(),
+                        Takes::Value(..) => format!("{word}="),
+                    });
+                    let choices = words.chain(Chaos::all().words()).collect::<Vec<_>>().join(", ");
+                    return Err(format!("there is no fault {word:?}; the choices are {choices}"));
+                }
+            }
+        }
+        faults.check().map(|()| faults)
+    }
+}
+
+impl Faults {
+    /// Commas part the items. So do spaces, except around `=` and before a unit.
+    pub fn items(list: &str) -> Vec<String> {
+        let mut items = Vec::<String>::new();
+        for run in list.split([',', ';']) {
+            let first = items.len();
+            for token in run.split_whitespace() {
+                let word = token.split('=').next().unwrap_or_default().to_lowercase().replace('_', "-");
+                let is_word = WORDS.iter().any(|(known, _)| *known == word)
+                    || Chaos::from_name(&word.to_uppercase()).is_some();
+                match items[first..].last_mut() {
+                    Some(last) if token.starts_with('=') || (last.contains('=') && !is_word) => {
+                        last.push_str(token)
+                    }
+                    _ => items.push(token.into()),
+                }
+            }
+        }
+        items
+    }
+
+    /// Refuses words that would do nothing.
+    fn check(&self) -> Result<(), String> {
+        let outage = self.port_down || self.unreachable.is_some();
+        match () {
+            () if self.status.is_some() && self.fail.is_none() => Err("status= goes with fail=".into()),
+            () if !self.after.is_zero() && !outage && !self.fatal => {
+                Err("after= goes with port=down, unreachable= or fatal".into())
+            }
+            () if self.lasting.is_some() && !outage => Err("for= goes with port=down or unreachable=".into()),
+            () => Ok(()),
+        }
+    }
+
+    /// Whether the seed matters.
+    pub fn is_random(&self) -> bool {
+        !self.chaos.is_empty()
+            || !self.jitter.is_zero()
+            || self.drop > 0.0
+            || matches!(self.fail, Some(Victims::Share(_)))
+    }
+}
+
+fn time(text: &str) -> Option<Duration> {
+    duration(text).filter(|time| time.as_secs_f64() <= 3600.0)
+}
+
+fn share(text: &str) -> Option<f64> {
+    number(text.strip_suffix('%')?, 0.0..=100.0).ok().map(|percent| percent / 100.0)
+}
+
+/// A number with an optional k, M, G or T, each `step` times the one before.
+fn scaled(text: &str, step: f64) -> Option<f64> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let power =
+        ["", "k", "m", "g", "t"].iter().position(|unit| text[digits.len()..].eq_ignore_ascii_case(unit))?;
+    Some(number(digits, 0.0..=1e15).ok()? * step.powi(power as i32))
+}
+
+fn count(text: &str) -> Option<usize> {
+    scaled(text, 1024.0).filter(|count| count.fract() == 0.0).map(|count| count as usize)
+}
+
+/// Letter case decides one thing only: `B/s` is bytes, where `b/s` is bits.
+fn rate(text: &str) -> Option<f64> {
+    let (lower, bits) =
+        (text.to_lowercase(), if text.ends_with("B/s") || text.ends_with("B/S") { 8.0 } else { 1.0 });
+    let amount = ["bps", "bit/s", "b/s", "bit", ""].iter().find_map(|unit| lower.strip_suffix(unit))?;
+    scaled(amount, 1000.0).map(|amount| amount * bits).filter(|rate| *rate >= 1e3)
+}
+
+fn peers(text: &str) -> Option<Peers> {
+    let gid = |text: &str| Gid::from_bytes(text.parse::<std::net::Ipv6Addr>().ok()?.octets());
+    let qpn = |text: &str| number(text, 0..=crate::sim::limits::MAX_QP as u16 - 1).ok();
+    Some(match text.strip_prefix('[').and_then(|text| text.split_once("]:")) {
+        Some((device, number)) => Peers { gid: Some(gid(device)?), qpn: Some(qpn(number)?) },
+        None if text.eq_ignore_ascii_case("all") => Peers { gid: None, qpn: None },
+        None if text.contains(':') => Peers { gid: Some(gid(text)?), qpn: None },
+        None => Peers { gid: None, qpn: Some(qpn(text)?) },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(list: &str) -> Faults {
+        list.parse().unwrap()
+    }
+
+    #[test]
+    fn lists_work_as_people_type_them() {
+        let clean = parse("delay=15us,jitter=1500us,rate=100Gbps,drop=0.5%,max-mr=65536,reorder");
+        assert_eq!((clean.delay.as_micros(), clean.jitter.as_micros()), (15, 1500));
+        assert_eq!((clean.rate, clean.drop, clean.max_mr), (Some(100e9), 0.005, Some(65536)));
+        for typed in [
+            " DELAY = 15 µs , Jitter=1.5MS,rate=100 GBPS, drop=0.5 %, MAX_MR=64K,Reorder,\r\n",
+            "delay=15μs jitter=1ms 500us rate=12.5GB/s drop=.5% max-mr=64k reorder",
+            "chaos;none;reorder;delay=15usec;jitter=1500us;rate=100g;drop=0.5%;max-mr=64k",
+        ] {
+            assert_eq!(parse(typed), clean, "{typed}");
+        }
+        assert_eq!(parse("fail=3").fail, Some(Victims::Nth(3)));
+        assert_eq!(parse("fail=3%").fail, Some(Victims::Share(0.03)));
+        assert!(parse("Port=DOWN").port_down && !parse("port=down,port=up").port_down);
+    }
+
+    #[test]
+    fn a_mistake_is_refused_by_name() {
+        for (typed, says) in [
+            ("chaso", "there is no fault \"chaso\"; the choices are none, chaos, efa-timing, delay="),
+            ("delay=15", "delay takes a time with its unit"),
+            ("delay", "delay takes a time"),
+            ("delay=2h", "up to 1h"),
+            ("drop=101%", "drop takes a share from 0% to 90%"),
+            ("drop=nan%", "drop takes"),
+            ("rate=0", "rate takes"),
+            ("fail=0", "fail takes"),
+            ("fail=1,status=16", "status takes"),
+            ("status=9", "status= goes with fail="),
+            ("unreachable=256", "unreachable takes"),
+            ("split=1", "split takes no value"),
+            ("\x1b[2J", "\"\\u{1b}[2j\""),
+        ] {
+            let error = typed.parse::<Faults>().unwrap_err();
+            assert!(error.contains(says), "{typed}: {error}");
+        }
+    }
+
+    #[test]
+    fn peers_are_named_by_number_gid_or_both() {
+        let addr = Addr { gid: Gid::new(7, 1), qpn: 3, qkey: 0 };
+        let named = |text: String| parse(&format!("unreachable={text}")).unreachable.unwrap().include(addr);
+        assert!(named("all".into()) && named("3".into()) && !named("4".into()));
+        assert!(named(addr.gid.to_string()) && !named(Gid::new(7, 0).to_string()));
+        assert!(named(format!("[{}]:3", addr.gid)) && !named(format!("[{}]:2", addr.gid)));
+    }
+}

@@ -1,0 +1,1 @@
+//! Management datagrams, and the agents that answer them.

@@ -1,1 +1,0 @@
-//! Whole queue pairs, talking to each other in one process.
