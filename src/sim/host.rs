@@ -9,13 +9,13 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Instant;
 
-use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::thread::futex;
 
 use super::counters::{Admin, Counter, Source};
 use super::limits;
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
+use crate::os::mapping::{Access, Mapping, Mode, Options};
 use crate::os::sys::ByteLock;
 use crate::os::{Mmap, Span};
 
@@ -63,19 +63,12 @@ pub struct Table {
 impl Table {
     pub fn open(netns: u64, device: u8, job: &str) -> Result<Self> {
         let uid = rustix::process::geteuid().as_raw();
-        let path = format!("/dev/shm/softefa{LAYOUT}-user{uid}-net{netns}-efa_{device}");
-        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let doing = format!("cannot set up the device's state in {path}");
-        let file = Fd::open(|| fs::open(&path, flags, Mode::RUSR | Mode::WUSR)).context(&doing)?;
-        ensure!(
-            fs::fstat(&file).context(&doing)?.st_uid == uid,
-            libc::EACCES,
-            "{doing}: another user owns it"
-        );
-        // Taking the pages now makes a full /dev/shm an error here, and not a SIGBUS later.
-        rustix::io::retry_on_intr(|| fs::fallocate(&file, FallocateFlags::empty(), 0, BYTES as u64))
-            .context(&doing)?;
-        let map = Mmap::new(file.as_fd()).context(&doing)?;
+        let name = format!("softefa{LAYOUT}-user{uid}-net{netns}-efa_{device}");
+        let options = Options::new(Mode::OpenOrCreate, Access::ReadWrite, BYTES as i64)?;
+        let doing = "cannot set up the device's state";
+        let file = Fd::open(|| Mapping::named(name.as_ref(), options).map(|mapping| mapping.file))
+            .map_err(|error| err!(error.errno, "{doing}: {error}"))?;
+        let map = Mmap::new(file.as_fd()).context(doing)?;
 
         let context = (0..MAX_CONTEXTS).find(|slot| ByteLock(file.as_fd(), *slot).try_lock());
         let context =
