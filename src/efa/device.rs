@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Gid, Pd, Quota};
+use super::{Access, Gid, Pd, Quota};
 use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::settings::Settings;
@@ -25,6 +25,14 @@ impl Context {
 
     pub fn gid(&self) -> Gid {
         self.device.gid
+    }
+
+    /// The rights that the device can give an MR, and so the RDMA that it offers.
+    pub fn rights(&self) -> Access {
+        let (faults, mut rights) = (&self.device.plan().faults, Access::all());
+        rights.set(Access::REMOTE_WRITE, !faults.no_write);
+        rights.set(Access::REMOTE_READ, !faults.no_read);
+        rights
     }
 
     /// One of the device's completion queues.

@@ -7,6 +7,7 @@ pub mod mad;
 mod pd;
 mod qp;
 mod qp_state;
+mod verbs;
 
 pub use device::{Context, Devices};
 pub use pd::{Ah, Mr, Pd};

@@ -8,6 +8,8 @@ pub mod fork;
 pub mod mapping;
 #[allow(unsafe_code)]
 pub mod memory;
+#[allow(unsafe_code)]
+mod shared_lock;
 pub mod signal;
 #[allow(unsafe_code)]
 pub mod sys;

@@ -157,3 +157,18 @@ pub unsafe fn read_text<'a>(ptr: *const c_char) -> Result<&'a CStr> {
     // SAFETY: the caller's promise.
     Ok(unsafe { CStr::from_ptr(ptr) })
 }
+
+/// Call before taking anything that would be lost if the caller's array could not be filled.
+pub fn check_array<T>(ptr: *const T, count: usize, size: usize) -> Result<()> {
+    ensure!(count == 0 || (!ptr.is_null() && size > 0), libc::EINVAL, "a struct is NULL, or its size is 0");
+    Ok(())
+}
+
+pub fn known_flags(what: &str, flags: u32, known: u32) -> Result<()> {
+    ensure!(flags & !known == 0, libc::EOPNOTSUPP, "unknown {what}: {:#x}", flags & !known);
+    Ok(())
+}
+
+pub fn flag_if(set: bool, flag: u32) -> u32 {
+    if set { flag } else { 0 }
+}

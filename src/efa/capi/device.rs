@@ -1,12 +1,14 @@
 //! Opening and asking about devices.
 
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::boundary::*;
-use crate::efa::{Context, Devices, limits};
+use crate::efa::verbs::{Doorbells, Driver, MAX_VAR, check_alive};
+use crate::efa::{Access, Context, Devices, limits};
+use crate::error::Result;
 use crate::os::fork::PerProcess;
 
 /// An open device.
@@ -20,6 +22,40 @@ impl Handle for efa_context {
 /// Every object made through the C API holds this, which is how its use is counted.
 pub struct OpenContext {
     pub context: Arc<Context>,
+    // Made on first use, so that a program that only asks questions gets no thread and no file.
+    pub driver: OnceLock<Driver>,
+    doorbells: OnceLock<Arc<Doorbells>>,
+    making: Mutex<()>,
+}
+
+impl OpenContext {
+    fn new(context: &Arc<Context>) -> Self {
+        Self {
+            context: context.clone(),
+            driver: OnceLock::new(),
+            doorbells: OnceLock::new(),
+            making: Mutex::new(()),
+        }
+    }
+
+    pub fn driver(&self) -> Result<&Driver> {
+        self.once(&self.driver, || Driver::start(&self.context.device))
+    }
+
+    pub fn doorbells(&self) -> Result<&Arc<Doorbells>> {
+        self.once(&self.doorbells, || Doorbells::open(self.context.gid().device()).map(Arc::new))
+    }
+
+    fn once<'a, T>(&self, cell: &'a OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&'a T> {
+        let _making = self.making.lock();
+        cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
+    }
+}
+
+/// A context to make something on.
+pub fn working(ctx: *mut efa_context) -> Result<Arc<OpenContext>> {
+    let open = object(ctx)?;
+    check_alive(&open.context.device).map(|()| open)
 }
 
 struct Opened {
@@ -43,9 +79,8 @@ pub extern "C" fn efa_device_init() -> c_int {
             Some(opened) => opened.inits += 1,
             closed => {
                 let devices = Devices::open()?;
-                let open = |context: &Arc<Context>| {
-                    publish::<efa_context>(Arc::new(OpenContext { context: context.clone() }))
-                };
+                let open =
+                    |context: &Arc<Context>| publish::<efa_context>(Arc::new(OpenContext::new(context)));
                 let handles = devices.contexts.iter().map(|context| open(context).addr()).collect();
                 *closed = Some(Opened { inits: 1, handles, _devices: devices });
             }
@@ -75,8 +110,11 @@ pub extern "C" fn efa_device_free() -> c_int {
                 open.context.name()
             );
         }
-        opened.handles.iter().try_for_each(|number| withdraw(handle(number)).map(drop))?;
+        let closed: Vec<_> = opened.handles.iter().map(|number| withdraw(handle(number))).collect();
         *slot = None;
+        // Closing waits for a running handler, which may be making a call that takes the lock.
+        drop(slot);
+        drop(closed);
         Ok(())
     })
 }
@@ -109,6 +147,16 @@ pub unsafe extern "C" fn efa_device_free_context_list(list: *mut *mut efa_contex
     unsafe { libc::free(list.cast()) }
 }
 
+/// efa_device_attr.caps: the device has RDMA read.
+pub const EFA_DEVICE_RDMA_READ: u32 = 1;
+/// It has RDMA write.
+pub const EFA_DEVICE_RDMA_WRITE: u32 = 2;
+
+/// efa_device_attr.condition: the port is down.
+pub const EFA_DEVICE_PORT_DOWN: u32 = 1;
+/// The device has had a fatal error.
+pub const EFA_DEVICE_FATAL: u32 = 2;
+
 /// A device's identity and limits. The limits hold for all of a host's processes together.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -135,6 +183,12 @@ pub struct efa_device_attr {
     pub max_mr_size: u64,
     pub gid: [u8; 16],
     pub name: [c_char; 32],
+    pub caps: u32,
+    /// What is wrong with it now: 0 if nothing.
+    pub condition: u32,
+    /// Doorbell pages, for each user.
+    pub max_var: u32,
+    pub reserved: u32,
 }
 
 // SAFETY: integers only.
@@ -151,6 +205,7 @@ pub unsafe extern "C" fn efa_query_device(
         let context = &object(ctx)?.context;
         let mut name = [0; 32];
         name.iter_mut().zip(context.name().bytes()).for_each(|(slot, byte)| *slot = byte as c_char);
+        let (rights, condition) = (context.rights(), context.device.condition());
         let value = efa_device_attr {
             dev_idx: context.dev_idx as u32,
             vendor_id: limits::VENDOR_ID,
@@ -172,6 +227,12 @@ pub unsafe extern "C" fn efa_query_device(
             max_mr_size: limits::MAX_MR_SIZE as u64,
             gid: context.gid().to_bytes(),
             name,
+            caps: flag_if(rights.contains(Access::REMOTE_READ), EFA_DEVICE_RDMA_READ)
+                | flag_if(rights.contains(Access::REMOTE_WRITE), EFA_DEVICE_RDMA_WRITE),
+            condition: flag_if(condition.port_down, EFA_DEVICE_PORT_DOWN)
+                | flag_if(condition.fatal, EFA_DEVICE_FATAL),
+            max_var: MAX_VAR as u32,
+            reserved: 0,
         };
         // SAFETY: the caller's pointer.
         unsafe { write_struct(attr, size, &value) }

@@ -12,5 +12,7 @@ mod event;
 mod mad;
 mod mapping;
 mod pd;
+mod post;
 mod qp;
+mod trace;
 mod var;

@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::boundary::*;
-use super::device::{OpenContext, efa_context};
+use super::device::{OpenContext, efa_context, working};
+use crate::efa::verbs::{Driver, check_alive};
 use crate::efa::{Access, Ah, Gid, Mr, Pd};
 use crate::os::Span;
 
@@ -52,7 +53,7 @@ static_assertions::const_assert!(
 pub unsafe extern "C" fn efa_alloc_pd(ctx: *mut efa_context, pd: *mut *mut efa_pd) -> c_int {
     guard(|| {
         // SAFETY: the caller's pointer.
-        let (out, context) = (unsafe { Out::new(pd) }?, object(ctx)?);
+        let (out, context) = (unsafe { Out::new(pd) }?, working(ctx)?);
         out.set(publish(Arc::new(OpenPd { pd: Pd::alloc(&context.context)?, context })))
     })
 }
@@ -65,7 +66,7 @@ pub extern "C" fn efa_dealloc_pd(pd: *mut efa_pd) -> c_int {
 
 /// Registers memory, with EFA_ACCESS_* rights. Peers call its first byte `iova`, which is usually
 /// its address; local SGEs always use addresses. Gives -EFAULT unless it is all mapped with those
-/// rights, and -EOPNOTSUPP for another flag.
+/// rights, and -EOPNOTSUPP for another flag or for a remote right that the device lacks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn efa_reg_mr(
     pd: *mut efa_pd,
@@ -82,6 +83,10 @@ pub unsafe extern "C" fn efa_reg_mr(
         let access = Access::from_bits(access)
             .ok_or_else(|| err!(libc::EOPNOTSUPP, "unknown access flags in {access:#x}"))?;
         let pd = object(pd)?;
+        check_alive(&pd.pd.context.device)?;
+        if let Some((right, _)) = (access - pd.pd.context.rights()).iter_names().next() {
+            return Err(err!(libc::EOPNOTSUPP, "the device lacks the RDMA that EFA_ACCESS_{right} is for"));
+        }
         out.set(publish(Arc::new((pd.pd.reg_mr(span, iova, access)?, pd))))
     })
 }
@@ -97,7 +102,12 @@ pub unsafe extern "C" fn efa_mr_key(mr: *mut efa_mr, key: *mut u32) -> c_int {
 /// key fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn efa_dereg_mr(mr: *mut efa_mr) -> c_int {
-    guard(|| destroy(mr))
+    guard(|| {
+        let context = object(mr)?.1.context.clone();
+        destroy(mr)?;
+        context.driver.get().into_iter().for_each(Driver::outwait_launches);
+        Ok(())
+    })
 }
 
 /// Makes a handle for the device with this 16-byte GID. A target needs one for each initiator of
@@ -111,6 +121,7 @@ pub unsafe extern "C" fn efa_create_ah(pd: *mut efa_pd, gid: *const u8, ah: *mut
             .and_then(|gid| Gid::from_bytes(*gid))
             .ok_or_else(|| err!(libc::EINVAL, "not the GID of a softefa device"))?;
         let pd = object(pd)?;
+        check_alive(&pd.pd.context.device)?;
         out.set(publish(Arc::new((pd.pd.create_ah(gid)?, pd))))
     })
 }
