@@ -44,7 +44,7 @@ all:
 
 demo: all
 	@scripts/need-packages libfabric-bin
-	@$(PRODUCT) scripts/demo
+	@$(BUILD)/bin/softefa demo
 
 test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(EXAMPLES) $(TESTS)/mpi/counters \
 		$(TESTS)/mpi/checked-ompi4

@@ -1,10 +1,23 @@
 //! The `softefa` command.
 
+mod demo;
 mod discover;
+mod doctor;
+mod fault;
+mod host;
+mod hunt;
+mod launch;
+mod list;
+mod mpi;
 mod output;
 mod query;
+mod run;
+mod supervisor;
+mod top;
+mod trace;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 
@@ -21,15 +34,59 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program, or an MPI job, over softefa
+    Run(run::Args),
+    /// Run a program under many seeds of faults, to find the bugs that only EFA shows
+    Hunt(hunt::Args),
+    /// Show or change the faults of programs that are running
+    Fault(fault::Args),
+    /// Run libfabric's fi_pingpong over softefa
+    Demo,
+    /// Check that programs here can use softefa
+    Doctor(doctor::Args),
+    /// List this host's devices
+    Devices(host::Which),
+    /// List the queue pairs of all your processes, with their peers
+    Qps(host::Which),
+    /// Print the devices' counters, under EFA's names
+    Counters(host::Which),
+    /// Watch the rates of each device and queue pair
+    Top(top::Args),
     /// Ask a port or the subnet administrator, by management datagram
     Query(query::Args),
     /// Walk the directed routes, and draw the topology
     Discover(discover::Args),
 }
 
+/// A bare number is seconds, as for sleep(1).
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let time = crate::settings::duration(text)
+        .or_else(|| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok());
+    let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
+    time.filter(|time| allowed.contains(time))
+        .ok_or("takes a time from 10ms to 24h, such as 500ms, 30s or 2m")
+}
+
 pub fn main() -> ExitCode {
-    let Cli { json, command } = Cli::parse();
+    let Cli { json, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // clap would echo a bad argument to the terminal as it is.
+        Err(error) if error.use_stderr() => {
+            error.to_string().lines().for_each(|line| eprintln!("{}", output::escape(line)));
+            return ExitCode::from(2);
+        }
+        Err(help) => help.exit(),
+    };
     let outcome = match command {
+        Command::Run(args) => return run::run(args),
+        Command::Hunt(args) => return hunt::run(args, json),
+        Command::Fault(args) => fault::run(args, json),
+        Command::Demo => demo::run(json),
+        Command::Doctor(args) => doctor::run(args, json),
+        Command::Devices(which) => list::devices(which, json),
+        Command::Qps(which) => list::qps(which, json),
+        Command::Counters(which) => list::counters(which, json),
+        Command::Top(args) => top::run(args, json),
         Command::Query(args) => query::run(args, json),
         Command::Discover(args) => discover::run(args, json),
     };

@@ -1,5 +1,6 @@
 //! Tables and JSON, in which text from outside stays text.
 
+use std::ffi::OsStr;
 use std::fmt::{self, Display};
 use std::io::Write;
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 use crate::error::{Context, Result};
 
 /// Whether a terminal would act on it, or let it reorder or hide its neighbours.
-pub fn is_active(c: char) -> bool {
+fn is_active(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}')
         || matches!(c, '\u{2060}'..='\u{2069}' | '\u{feff}')
@@ -17,6 +18,30 @@ pub fn is_active(c: char) -> bool {
 /// One line that a terminal only shows.
 pub fn escape(text: &str) -> String {
     text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// One word for a shell, which a terminal only shows.
+pub fn quote(word: &OsStr) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
+    match word.to_str() {
+        Some(text) if !text.is_empty() && text.chars().all(is_plain) => text.into(),
+        Some(text) if !text.chars().any(is_active) => format!("'{}'", text.replace('\'', r"'\''")),
+        _ => {
+            let byte = |&b: &u8| if is_plain(b.into()) { char::from(b).into() } else { format!("\\{b:03o}") };
+            format!("$'{}'", word.as_encoded_bytes().iter().map(byte).collect::<String>())
+        }
+    }
+}
+
+/// Such as "1.5 MB/s", in powers of 1000.
+pub fn amount(value: f64, unit: &str) -> String {
+    let power = (0..5).find(|power| value < 999.95 * 1000f64.powi(*power)).unwrap_or(5);
+    let number = format!("{:.1}", value / 1000f64.powi(power));
+    format!("{} {}{unit}", number.trim_end_matches(".0"), ["", "k", "M", "G", "T", "P"][power as usize])
+}
+
+pub fn or_dash(text: &str) -> String {
+    if text.is_empty() { "-" } else { text }.into()
 }
 
 /// Writes to standard output as it is, with a line end.
@@ -75,6 +100,12 @@ impl Display for Table {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn amounts_take_the_prefix_that_fits() {
+        let shown = [0.0, 999.0, 999.96, 1540.0, 100e9].map(|value| amount(value, "B"));
+        assert_eq!(shown, ["0 B", "999 B", "1 kB", "1.5 kB", "100 GB"]);
+    }
 
     #[test]
     fn a_table_lines_up_and_escapes() {

@@ -5,9 +5,13 @@ pub mod biased;
 pub mod fence;
 #[allow(unsafe_code)]
 pub mod fork;
+#[allow(unsafe_code)]
+pub mod libfabric;
 pub mod mapping;
 #[allow(unsafe_code)]
 pub mod memory;
+#[allow(unsafe_code)]
+pub mod process;
 #[allow(unsafe_code)]
 mod shared_lock;
 pub mod signal;

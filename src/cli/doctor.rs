@@ -1,0 +1,162 @@
+//! `softefa doctor`: whether programs here can use softefa, and what to do if not.
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use super::host::Which;
+use super::launch::{self, Launcher, Options};
+use super::{output, supervisor};
+use crate::error::{Context, Result};
+use crate::os::libfabric::{self, Libfabric};
+use crate::os::sys::{self, Flow};
+use crate::settings::Settings;
+
+const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
+/// What a child reads from its parent's memory.
+static SPECIMEN: [u8; 7] = *b"softefa";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Be the child, which has a program's environment. This is the address of the parent's specimen.
+    #[arg(long, hide = true)]
+    probe: Option<u64>,
+}
+
+fn ok(check: &str, found: String) -> Value {
+    json!({"check": check, "status": "ok", "found": found, "remedy": null})
+}
+
+fn failed(check: &str, found: impl ToString, remedy: &str) -> Value {
+    json!({"check": check, "status": "failed", "found": found.to_string(), "remedy": remedy})
+}
+
+pub fn run(args: Args, json: bool) -> Result<()> {
+    if let Some(specimen) = args.probe {
+        return probe(specimen);
+    }
+    let mut checks = vec![match Options::default().settings().and_then(|_| Which::default().open()) {
+        Ok(_) if Settings::from_env_lossy().devices == 0 => {
+            failed("devices", "there are none", "unset FI_SOFTEFA_DEVICES")
+        }
+        Ok(devices) => {
+            ok("devices", devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(", "))
+        }
+        Err(error) => failed("devices", error, "correct the FI_SOFTEFA_ setting, or make room in /dev/shm"),
+    }];
+    checks.extend(ask_child()?);
+
+    let failures = checks.iter().filter(|check| check["status"] == "failed").count();
+    if json {
+        output::print_json(&checks.into())?;
+    } else {
+        let mut table = output::Table::new(["CHECK", "STATUS", "FOUND"]);
+        for check in &checks {
+            table.row(["check", "status", "found"].map(|field| check[field].as_str().unwrap_or_default()));
+            if let Some(remedy) = check["remedy"].as_str() {
+                table.row(["", "", &format!("Remedy: {remedy}")]);
+            }
+        }
+        output::print(table)?;
+    }
+    ensure!(failures == 0, libc::EIO, "{failures} of the checks failed");
+    Ok(())
+}
+
+/// Loading happens in a child, so that a crash is a finding too.
+fn ask_child() -> Result<Vec<Value>> {
+    let us = std::env::current_exe().context("cannot find the softefa command itself")?;
+    let words =
+        [us.into_os_string(), "doctor".into(), format!("--probe={}", SPECIMEN.as_ptr() as u64).into()];
+    let settings = Settings { trace: None, ..Settings::from_env_lossy() };
+    let mut command = match Launcher::new(&settings) {
+        Ok(launcher) => {
+            let mut command = launcher.command(&settings, &words);
+            command.env("FI_PROVIDER", launcher.provider);
+            command
+        }
+        // The child will say that the plugin is missing, and can still check the rest.
+        Err(_) => {
+            let mut command = std::process::Command::new(&words[0]);
+            command.args(&words[1..]);
+            command
+        }
+    };
+    let child = command.stderr(Stdio::inherit()).output().context("cannot start a child")?;
+    let lines = child.stdout.split(|byte| *byte == b'\n');
+    let mut checks: Vec<Value> = lines.filter_map(|line| serde_json::from_slice(line).ok()).collect();
+    if !child.status.success() {
+        let found = format!("the process that loaded it {}", supervisor::describe(child.status));
+        checks.push(failed("plugin", found, "rebuild it with `make`, and run with FI_LOG_LEVEL=info"));
+    }
+    Ok(checks)
+}
+
+fn probe(specimen: u64) -> Result<()> {
+    output::print_json(&cross_memory_attach(specimen))?;
+    let library = Libfabric::load();
+    let install =
+        "install libfabric 1.17 or later (Debian: libfabric1), or add its directory to LD_LIBRARY_PATH";
+    output::print_json(&match &library {
+        Ok(library) => {
+            let found = format!("{}.{} at {}", library.version().0, library.version().1, library.path);
+            if library.version() < OLDEST_LIBFABRIC {
+                failed("libfabric", found, install)
+            } else {
+                ok("libfabric", found)
+            }
+        }
+        Err(why) => failed("libfabric", why, install),
+    })?;
+    output::print_json(&plugin(library.ok()))
+}
+
+fn plugin(library: Option<Libfabric>) -> Value {
+    let path = match launch::plugin() {
+        Ok(path) => path,
+        Err(error) => return failed("plugin", error, "keep bin/softefa and lib/ side by side, as in build/"),
+    };
+    if let Err(why) = libfabric::symbol(&path, c"fi_prov_ini") {
+        return failed("plugin", why, "rebuild it on this machine with `make`");
+    }
+    let Some(library) = library else {
+        return failed("plugin", "there is no libfabric to load it", "see above");
+    };
+    let name = if Settings::from_env_lossy().as_efa { "efa" } else { "softefa" };
+    match library.first_info() {
+        Some(info) if info.contains(&format!("prov_name: {name}\n")) => {
+            ok("plugin", format!("{} loads as the provider {name}", path.display()))
+        }
+        _ => failed(
+            "plugin",
+            format!("libfabric does not offer {name} from {}", path.display()),
+            "mend any failure above; `FI_LOG_LEVEL=info softefa doctor` shows libfabric's reason",
+        ),
+    }
+}
+
+/// Yama lets a parent read its child, so only the other way round tells what two ranks may do.
+fn cross_memory_attach(specimen: u64) -> Value {
+    const CHECK: &str = "cross-memory attach";
+    let slower = |found: String, remedy: &str| {
+        let found = format!("{found}, so large transfers are copied twice");
+        json!({"check": CHECK, "status": "slower", "found": found, "remedy": remedy})
+    };
+    if !Settings::from_env_lossy().cma {
+        return slower("turned off".into(), "unset FI_SOFTEFA_CMA");
+    }
+    let (mut copy, parent) = ([0; SPECIMEN.len()], std::os::unix::process::parent_id() as i32);
+    let read = sys::copy_process(copy.as_mut_slice().into(), Flow::In, parent, specimen);
+    let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    match (read, yama.trim()) {
+        (Ok(()), _) if copy == SPECIMEN => ok(CHECK, "allowed".into()),
+        (_, "1" | "2") => slower("refused by Yama".into(), "sudo sysctl kernel.yama.ptrace_scope=0"),
+        (_, "3") => {
+            slower("refused by Yama".into(), "set kernel.yama.ptrace_scope=0 in /etc/sysctl.d, and reboot")
+        }
+        (read, _) => slower(
+            format!("refused ({})", read.err().map_or("wrong bytes".into(), |error| error.to_string())),
+            "allow process_vm_readv and process_vm_writev; in Docker, --cap-add SYS_PTRACE",
+        ),
+    }
+}

@@ -1,0 +1,70 @@
+//! The devices of this host, opened only to look at them.
+
+use std::collections::BTreeSet;
+
+use crate::efa::{Device, User};
+use crate::error::{Context, Result};
+use crate::settings::{self, Check, MAX_DEVICES, Settings};
+
+/// Our job name. Settings are trimmed, so no program has it.
+const ONLOOKER: &str = " onlooker";
+
+#[derive(clap::Args, Default)]
+pub struct Which {
+    /// Only this device, such as efa_0 or 0
+    #[arg(long, value_name = "NAME", value_parser = index)]
+    device: Option<u8>,
+}
+
+fn index(name: &str) -> Result<u8, String> {
+    settings::number(name.trim().to_lowercase().trim_start_matches("efa_"), 0..=MAX_DEVICES - 1)
+        .map_err(|_| format!("takes a name from efa_0 to efa_{}, or its number", MAX_DEVICES - 1))
+}
+
+impl Which {
+    /// Those that the settings ask for, and those that other programs here have had.
+    pub fn open(&self) -> Result<Vec<Device>> {
+        let settings = Settings {
+            faults: String::new(),
+            check: Check::Off,
+            trace: None,
+            job: ONLOOKER.into(),
+            ..Settings::from_env()?
+        };
+        let mut indices: BTreeSet<u8> = (0..settings.devices).chain(used()?).collect();
+        if let Some(only) = self.device {
+            ensure!(
+                indices.contains(&only),
+                libc::ENODEV,
+                "there is no efa_{only}; `softefa devices` lists them"
+            );
+            indices = [only].into();
+        }
+        indices.into_iter().map(|index| Device::open(index, &settings)).collect()
+    }
+}
+
+/// Opening a device creates its state, so the only way to learn which exist is by their files.
+fn used() -> Result<Vec<u8>> {
+    let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
+    let ours = format!("-user{}-net{netns}-", rustix::process::geteuid().as_raw());
+    let files = std::fs::read_dir("/dev/shm").context("cannot list /dev/shm")?.flatten();
+    let device = |name: &str| index(name.strip_prefix("softefa")?.split_once(&ours)?.1).ok();
+    Ok(files.filter_map(|file| device(file.file_name().to_str()?)).collect())
+}
+
+/// The programs that have the device open.
+pub fn programs(device: &Device) -> Vec<User> {
+    device.users().into_iter().filter(|user| user.job != ONLOOKER).collect()
+}
+
+/// Empty if the process is out of sight.
+pub fn process_name(pid: u32) -> String {
+    let name = std::fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or_default()).into()
+}
+
+/// The sum of a counter over all devices.
+pub fn total(counter: &str) -> Result<u64> {
+    Ok(Which::default().open()?.iter().filter_map(|device| device.counter(counter)).sum())
+}

@@ -1,0 +1,249 @@
+//! The environment in which a program finds softefa, selects it, and has its settings.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::net::{AddressFamily, SocketType};
+
+use super::{mpi, output};
+use crate::efa::Faults;
+use crate::error::{Context, Result};
+use crate::os::sys;
+use crate::settings::{self, Check, MAX_DEVICES, MAX_JOB, Settings};
+
+/// The flags that `run` and `hunt` share. Each overrides its `FI_SOFTEFA_*` variable.
+#[derive(clap::Args, Clone, Default)]
+pub struct Options {
+    /// Take the provider name efa, for programs that hard-code it
+    #[arg(long)]
+    pub as_efa: bool,
+    /// Number of devices, up to 32
+    #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
+    pub devices: Option<u8>,
+    /// Network interface through which to reach other hosts
+    #[arg(long, value_name = "NAME")]
+    pub iface: Option<String>,
+    /// File with the secret that seals packets between hosts
+    #[arg(long, value_name = "FILE")]
+    pub key_file: Option<PathBuf>,
+    /// Faults to inject: chaos, efa-timing, or a list such as delay=15us,drop=1%
+    #[arg(long, value_name = "LIST", value_parser = |list: &str| list.parse::<Faults>().map(|_| list.to_owned()))]
+    pub faults: Option<String>,
+    /// Seed for the faults' choices
+    #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=u64::MAX))]
+    pub seed: Option<u64>,
+    /// Report misuse that hardware would punish; =abort stops at the first, =off does not check
+    #[arg(long, value_name = "HOW", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    #[arg(value_parser = check)]
+    pub check: Option<Check>,
+    /// Name by which `softefa fault` finds the job [default: a unique one]
+    #[arg(long, value_name = "NAME", value_parser = job)]
+    pub job: Option<String>,
+}
+
+fn check(text: &str) -> Result<Check, &'static str> {
+    match text.trim().to_lowercase().as_str() {
+        "1" | "on" | "yes" | "true" => Ok(Check::Report),
+        "0" | "off" | "no" | "false" => Ok(Check::Off),
+        "abort" => Ok(Check::Abort),
+        _ => Err("takes on, off or abort"),
+    }
+}
+
+fn job(name: &str) -> Result<String, String> {
+    let fits = (1..=MAX_JOB).contains(&name.trim().len());
+    fits.then(|| name.trim().into()).ok_or(format!("takes a name of 1 to {MAX_JOB} bytes"))
+}
+
+impl Options {
+    /// The flags that parse to these options.
+    pub fn words(&self) -> Vec<OsString> {
+        let flag = |name: &str, value: Option<OsString>| value.map(|value| vec![name.into(), value]);
+        let check = self.check.map(|check| match check {
+            Check::Off => "--check=off",
+            Check::Report => "--check",
+            Check::Abort => "--check=abort",
+        });
+        let flags = [
+            flag("--faults", self.faults.clone().map(Into::into)),
+            flag("--seed", self.seed.map(|seed| seed.to_string().into())),
+            check.map(|word| vec![word.into()]),
+            self.as_efa.then(|| vec!["--as-efa".into()]),
+            flag("--devices", self.devices.map(|count| count.to_string().into())),
+            flag("--iface", self.iface.clone().map(Into::into)),
+            flag("--key-file", self.key_file.clone().map(Into::into)),
+            flag("--job", self.job.clone().map(Into::into)),
+        ];
+        flags.into_iter().flatten().flatten().collect()
+    }
+
+    /// The settings that the program will have, checked so that a mistake is not met once per rank.
+    pub fn settings(&self) -> Result<Settings> {
+        let inherited = Settings::from_env()?;
+        let key_file = self.key_file.as_ref().or(inherited.key_file.as_ref());
+        let settings = Settings {
+            as_efa: self.as_efa || inherited.as_efa,
+            devices: self.devices.unwrap_or(inherited.devices),
+            iface: self.iface.as_ref().map(|name| name.trim().into()).or(inherited.iface),
+            key: inherited.key.filter(|_| self.key_file.is_none()),
+            // Ranks may start in another directory.
+            key_file: key_file.map(std::path::absolute).transpose().context("cannot find the key file")?,
+            faults: self.faults.clone().unwrap_or(inherited.faults),
+            seed: self.seed.or(inherited.seed),
+            check: self.check.unwrap_or(inherited.check),
+            job: self.job.clone().unwrap_or(inherited.job),
+            ..inherited
+        };
+        faults(&settings)?;
+        check_network(&settings).map(|()| settings)
+    }
+}
+
+pub fn faults(settings: &Settings) -> Result<Faults> {
+    settings.faults.parse().map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))
+}
+
+fn check_network(settings: &Settings) -> Result<()> {
+    if let Some(path) = &settings.key_file {
+        std::fs::read(path).context(format_args!("cannot read the key file {path:?}"))?;
+    }
+    let Some(name) = &settings.iface else { return Ok(()) };
+    rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)
+        .and_then(|socket| rustix::net::netdevice::name_to_index(socket, name))
+        .map_err(|_| err!(libc::ENODEV, "there is no network interface {name:?}; `ip link` lists them"))?;
+    ensure!(
+        settings.key.is_some() || settings.key_file.is_some(),
+        libc::EINVAL,
+        "an interface needs a key: give --key-file FILE, or set FI_SOFTEFA_KEY"
+    );
+    Ok(())
+}
+
+/// The plugin, under a name that libfabric loads.
+pub fn plugin() -> Result<PathBuf> {
+    const NAME: &str = "libsoftefa-fi.so";
+    let command = std::env::current_exe().context("cannot find the softefa command itself")?;
+    let beside = command.parent().unwrap_or(&command);
+    let installed = beside.parent().unwrap_or(beside).join("lib/libfabric").join(NAME);
+    if installed.exists() {
+        return Ok(installed);
+    }
+    ensure!(
+        beside.join("libsoftefa.so").exists(),
+        libc::ENOPKG,
+        "there is no plugin at {installed:?}, and no libsoftefa.so in {beside:?}; `make` builds it"
+    );
+    // cargo cannot give a library a name that ends in -fi.so.
+    let link = beside.join(NAME);
+    match std::os::unix::fs::symlink("libsoftefa.so", &link) {
+        Err(_) if link.exists() => Ok(link),
+        made => made.context(format_args!("cannot make the link {link:?}")).map(|()| link),
+    }
+}
+
+/// Fails as starting the program would, but before anything has been changed.
+pub fn find_program(name: &OsStr) -> Result<()> {
+    let places: Vec<PathBuf> = match std::env::var_os("PATH") {
+        _ if name.as_encoded_bytes().contains(&b'/') => vec![name.into()],
+        path => {
+            std::env::split_paths(&path.unwrap_or("/bin:/usr/bin".into())).map(|dir| dir.join(name)).collect()
+        }
+    };
+    let runs =
+        |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
+    match () {
+        () if places.iter().any(runs) => Ok(()),
+        () if places.iter().any(|path| path.exists()) => {
+            Err(err!(libc::EACCES, "{name:?} is not executable"))
+        }
+        () if Path::new(name).is_file() => {
+            Err(err!(libc::ENOENT, "{name:?} is not on PATH; put ./ before it"))
+        }
+        () => Err(err!(libc::ENOENT, "there is no program {name:?}")),
+    }
+}
+
+/// Makes commands that run over softefa.
+pub struct Launcher {
+    pub provider: &'static str,
+    selection: BTreeMap<String, OsString>,
+}
+
+impl Launcher {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let provider = if settings.as_efa { "efa" } else { "softefa" };
+        let plugin = plugin()?;
+        let mut search = OsString::from(plugin.parent().unwrap_or(&plugin));
+        ensure!(
+            !search.as_encoded_bytes().contains(&b':'),
+            libc::EINVAL,
+            "libfabric cannot search {search:?}, which has a colon in it; move softefa elsewhere"
+        );
+        if let Some(theirs) = std::env::var_os("FI_PROVIDER_PATH").filter(|path| !path.is_empty()) {
+            // A leading @ sets the order of preference, and has to stay in front.
+            search = match theirs.as_encoded_bytes()[0] {
+                b'@' => [theirs, search].join(OsStr::new(":")),
+                _ => [search, theirs].join(OsStr::new(":")),
+            };
+        }
+        let mut selection = mpi::selection(provider);
+        selection.insert("FI_PROVIDER_PATH".into(), search);
+        selection.insert("FI_PROVIDER".into(), provider_list(provider).into());
+        Ok(Self { provider, selection })
+    }
+
+    /// `program` is not empty.
+    pub fn command(&self, settings: &Settings, program: &[impl AsRef<OsStr>]) -> Command {
+        let text = |text: &str| (!text.is_empty()).then(|| OsString::from(text));
+        let check = match settings.check {
+            Check::Off => "",
+            Check::Report => "1",
+            Check::Abort => "abort",
+        };
+        let job =
+            if settings.job.is_empty() { unique_job(program[0].as_ref()) } else { settings.job.clone() };
+        let variables = [
+            ("AS_EFA", settings.as_efa.then(|| "1".into())),
+            ("DEVICES", text(&settings.devices.to_string())),
+            ("IFACE", settings.iface.as_deref().and_then(text)),
+            ("KEY", settings.key.as_ref().and_then(|key| text(&key.0))),
+            ("KEY_FILE", settings.key_file.clone().map(Into::into)),
+            ("FAULTS", text(&settings.faults)),
+            ("SEED", settings.seed.map(|seed| seed.to_string().into())),
+            ("CHECK", text(check)),
+            ("TRACE", settings.trace.clone().map(Into::into)),
+            ("JOB", text(&job)),
+        ];
+        let mut command = Command::new(&program[0]);
+        command.args(&program[1..]).envs(&self.selection);
+        for (name, value) in variables {
+            match value {
+                Some(value) => command.env(format!("FI_SOFTEFA_{name}"), value),
+                None => command.env_remove(format!("FI_SOFTEFA_{name}")),
+            };
+        }
+        mpi::forward(&mut command);
+        command
+    }
+}
+
+/// The user's list if it has us in it. Another is replaced, since activating conda's libfabric sets one.
+fn provider_list(provider: &str) -> String {
+    let theirs = std::env::var("FI_PROVIDER").unwrap_or_default();
+    if !theirs.starts_with('^') && theirs.split(',').any(|name| name.eq_ignore_ascii_case(provider)) {
+        return theirs;
+    }
+    if !theirs.is_empty() && !theirs.starts_with('^') {
+        output::note(format_args!("using FI_PROVIDER={provider} in place of {theirs:?}"));
+    }
+    provider.into()
+}
+
+fn unique_job(program: &OsStr) -> String {
+    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    let plain = name.chars().filter(|c| c.is_ascii_alphanumeric() || "._".contains(*c)).take(16);
+    let name = Some(plain.collect::<String>()).filter(|name| !name.is_empty());
+    format!("{}-{:08x}", name.as_deref().unwrap_or("job"), sys::random() as u32)
+}

@@ -1,0 +1,106 @@
+//! `softefa devices`, `qps` and `counters`.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value, json};
+
+use super::host::{self, Which};
+use super::output::{self, Table, or_dash};
+use crate::efa::{Device, PeerTrace, QpTrace, limits};
+use crate::error::Result;
+
+/// A table shows so many of a queue pair's peers. JSON has them all.
+const PEERS_SHOWN: usize = 4;
+
+pub fn devices(which: Which, json: bool) -> Result<()> {
+    let (mut table, mut list) =
+        (Table::new(["DEVICE", "GID", "LINK", "PROCESSES", "QPS", "SENT", "RECEIVED"]), vec![]);
+    for device in which.open()? {
+        let (processes, qps) = (host::programs(&device).len(), device.qp_traces().len());
+        let [sent, received] = ["tx_bytes", "rx_bytes"].map(|name| device.counter(name).unwrap_or(0));
+        table.row([
+            device.name(),
+            device.gid.to_string(),
+            output::amount(limits::LINK_BITS_PER_SECOND as f64, "b/s"),
+            processes.to_string(),
+            format!("{qps} of {}", limits::MAX_QP),
+            output::amount(sent as f64, "B"),
+            output::amount(received as f64, "B"),
+        ]);
+        list.push(json!({
+            "device": device.name(), "gid": device.gid.to_string(),
+            "link_bits_per_second": limits::LINK_BITS_PER_SECOND, "processes": processes,
+            "qps": qps, "max_qps": limits::MAX_QP, "tx_bytes": sent, "rx_bytes": received,
+        }));
+    }
+    if json { output::print_json(&list.into()) } else { output::print(table) }
+}
+
+pub fn qps(which: Which, json: bool) -> Result<()> {
+    let heading = ["DEVICE", "QP", "TYPE", "STATE", "PID", "PROCESS", "JOB", "AGE", "UDP", "PEERS"];
+    let (mut table, mut list) = (Table::new(heading), vec![]);
+    for device in which.open()? {
+        let users = device.users();
+        for qp in device.qp_traces() {
+            let job = users.iter().find(|user| user.id == qp.user).map_or("", |user| &user.job);
+            let (kind, process) = (format!("{:?}", qp.kind).to_uppercase(), host::process_name(qp.pid));
+            let age = Duration::from_secs(qp.created.elapsed().unwrap_or_default().as_secs());
+            table.row([
+                device.name(),
+                qp.addr.qpn.to_string(),
+                kind.clone(),
+                qp.state.to_string(),
+                qp.pid.to_string(),
+                or_dash(&process),
+                or_dash(job),
+                humantime::format_duration(age).to_string().replace(' ', ""),
+                qp.udp_port.map_or("-".into(), |port| port.to_string()),
+                or_dash(&peers(&qp)),
+            ]);
+            let peer = |peer: &PeerTrace| json!({"gid": peer.gid.to_string(), "qp": peer.qpn, "udp_port": peer.udp_port});
+            list.push(json!({
+                "device": device.name(), "qp": qp.addr.qpn, "type": kind, "state": qp.state.to_string(),
+                "pid": qp.pid, "process": process, "job": job,
+                "created": humantime::format_rfc3339_micros(qp.created).to_string(),
+                "gid": qp.addr.gid.to_string(), "udp_port": qp.udp_port,
+                "peers": qp.peers.iter().map(peer).collect::<Value>(), "more_peers": qp.more_peers,
+                "counters": counter_values(|name| device.qp_counter(qp.addr.qpn, name)),
+            }));
+        }
+    }
+    if json { output::print_json(&list.into()) } else { output::print(table) }
+}
+
+/// A peer on the same device goes by its number alone.
+fn peers(qp: &QpTrace) -> String {
+    let name = |peer: &PeerTrace| match peer.udp_port {
+        Some(port) => format!("[{}]:{}/udp:{port}", peer.gid, peer.qpn),
+        None if peer.gid == qp.addr.gid => peer.qpn.to_string(),
+        None => format!("efa_{}:{}", peer.gid.device(), peer.qpn),
+    };
+    let mut names: Vec<_> = qp.peers.iter().take(PEERS_SHOWN).map(name).collect();
+    if qp.peers.len() > PEERS_SHOWN {
+        let over = if qp.more_peers { "over " } else { "" };
+        names.push(format!("and {over}{} more", qp.peers.len() - PEERS_SHOWN));
+    }
+    names.join(", ")
+}
+
+fn counter_values(read: impl Fn(&str) -> Option<u64>) -> Map<String, Value> {
+    Device::counter_names().filter_map(|name| Some((name.into(), read(name)?.into()))).collect()
+}
+
+pub fn counters(which: Which, json: bool) -> Result<()> {
+    let devices = which.open()?;
+    if json {
+        let entry =
+            |d: &Device| json!({"device": d.name(), "counters": counter_values(|name| d.counter(name))});
+        return output::print_json(&devices.iter().map(entry).collect());
+    }
+    let mut table = Table::new(["COUNTER".into()].into_iter().chain(devices.iter().map(Device::name)));
+    for name in Device::counter_names() {
+        let values = devices.iter().map(|device| device.counter(name).unwrap_or(0).to_string());
+        table.row([name.into()].into_iter().chain(values));
+    }
+    output::print(table)
+}

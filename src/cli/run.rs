@@ -1,0 +1,86 @@
+//! `softefa run`: a program over softefa, with its own signals and exit status.
+
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, ExitStatus};
+
+use rustix::process::{Pid, Signal};
+
+use super::launch::{self, Launcher, Options};
+use super::{output, trace};
+use crate::error::{Context, Error, Result};
+use crate::os::process::{self, Signals};
+use crate::os::sys;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  softefa run -- mpirun -n 4 ./app
+  softefa run --faults chaos --seed 7 --check -- ./app
+
+The exit status is the program's. If it did not start, the status is 127 (not found), 126 (not
+executable), 125 (a bad setting) or 2 (a bad flag).")]
+pub struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// Record every operation of the job, in the Chrome trace format that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    program: Vec<OsString>,
+}
+
+/// The statuses of failure are those of env(1).
+pub fn run(args: Args) -> ExitCode {
+    let fail = |status: u8, error: Error| {
+        output::note(error);
+        ExitCode::from(status)
+    };
+    let cannot_start = |error: Error| fail(if error.errno == libc::ENOENT { 127 } else { 126 }, error);
+    if let Err(error) = launch::find_program(&args.program[0]) {
+        return cannot_start(error);
+    }
+    let (mut command, trace) = match prepare(&args) {
+        Ok(prepared) => prepared,
+        Err(error) => return fail(125, error),
+    };
+    let status = match &trace {
+        None => Err(command.exec()),
+        Some(path) => attend(command).inspect(|_| trace::finish(path).unwrap_or_else(output::note)),
+    };
+    match status.context(format_args!("cannot run {:?}", args.program[0])) {
+        Ok(status) if let Some(signal) = status.signal() => process::die_of(signal),
+        Ok(status) => ExitCode::from(status.code().unwrap_or(1) as u8),
+        Err(error) => cannot_start(error),
+    }
+}
+
+fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>)> {
+    let mut settings = args.options.settings()?;
+    let launcher = Launcher::new(&settings)?;
+    let trace = args.trace.as_deref().map(trace::start).transpose()?;
+    settings.trace = trace.clone().or(settings.trace);
+    if settings.seed.is_none() && launch::faults(&settings)?.is_random() {
+        let seed = *settings.seed.insert(sys::random() % 1_000_000);
+        output::note(format_args!("to replay these faults, add --seed {seed}"));
+    }
+    Ok((launcher.command(&settings, &args.program), trace))
+}
+
+/// Waits for the program, and hands it the signals that are sent to us.
+fn attend(command: Command) -> std::io::Result<ExitStatus> {
+    use Signal as S;
+    let signals = Signals::catch(&[S::HUP, S::INT, S::QUIT, S::TERM, S::USR1, S::USR2, S::ALARM, S::ABORT])?;
+    let mut child = signals.spawn(command)?;
+    loop {
+        let caught = signals.next()?;
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // The program has had a typed one already, and to mpirun a second Ctrl-C means "do not clean up".
+        if caught.signal != Signal::CHILD && !caught.typed {
+            let _ = rustix::process::kill_process(Pid::from_child(&child), caught.signal);
+        }
+    }
+}
