@@ -2,10 +2,12 @@
 //!
 //! A script may hide the launcher, so one set of variables serves every MPI, and each ignores the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
 use std::process::Command;
+
+use crate::efa::Faults;
 
 /// The variables that the user has not set. Flags to mpirun override them in turn.
 pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
@@ -40,22 +42,47 @@ pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
 
 /// Has Open MPI pass our variables to ranks on other hosts. MPICH passes everything by itself.
 pub fn forward(command: &mut Command) {
-    let mut names: BTreeSet<_> = env::vars_os().map(|(name, _)| name).collect();
-    for (name, value) in command.get_envs() {
-        match value {
-            Some(_) => names.insert(name.into()),
-            None => names.remove(name),
-        };
-    }
-    let ours = |name: &&str| name.starts_with("FI_SOFTEFA_") || name.starts_with("FI_PROVIDER");
-    let names: Vec<_> = names.iter().filter_map(|name| name.to_str()).filter(ours).collect();
+    let mut variables: BTreeMap<_, _> = env::vars_os().map(|(name, value)| (name, Some(value))).collect();
+    variables.extend(command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into))));
+    let ours = variables
+        .iter()
+        .filter_map(|(name, value)| Some((name.to_str()?, value.as_ref()?.to_string_lossy())))
+        .filter(|(name, _)| name.starts_with("FI_SOFTEFA_") || name.starts_with("FI_PROVIDER"));
+
     // Version 4 refuses -x beside mca_base_env_list, but not beside the list that its tuning files fill.
-    for (list, default, separator) in [
-        ("OMPI_MCA_mca_base_env_list_internal", None, ";"),
-        ("PMIX_MCA_pmdl_ompi_include_envars", Some("OMPI_*"), ","),
-    ] {
-        let theirs = env::var(list).ok();
-        let all: Vec<_> = theirs.as_deref().or(default).into_iter().chain(names.iter().copied()).collect();
-        command.env(list, all.join(separator));
+    let entries = ours.clone().filter_map(|(name, value)| entry(name, &value));
+    let list = "OMPI_MCA_mca_base_env_list_internal";
+    command.env(list, Vec::from_iter(env::var(list).into_iter().chain(entries)).join(";"));
+
+    let list = "PMIX_MCA_pmdl_ompi_include_envars";
+    let theirs = env::var(list).unwrap_or("OMPI_*".into());
+    command.env(list, ours.fold(theirs, |names, (name, _)| format!("{names},{name}")));
+}
+
+/// Version 4 loses a value that has `=` in it, unless its list spells the value out. That list goes on
+/// a remote shell's command line, which is no place for a secret or for what a shell expands.
+fn entry(name: &str, value: &str) -> Option<String> {
+    let is_plain = |c: char| c.is_alphanumeric() || " %+,-./:=@[]_".contains(c);
+    match name {
+        _ if !value.contains('=') => Some(name.into()),
+        "FI_SOFTEFA_KEY" => None,
+        "FI_SOFTEFA_FAULTS" => Some(format!("{name}={}", Faults::items(value).join(","))),
+        _ => value.chars().all(is_plain).then(|| format!("{name}={value}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::entry;
+
+    #[test]
+    fn only_harmless_values_are_spelled_out() {
+        assert_eq!(
+            entry("FI_SOFTEFA_FAULTS", "late; delay = 1 us").unwrap(),
+            "FI_SOFTEFA_FAULTS=late,delay=1us"
+        );
+        assert_eq!(entry("FI_SOFTEFA_KEY", "c2VjcmV0").unwrap(), "FI_SOFTEFA_KEY");
+        assert_eq!(entry("FI_SOFTEFA_KEY", "c2VjcmV0cw=="), None);
+        assert_eq!(entry("FI_SOFTEFA_JOB", "a=$(id)"), None);
     }
 }
