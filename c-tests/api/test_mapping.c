@@ -13,6 +13,7 @@
 
 #include "api.h"
 #include "private_host.h"
+#include "rdma_write.h"
 
 enum {
 	NEW = EFA_MAPPING_CREATE_NEW,
@@ -653,6 +654,34 @@ static void a_view_registers_with_its_own_rights(void)
 	EQUAL(api.efa_reg_mr(pd, readable.bytes, readable.size, 0, EFA_ACCESS_LOCAL_WRITE, &mr), -EFAULT);
 }
 
+static void rdma_into_a_view_shows_in_every_process(void)
+{
+	enum { SIZE = 300000, OFFSET = 4099 };
+	static char source[SIZE];
+
+	begin();
+	for (size_t i = 0; i < SIZE; i++)
+		source[i] = 1 + i % 101;
+
+	struct view target = view_at(named(name, NEW, RW, OFFSET + SIZE + 1), OFFSET, SIZE, 0);
+
+	OK(api.efa_device_init());
+
+	struct rdma_end to = open_rdma_end(0, 0, target.bytes, target.size);
+
+	if (in_child()) {
+		OK(api.efa_device_init());
+		rdma_write(open_rdma_end(0, 0, source, SIZE), to);
+
+		const char *seen = whole(named(name, OPEN, EFA_MAP_READ, 0)).bytes + OFFSET;
+
+		CHECK(!memcmp(seen, source, SIZE) && !seen[-1] && !seen[SIZE]);
+		_exit(0);
+	}
+	await_children();
+	CHECK(!memcmp(target.bytes, source, SIZE));
+}
+
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
 {
 	(void)info, (void)type, (void)walk;
@@ -681,6 +710,7 @@ int main(int argc, char **argv)
 		CASE(without_unnamed_files),
 		CASE(null_arguments),
 		CASE(a_view_registers_with_its_own_rights),
+		CASE(rdma_into_a_view_shows_in_every_process),
 	};
 	static const struct test_case private_cases[] = {
 		CASE(a_full_shm_fails_at_creation),
