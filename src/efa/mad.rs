@@ -12,7 +12,7 @@ use crate::logging;
 use crate::sim::mad::administrator::{NODE_PORT_GUID, PATH_DGID, PATH_SGID, PORT_LID, PORT_NUM};
 pub use crate::sim::mad::layout::{self, Attribute};
 use crate::sim::mad::{Address, GID_PREFIX, MAX_HOPS, SWITCH_LID, Subnet, guid_of};
-pub use crate::sim::mad::{Field, Mad, Reading};
+pub use crate::sim::mad::{Mad, Reading};
 use layout::{
     class, header, node_info, node_record, node_type, path_record, port_counters, port_info, status,
 };

@@ -9,7 +9,7 @@ mod node;
 mod packet;
 mod subnet;
 
-pub use field::{Field, Reading};
+pub use field::Reading;
 pub use node::{GID_PREFIX, SWITCH_LID, guid_of};
 pub use packet::{MAX_HOPS, Mad};
 pub use subnet::{Address, Subnet};
