@@ -17,6 +17,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -156,6 +157,21 @@ static inline struct footprint footprint(void)
 #define SAME_FOOTPRINT(before) \
 	(EQUAL(footprint().descriptors, (before).descriptors), \
 	 EQUAL(footprint().shared_mappings, (before).shared_mappings))
+
+/* Lets the process open just `spare` more descriptors. Gives the limit to put back. */
+static inline struct rlimit limit_descriptors(int spare)
+{
+	struct rlimit usual;
+	int fds[spare + 1];
+
+	for (int i = 0; i <= spare; i++)
+		CHECK((fds[i] = dup(STDOUT_FILENO)) >= 0);
+	for (int i = 0; i <= spare; i++)
+		close(fds[i]);
+	OK(getrlimit(RLIMIT_NOFILE, &usual));
+	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ fds[spare], usual.rlim_max }));
+	return usual;
+}
 
 struct test_case {
 	const char *name;

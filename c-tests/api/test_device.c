@@ -1,6 +1,5 @@
 /* Opening, listing, querying and closing devices, and their protection domains. */
 #include <stddef.h>
-#include <sys/resource.h>
 
 #include "api.h"
 
@@ -144,20 +143,9 @@ static void free_leaves_nothing(void)
 	SAME_FOOTPRINT(before);
 }
 
-/* Lets the process open just `spare` more descriptors while it initialises the library. */
 static int init_with_descriptors(int spare)
 {
-	struct rlimit usual, tight;
-	int fds[spare + 1];
-
-	for (int i = 0; i <= spare; i++)
-		CHECK((fds[i] = dup(STDOUT_FILENO)) >= 0);
-	for (int i = 0; i <= spare; i++)
-		close(fds[i]);
-	OK(getrlimit(RLIMIT_NOFILE, &usual));
-	tight = (struct rlimit){ fds[spare], usual.rlim_max };
-	OK(setrlimit(RLIMIT_NOFILE, &tight));
-
+	struct rlimit usual = limit_descriptors(spare);
 	int result = api.efa_device_init();
 
 	OK(setrlimit(RLIMIT_NOFILE, &usual));

@@ -59,9 +59,6 @@ impl Qp {
     /// Changes nothing on failure. RESET and ERR begin a flush, which `Engine::is_flushed` follows.
     pub fn modify(&mut self, attr: &QpAttr) -> Result<()> {
         let to = self.state.check(self.kind, attr)?;
-        if to == QpState::Reset {
-            (self.addr.qkey, self.rnr_retry) = (0, limits::RNR_FOREVER);
-        }
         self.addr.qkey = attr.qkey.unwrap_or(self.addr.qkey);
         self.rnr_retry = attr.rnr_retry.unwrap_or(self.rnr_retry);
         self.force(to);
@@ -71,6 +68,9 @@ impl Qp {
     /// Moves as the device does on an error, whatever the table of moves says.
     pub fn force(&mut self, state: QpState) {
         self.state = state;
+        if state == QpState::Reset {
+            (self.addr.qkey, self.rnr_retry) = (0, limits::RNR_FOREVER);
+        }
         let mut engine = self.adapter.engine();
         engine.configure(self.addr.qkey, self.rnr_retry, self.state);
         if matches!(self.state, QpState::Reset | QpState::Err) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::{Completion, Cq, Dispatcher, Driver, EventKind, Hold, Opcode, QueuePair, Subject, Worker};
-use crate::efa::{Addr, Events, Listener, Pd, QpType, Sink, Status, Wc, WcKind};
+use crate::efa::{Addr, Events, Listener, Pd, QpState, QpType, Sink, Status, Wc, WcKind};
 use crate::error::Result;
 
 /// The places in a work queue.
@@ -66,8 +66,8 @@ pub struct Book {
     pub sending: usize,
     /// An event is due when there are none.
     owes_drained: bool,
-    /// In RESET, work ends with no completion.
-    pub discarding: bool,
+    /// The state that a flush is under way for. In RESET, work ends with no completion.
+    pub flushing_for: Option<QpState>,
 }
 
 pub struct Ledger {
@@ -126,6 +126,13 @@ impl Ledger {
         self.enter(&book, Completion { wr_id, opcode, status, len: 0, imm: None, qpn, source: None, _slot });
     }
 
+    /// Removes its completions from the CQs.
+    pub fn purge(&self) {
+        let qpn = self.book.lock().qpn;
+        self.send_cq.purge(qpn);
+        self.recv_cq.purge(qpn);
+    }
+
     pub fn set_owes_drained(&self, owes: bool) {
         let mut book = self.book.lock();
         book.owes_drained = owes;
@@ -140,7 +147,7 @@ impl Ledger {
 
     fn enter(&self, book: &Book, completion: Completion) {
         match completion.opcode {
-            _ if book.discarding => {}
+            _ if book.flushing_for == Some(QpState::Reset) => {}
             Opcode::Sent(_) => self.send_cq.push(completion),
             Opcode::Recv | Opcode::Written { .. } => self.recv_cq.push(completion),
         }
@@ -179,6 +186,9 @@ impl Sink for &Ledger {
             (work.wr_id, Some(work.slot))
         };
         let is_send = matches!(opcode, Opcode::Sent(_));
+        // A peer answers so for each transfer that our own flush has stopped.
+        let is_stopped = status == Status::RemoteAbort && book.flushing_for.is_some();
+        let status = if is_stopped { Status::Flushed } else { status };
         if is_send {
             book.sending -= 1;
             self.note_send_status(status);

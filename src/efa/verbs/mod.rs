@@ -10,6 +10,7 @@
 mod cq;
 mod events;
 mod ledger;
+mod live;
 mod queue_pair;
 mod var;
 mod worker;

@@ -1,14 +1,13 @@
-//! What a queue pair does in each state: posting, holding, launching and flushing.
+//! A queue pair, as the program, its CQs and the worker call it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::ledger::{Depth, Ledger, Work};
-use super::var::Binding;
-use super::{Cq, Driver, EventKind, Hold, Opcode, Owner, Subject, Var, check_alive};
+use super::live::Live;
+use super::{Cq, Driver, Hold, Opcode, Owner, Subject, Var};
 use crate::efa::*;
 use crate::error::Result;
 
@@ -56,21 +55,6 @@ pub struct Snapshot {
     pub sq_psn: u32,
     pub rnr_retry: u8,
     pub draining: bool,
-}
-
-struct Live {
-    qp: Qp,
-    ledger: Arc<Ledger>,
-    sq: Depth,
-    rq: Depth,
-    sq_psn: u32,
-    /// Sends that wait for the doorbell.
-    staged: VecDeque<(Request, Work)>,
-    /// Sends that wait for RTS.
-    held: VecDeque<(Request, Work)>,
-    doorbell: Option<Binding>,
-    /// A peer may still be in our buffers.
-    flushing: bool,
 }
 
 pub struct QueuePair {
@@ -128,6 +112,8 @@ impl QueuePair {
         self.ledger.events.remove(Subject::Qp(self.number()), self.owner.handle);
         let mut guard = self.live.lock();
         let _ = self.modify_locked(&mut guard, &QpAttr { state: Some(QpState::Reset), ..QpAttr::default() });
+        // A fatal error during the wait would have turned the move into one to ERR.
+        self.ledger.purge();
         self.set_attached(false);
         *guard = None;
     }
@@ -164,6 +150,8 @@ impl QueuePair {
     fn modify_locked(&self, guard: &mut MutexGuard<Option<Live>>, attr: &QpAttr) -> Result<()> {
         let is_flushing = |live: &mut Option<Live>| live.as_ref().is_some_and(|live| live.flushing);
         alive(guard)?.catch_up();
+        // What was rung before the move counts as started.
+        alive(guard)?.advance();
         self.flushed.wait_while(guard, is_flushing);
         alive(guard)?.modify(attr)?;
         self.flushed.wait_while(guard, is_flushing);
@@ -221,8 +209,7 @@ impl QueuePair {
 
     pub fn unbind(&self) -> Result<()> {
         self.with(|live| {
-            live.answer_doorbell();
-            live.launch();
+            live.advance();
             ensure!(live.staged.is_empty(), libc::EBUSY, "staged requests still wait for the doorbell");
             live.doorbell
                 .take()
@@ -244,7 +231,7 @@ impl QueuePair {
     /// For a program that polls or arms one of its CQs.
     pub(super) fn progress(&self) {
         let _ = self.with(|live| {
-            self.advance(live);
+            live.advance();
             if !live.park_if_armed() {
                 live.collect();
             }
@@ -257,140 +244,13 @@ impl QueuePair {
         let Some(mut guard) = self.live.try_lock() else { return true };
         let Some(live) = guard.as_mut() else { return false };
         live.catch_up();
-        if self.advance(live) {
+        if live.advance() {
             // The program may be asleep.
             live.qp.park();
         }
-        live.flushing || !live.staged.is_empty()
-    }
-
-    /// True if it launched anything.
-    fn advance(&self, live: &mut Live) -> bool {
-        if live.flushing && live.try_release() {
+        if !live.flushing {
             self.flushed.notify_all();
         }
-        live.answer_doorbell();
-        live.launch()
-    }
-}
-
-impl Live {
-    fn check_usable(&self) -> Result<()> {
-        check_alive(&self.qp.pd.context.device)?;
-        self.ledger.send_cq.check().and_then(|()| self.ledger.recv_cq.check())
-    }
-
-    fn collect(&mut self) {
-        self.qp.poll(&mut &*self.ledger);
-    }
-
-    fn park_if_armed(&mut self) -> bool {
-        let armed = self.ledger.send_cq.is_armed() || self.ledger.recv_cq.is_armed();
-        if armed {
-            self.qp.park();
-        }
-        armed
-    }
-
-    /// Makes the moves that completions and events have called for.
-    fn catch_up(&mut self) {
-        if self.ledger.fatal.swap(false, Ordering::SeqCst) && self.qp.state() != QpState::Err {
-            self.qp.force(QpState::Err);
-            self.begin_flush();
-            self.ledger.events.raise(EventKind::QpFatal, Subject::Qp(self.qp.addr().qpn));
-        }
-        let send_error = self.ledger.send_error.swap(false, Ordering::SeqCst);
-        if send_error && matches!(self.qp.state(), QpState::Rts | QpState::Sqd) {
-            self.qp.force(QpState::Sqe);
-            self.ledger.set_owes_drained(false);
-            self.flush_waiting();
-        }
-    }
-
-    fn modify(&mut self, attr: &QpAttr) -> Result<()> {
-        let from = self.qp.state();
-        let to = from.check(self.qp.kind, attr)?;
-        let flushes = matches!(to, QpState::Reset | QpState::Err);
-        if !flushes {
-            self.check_usable()?;
-        }
-        // What was rung before the move has started.
-        self.answer_doorbell();
-        if !flushes && self.launch() && self.qp.state() != from {
-            return self.modify(attr);
-        }
-        self.qp.modify(attr)?;
-        self.sq_psn = if to == QpState::Reset { 0 } else { attr.sq_psn.unwrap_or(self.sq_psn) };
-        match (from, to) {
-            _ if flushes => self.begin_flush(),
-            (QpState::Rts, QpState::Sqd) => self.ledger.set_owes_drained(attr.notify_drained.unwrap_or(true)),
-            (QpState::Sqd, QpState::Rts) => self.ledger.set_owes_drained(false),
-            _ => {}
-        }
-        self.launch();
-        Ok(())
-    }
-
-    fn begin_flush(&mut self) {
-        self.ledger.set_owes_drained(false);
-        self.ledger.book.lock().discarding = self.qp.state() == QpState::Reset;
-        if !self.try_release() {
-            self.ledger.call_worker();
-        }
-    }
-
-    /// Ends the flush, unless a peer is still in our buffers. True if it did.
-    fn try_release(&mut self) -> bool {
-        self.qp.engine().flush();
-        self.collect();
-        self.flushing = !self.qp.engine().is_flushed();
-        if self.flushing {
-            return false;
-        }
-        // The service thread may have ended the last of it since.
-        self.collect();
-        self.flush_waiting();
-        if self.qp.state() == QpState::Reset {
-            self.ledger.send_cq.purge(self.qp.addr().qpn);
-            self.ledger.recv_cq.purge(self.qp.addr().qpn);
-            self.doorbell.iter_mut().for_each(Binding::rewind);
-        }
-        self.ledger.book.lock().discarding = false;
-        true
-    }
-
-    fn flush_waiting(&mut self) {
-        self.doorbell.iter_mut().for_each(|doorbell| doorbell.skip(self.staged.len()));
-        self.held.drain(..).chain(self.staged.drain(..)).for_each(|(_, work)| self.ledger.flush(work));
-    }
-
-    fn answer_doorbell(&mut self) {
-        if let Some(doorbell) = &mut self.doorbell {
-            self.held.extend(self.staged.drain(..doorbell.take(self.staged.len())));
-        }
-    }
-
-    /// Gives the adapter the sends that may start. True if there were any.
-    fn launch(&mut self) -> bool {
-        let mut any = false;
-        while self.qp.state() == QpState::Rts
-            && let Some((Request { op, imm, dest, remote, inline, local, .. }, work)) = self.held.pop_front()
-        {
-            let id = self.ledger.start(work);
-            let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, WrFlags::SIGNALED, &local) };
-            let needs = if op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-            if op == Op::Send || self.qp.pd.context.rights().contains(needs) {
-                self.qp.post_send(dest, &wr);
-            } else {
-                self.qp.engine().reject(dest, &wr, Status::UnsupportedOp);
-            }
-            if self.qp.kind == QpType::Ud {
-                // Nothing may follow a datagram that failed.
-                self.collect();
-                self.catch_up();
-            }
-            any = true;
-        }
-        any
+        live.flushing || !live.staged.is_empty()
     }
 }

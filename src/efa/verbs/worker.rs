@@ -38,6 +38,7 @@ impl Worker {
     pub fn stop(&self) {
         let mut state = self.state.lock();
         state.stop = true;
+        state.joined.clear();
         let thread = state.thread.take();
         drop(state);
         self.wake.notify_one();

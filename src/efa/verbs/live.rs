@@ -1,0 +1,153 @@
+//! What a queue pair does in each state: holding, launching and flushing.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::ledger::{Depth, Ledger, Work};
+use super::var::Binding;
+use super::{EventKind, Request, Subject, check_alive};
+use crate::efa::*;
+use crate::error::Result;
+
+pub struct Live {
+    pub qp: Qp,
+    pub ledger: Arc<Ledger>,
+    pub sq: Depth,
+    pub rq: Depth,
+    pub sq_psn: u32,
+    /// Sends that wait for the doorbell.
+    pub staged: VecDeque<(Request, Work)>,
+    /// Sends that wait for RTS.
+    pub held: VecDeque<(Request, Work)>,
+    pub doorbell: Option<Binding>,
+    /// A peer may still be in our buffers.
+    pub flushing: bool,
+}
+
+impl Live {
+    /// Goes on with a flush, and launches what has been rung for. True if it launched anything.
+    pub fn advance(&mut self) -> bool {
+        if self.flushing {
+            self.try_release();
+        }
+        self.answer_doorbell();
+        self.launch()
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        check_alive(&self.qp.pd.context.device)?;
+        self.ledger.send_cq.check().and_then(|()| self.ledger.recv_cq.check())
+    }
+
+    pub fn collect(&mut self) {
+        self.qp.poll(&mut &*self.ledger);
+    }
+
+    pub fn park_if_armed(&mut self) -> bool {
+        let armed = self.ledger.send_cq.is_armed() || self.ledger.recv_cq.is_armed();
+        if armed {
+            self.qp.park();
+        }
+        armed
+    }
+
+    /// Makes the moves that completions and events have called for.
+    pub fn catch_up(&mut self) {
+        if self.ledger.fatal.swap(false, Ordering::SeqCst) && self.qp.state() != QpState::Err {
+            self.flush(QpState::Err);
+            self.ledger.events.raise(EventKind::QpFatal, Subject::Qp(self.qp.addr().qpn));
+        }
+        let send_error = self.ledger.send_error.swap(false, Ordering::SeqCst);
+        if send_error && matches!(self.qp.state(), QpState::Rts | QpState::Sqd) {
+            self.qp.force(QpState::Sqe);
+            self.ledger.set_owes_drained(false);
+            self.flush_waiting();
+        }
+    }
+
+    pub fn modify(&mut self, attr: &QpAttr) -> Result<()> {
+        let from = self.qp.state();
+        let to = from.check(self.qp.kind, attr)?;
+        if matches!(to, QpState::Reset | QpState::Err) {
+            self.flush(to);
+            return Ok(());
+        }
+        self.check_usable()?;
+        self.qp.modify(attr)?;
+        self.sq_psn = attr.sq_psn.unwrap_or(self.sq_psn);
+        match (from, to) {
+            (QpState::Rts, QpState::Sqd) => self.ledger.set_owes_drained(attr.notify_drained.unwrap_or(true)),
+            (QpState::Sqd, QpState::Rts) => self.ledger.set_owes_drained(false),
+            _ => {}
+        }
+        self.launch();
+        Ok(())
+    }
+
+    /// Moves to RESET or ERR, and leaves to the worker what cannot be done at once.
+    fn flush(&mut self, to: QpState) {
+        // The ledger hears first, because the service thread may bring it the completions at once.
+        self.ledger.set_owes_drained(false);
+        self.ledger.book.lock().flushing_for = Some(to);
+        self.qp.force(to);
+        if !self.try_release() {
+            self.ledger.call_worker();
+        }
+    }
+
+    /// Ends the flush, unless a peer is still in our buffers. True if it did.
+    fn try_release(&mut self) -> bool {
+        self.qp.engine().flush();
+        self.collect();
+        self.flushing = !self.qp.engine().is_flushed();
+        if self.flushing {
+            return false;
+        }
+        // The service thread may have ended the last of it since.
+        self.collect();
+        self.flush_waiting();
+        if self.qp.state() == QpState::Reset {
+            self.sq_psn = 0;
+            self.ledger.purge();
+            self.doorbell.iter_mut().for_each(Binding::rewind);
+        }
+        self.ledger.book.lock().flushing_for = None;
+        true
+    }
+
+    fn flush_waiting(&mut self) {
+        self.doorbell.iter_mut().for_each(|doorbell| doorbell.skip(self.staged.len()));
+        self.held.drain(..).chain(self.staged.drain(..)).for_each(|(_, work)| self.ledger.flush(work));
+    }
+
+    pub fn answer_doorbell(&mut self) {
+        if let Some(doorbell) = &mut self.doorbell {
+            self.held.extend(self.staged.drain(..doorbell.take(self.staged.len())));
+        }
+    }
+
+    /// Gives the adapter the sends that may start. True if there were any.
+    pub fn launch(&mut self) -> bool {
+        let mut any = false;
+        while self.qp.state() == QpState::Rts
+            && let Some((Request { op, imm, dest, remote, inline, local, .. }, work)) = self.held.pop_front()
+        {
+            let id = self.ledger.start(work);
+            let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, WrFlags::SIGNALED, &local) };
+            let needs = if op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
+            if op == Op::Send || self.qp.pd.context.rights().contains(needs) {
+                self.qp.post_send(dest, &wr);
+            } else {
+                self.qp.engine().reject(dest, &wr, Status::UnsupportedOp);
+            }
+            if self.qp.kind == QpType::Ud {
+                // Nothing may follow a datagram that failed.
+                self.collect();
+                self.catch_up();
+            }
+            any = true;
+        }
+        any
+    }
+}
