@@ -81,7 +81,7 @@ busy() {
 }
 
 run_cases() {
-	local name status=0 unshare=(unshare --net --mount --pid --kill-child --mount-proc)
+	local name names status=0 unshare=(unshare --net --mount --pid --kill-child --mount-proc)
 	if [ "${1:-}" = --isolated ]; then
 		set -e
 		ip link set lo up
@@ -92,7 +92,9 @@ run_cases() {
 		exit
 	fi
 	[ "$EUID" = 0 ] || unshare+=(--map-root-user)
-	for name in ${*:-$(compgen -A function case_)}; do
+	names=("$@")
+	[ $# != 0 ] || mapfile -t names < <(compgen -A function case_)
+	for name in "${names[@]}"; do
 		name=${name#case_}
 		if ! "${unshare[@]}" true 2>/dev/null; then
 			echo "skip $name: it needs namespaces, which this user may not create"

@@ -217,14 +217,16 @@ impl Launcher {
             ("JOB", text(&job)),
         ];
         let mut command = Command::new(&program[0]);
-        command.args(&program[1..]).envs(&self.selection);
+        command.envs(&self.selection);
         for (name, value) in variables {
             match value {
                 Some(value) => command.env(format!("FI_SOFTEFA_{name}"), value),
                 None => command.env_remove(format!("FI_SOFTEFA_{name}")),
             };
         }
-        mpi::forward(&mut command);
+        let mut args: Vec<OsString> = program[1..].iter().map(Into::into).collect();
+        mpi::forward(&mut command, &mut args);
+        command.args(args);
         command
     }
 }

@@ -25,23 +25,29 @@ pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
     ];
     // MPICH knows each of its variables under three prefixes.
     let mpich = [("CH4_NETMOD", "ofi"), ("NOLOCAL", "1")];
-    let is_set =
-        |prefixes: &[&str], name| prefixes.iter().any(|p| env::var_os(format!("{p}{name}")).is_some());
+    let is_set = |name: &str| {
+        ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_"].iter().any(|p| env::var_os(format!("{p}{name}")).is_some())
+    };
 
-    let file = env::home_dir().and_then(|home| std::fs::read(home.join(".openmpi/mca-params.conf")).ok());
-    let file = String::from_utf8_lossy(file.as_deref().unwrap_or_default());
-    let in_file =
-        |name| file.lines().any(|line| line.split_once('=').is_some_and(|(key, _)| key.trim() == name));
-
-    let open_mpi = open_mpi.into_iter().filter(|(name, _)| !is_set(&["OMPI_MCA_"], *name) && !in_file(*name));
-    let mpich =
-        mpich.into_iter().filter(|(name, _)| !is_set(&["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_"], *name));
+    let open_mpi = open_mpi.into_iter().filter(|(name, _)| users_parameter(name).is_none());
+    let mpich = mpich.into_iter().filter(|(name, _)| !is_set(name));
     let open_mpi = open_mpi.map(|(name, value)| (format!("OMPI_MCA_{name}"), value.into()));
     open_mpi.chain(mpich.map(|(name, value)| (format!("MPIR_CVAR_{name}"), value.into()))).collect()
 }
 
-/// Has Open MPI pass our variables to ranks on other hosts. MPICH passes everything by itself.
-pub fn forward(command: &mut Command) {
+/// One of Open MPI's, from the environment or the user's own file.
+fn users_parameter(name: &str) -> Option<String> {
+    env::var(format!("OMPI_MCA_{name}")).ok().or_else(|| {
+        let file = std::fs::read(env::home_dir()?.join(".openmpi/mca-params.conf")).ok()?;
+        let file = String::from_utf8_lossy(&file);
+        let (_, value) =
+            file.lines().filter_map(|line| line.split_once('=')).rfind(|(key, _)| key.trim() == name)?;
+        Some(value.trim().into())
+    })
+}
+
+/// Has Open MPI pass the command's variables to ranks on other hosts. MPICH does so by itself.
+pub fn forward(command: &mut Command, args: &mut [OsString]) {
     let mut variables: BTreeMap<_, _> = env::vars_os().map(|(name, value)| (name, Some(value))).collect();
     variables.extend(command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into))));
     let ours = variables
@@ -49,10 +55,19 @@ pub fn forward(command: &mut Command) {
         .filter_map(|(name, value)| Some((name.to_str()?, value.as_ref()?.to_string_lossy())))
         .filter(|(name, _)| name.starts_with("FI_SOFTEFA_") || name.starts_with("FI_PROVIDER"));
 
-    // Version 4 refuses -x beside mca_base_env_list, but not beside the list that its tuning files fill.
-    let entries = ours.clone().filter_map(|(name, value)| entry(name, &value));
-    let list = "OMPI_MCA_mca_base_env_list_internal";
-    command.env(list, Vec::from_iter(env::var(list).into_iter().chain(entries)).join(";"));
+    // Version 4 has two lists, and refuses to mix them. -x fills the internal one.
+    const LIST: &str = "mca_base_env_list";
+    let entries: Vec<_> = ours.clone().filter_map(|(name, value)| entry(name, &value)).collect();
+    let delimiter = users_parameter("mca_base_env_list_delimiter").unwrap_or(";".into());
+    let before = |theirs: &str| format!("{}{delimiter}{theirs}", entries.join(&delimiter));
+    let is_flag = |words: &[OsString]| words[0].as_encoded_bytes().ends_with(b"mca") && words[1] == LIST;
+    if let Some(at) = args.windows(3).position(is_flag) {
+        args[at + 2] = before(&args[at + 2].to_string_lossy()).into();
+    } else if let Some(theirs) = users_parameter(LIST) {
+        command.env(format!("OMPI_MCA_{LIST}"), before(&theirs));
+    } else {
+        command.env(format!("OMPI_MCA_{LIST}_internal"), entries.join(";"));
+    }
 
     let list = "PMIX_MCA_pmdl_ompi_include_envars";
     let theirs = env::var(list).unwrap_or("OMPI_*".into());
