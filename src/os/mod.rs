@@ -17,6 +17,8 @@ mod shared_lock;
 pub mod signal;
 #[allow(unsafe_code)]
 pub mod sys;
+#[allow(unsafe_code)]
+pub mod udp;
 
 pub use memory::{Mmap, Span, View};
 pub use signal::Signal;

@@ -34,6 +34,8 @@ pub struct Queue {
     allowed: u64,
     pub size: usize,
     iov_limit: usize,
+    /// Progress is manual, so room may come only from a poll.
+    needs_polling: bool,
 }
 
 impl Queue {
@@ -93,6 +95,7 @@ impl Endpoint {
         let matching =
             if flavor == Flavor::Rdm { FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD } else { 0 };
         let caps = offer.caps | rx.caps;
+        let needs_polling = offer.domain.data_progress == FI_PROGRESS_MANUAL;
         Self {
             live: None,
             flavor,
@@ -105,6 +108,7 @@ impl Endpoint {
                 allowed: TX_FLAGS,
                 size: tx.size,
                 iov_limit: tx.iov_limit,
+                needs_polling,
             },
             rx: Queue {
                 op_flags: rx.op_flags,
@@ -112,6 +116,7 @@ impl Endpoint {
                 allowed: RX_FLAGS | matching,
                 size: rx.size,
                 iov_limit: rx.iov_limit,
+                needs_polling,
             },
             options: Options::new(offer),
             bindings: Bindings { sources: caps & FI_SOURCE != 0, ..Bindings::default() },
@@ -379,7 +384,8 @@ impl Endpoint {
 /// The engine, if its send queue has room.
 #[inline(always)]
 pub fn room<'a>(qp: &'a mut Qp, queue: &Queue) -> Result<crate::os::biased::Guard<'a, crate::efa::Engine>> {
-    let engine = qp.engine();
+    let mut engine = qp.engine();
     ensure!(engine.outstanding() < queue.size, libc::EAGAIN, "the send queue is full");
+    ensure!(!engine.feigns_full(queue.needs_polling), libc::EAGAIN, "the adapter is busy");
     Ok(engine)
 }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Gid;
 use super::counters::{Admin, NAMES};
 use super::faults::Live;
 use super::host::{Resource, Table};
+use super::udp::Network;
+use super::{Gid, Timeline};
 use crate::error::{Context, Result};
 use crate::settings::Settings;
 
@@ -44,6 +45,10 @@ pub struct Device {
     pub settings: Settings,
     pub(super) table: Arc<Table>,
     pub(super) live: Live,
+    /// Names the host in the GIDs of processes that have no network.
+    pub(super) host_id: u32,
+    pub(super) network: Option<Network>,
+    pub timeline: Option<Arc<Timeline>>,
     /// The numbers of this process's queue pairs.
     pub(super) own_qps: Mutex<Vec<u16>>,
 }
@@ -62,10 +67,13 @@ impl Device {
         // A host is a network namespace of one boot of one machine.
         let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
-        let host = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
+        let (network, timeline) =
+            (Network::from_settings(settings, index)?, Timeline::from_settings(settings)?);
+        let host_id = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
         let table = Arc::new(Table::open(netns, index, &settings.job)?);
         let (live, own_qps) = (Live::new(settings, &table)?, Mutex::default());
-        Ok(Self { gid: Gid::new(host, index), settings: settings.clone(), table, live, own_qps })
+        let gid = network.as_ref().map_or(Gid::new(host_id, index), |network| Gid::routed(network.ip, index));
+        Ok(Self { gid, settings: settings.clone(), table, live, host_id, network, timeline, own_qps })
     }
 
     pub fn name(&self) -> String {
@@ -73,13 +81,15 @@ impl Device {
     }
 
     pub fn take(&self, resource: Resource) -> Result<Quota> {
-        let (limit, things, failure) = match resource {
-            Resource::Pd => (limits::MAX_PD, "protection domains", Admin::AllocPdErr),
-            Resource::Cq => (limits::MAX_CQ, "completion queues", Admin::CreateCqErr),
-            Resource::Ah => (limits::MAX_AH, "address handles", Admin::CreateAhErr),
-            Resource::Mr => (limits::MAX_MR, "memory regions", Admin::RegMrErr),
+        let plan = self.plan();
+        let (limit, things, failure, allowed) = match resource {
+            Resource::Pd => (limits::MAX_PD, "protection domains", Admin::AllocPdErr, None),
+            Resource::Cq => (limits::MAX_CQ, "completion queues", Admin::CreateCqErr, None),
+            Resource::Ah => (limits::MAX_AH, "address handles", Admin::CreateAhErr, plan.faults.max_ah),
+            Resource::Mr => (limits::MAX_MR, "memory regions", Admin::RegMrErr, plan.faults.max_mr),
         };
         self.command(failure, || {
+            self.check_allowance(self.table.held(resource), allowed, things)?;
             ensure!(
                 self.table.take(resource, limit),
                 libc::ENOMEM,
@@ -90,10 +100,21 @@ impl Device {
         })
     }
 
+    pub(super) fn check_allowance(&self, held: usize, allowed: Option<usize>, things: &str) -> Result<()> {
+        ensure!(
+            allowed.is_none_or(|allowed| held < allowed),
+            libc::ENOMEM,
+            "an injected fault lets this process have no more {things} on {}",
+            self.name()
+        );
+        Ok(())
+    }
+
     /// Counts an admin command, and its failure.
     pub(super) fn command<T>(&self, failure: Admin, command: impl FnOnce() -> Result<T>) -> Result<T> {
         self.table.count(Admin::Commands);
-        command().inspect_err(|_| {
+        let dead = || Err(err!(libc::EIO, "{} has had a fatal error", self.name()));
+        if self.condition().fatal { dead() } else { command() }.inspect_err(|_| {
             self.table.count(Admin::Failed);
             self.table.count(failure);
         })

@@ -13,6 +13,7 @@ use super::lane::{Consumer, Door, Socket};
 use super::requester::Requester;
 use super::responder::Responder;
 use super::roster::Record;
+use super::udp::{Executor, Port};
 use super::*;
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
@@ -30,15 +31,17 @@ pub enum Token {
     Caller(usize),
     Stream(Stream),
     Route(usize),
+    Port,
 }
 
 impl Token {
-    fn pack(self) -> epoll::EventData {
+    pub fn pack(self) -> epoll::EventData {
         let (kind, index) = match self {
             Self::Door => (0, 0),
             Self::Caller(index) => (1, index),
             Self::Stream(index) => (2, index),
             Self::Route(index) => (3, index),
+            Self::Port => (4, 0),
         };
         epoll::EventData::new_u64((index as u64) << 8 | kind)
     }
@@ -49,7 +52,8 @@ impl Token {
             0 => Self::Door,
             1 => Self::Caller(index),
             2 => Self::Stream(index),
-            _ => Self::Route(index),
+            3 => Self::Route(index),
+            _ => Self::Port,
         }
     }
 }
@@ -87,29 +91,31 @@ pub struct Engine {
     callers: Slab<Socket>,
     accept_again: Option<Instant>,
     poller: Arc<Fd>,
-    cma: bool,
+    device: Arc<Device>,
 }
 
 impl Engine {
     pub(super) fn new(device: &Arc<Device>, pd: &Arc<Pd>, config: QpConfig) -> Result<Self> {
-        let door = Door::open(device.gid.device())?;
         let poller = Arc::new(
             Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).context("cannot make an epoll")?,
         );
+        let mut first = 0;
+        let (door, addr, counters, port) = loop {
+            let door = Door::open(device.gid.device(), first)?;
+            let addr = Addr { gid: device.gid, qpn: door.qpn, qkey: 0 };
+            let counters = Counters { table: device.table.clone(), qpn: door.qpn };
+            let open = |network| Port::open(network, addr, config.kind, counters.clone(), poller.clone());
+            match device.network.as_ref().map(open).transpose() {
+                // Another program has this number's UDP port.
+                Err(error) if error.errno == libc::EADDRINUSE => first = door.qpn + 1,
+                port => break (door, addr, counters, port?),
+            }
+        };
         watch(poller.as_fd(), &door, Token::Door)?;
-        let addr = Addr { gid: device.gid, qpn: door.qpn, qkey: 0 };
-        let counters = Counters { table: device.table.clone(), qpn: door.qpn };
-        let record = Arc::new(Record::new(device.clone(), addr, config.kind, None));
-        Ok(Self {
-            requester: Requester::new(
-                addr,
-                config.kind,
-                device.clone(),
-                pd.clone(),
-                counters.clone(),
-                poller.clone(),
-                record.clone(),
-            ),
+        let record =
+            Arc::new(Record::new(device.clone(), addr, config.kind, port.as_ref().map(|port| port.number)));
+        let mut engine = Self {
+            requester: Requester::new(config.kind, pd, &counters, poller.clone(), record.clone(), port),
             responder: Responder::new(addr, config, pd.clone(), counters),
             events: Events::default(),
             inbound: Slab::new(),
@@ -121,8 +127,10 @@ impl Engine {
             callers: Slab::new(),
             accept_again: None,
             poller,
-            cma: device.settings.cma,
-        })
+            device: device.clone(),
+        };
+        engine.follow_faults();
+        Ok(engine)
     }
 
     pub fn addr(&self) -> Addr {
@@ -188,6 +196,17 @@ impl Engine {
         self.requester.outstanding()
     }
 
+    /// Whether chaos refuses the next post for now. If it `needs_polling`, that may last until a poll.
+    #[inline(always)]
+    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+        self.requester.feigns_full(needs_polling)
+    }
+
+    /// The program is about to block, which counts as polling until it polls again.
+    pub(super) fn note_waiting(&mut self) {
+        self.requester.note_waiting();
+    }
+
     /// Whether the keys in a list cover its buffers.
     pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
         self.responder.keys.check(sgl, needs)
@@ -221,8 +240,9 @@ impl Engine {
     }
 
     /// `None` once peers have taken all that was posted; until then, a figure that rises as they do.
-    pub fn delivering(&self) -> Option<u64> {
-        self.requester.is_delivering().then(|| self.requester.progress())
+    pub fn delivering(&mut self) -> Option<u64> {
+        let unconfirmed = self.requester.port().is_some_and(|port| port.transport.confirm(Instant::now()));
+        (unconfirmed || self.requester.is_delivering()).then(|| self.requester.progress())
     }
 
     pub(super) fn poller(&self) -> Arc<Fd> {
@@ -251,8 +271,28 @@ impl Engine {
                 worked |= inbound.lane.poll(&mut self.responder, &mut self.events, Some(sink), POLL_BATCH);
             }
         }
+        if self.requester.port().is_some_and(|port| port.is_warm()) {
+            worked |= self.poll_port(Some(sink), false);
+        }
         worked |= self.requester.poll(&mut self.events);
         self.events.deliver(sink) | worked
+    }
+
+    #[inline(never)]
+    fn poll_port<S: Sink>(&mut self, sink: Option<&mut S>, sweeping: bool) -> bool {
+        let Self { responder, events, record, device, .. } = self;
+        let mut target = Executor { responder, events, sink, record, device, mapped: Default::default() };
+        self.requester.poll_port(&mut target, sweeping)
+    }
+
+    /// Takes up a change of faults, if there is one.
+    pub(super) fn follow_faults(&mut self) {
+        let Some(condition) = self.requester.follow_faults() else { return };
+        self.responder.deaf = condition.port_down && !condition.fatal;
+        if condition.fatal {
+            self.responder.flush(&mut self.events);
+            self.requester.flush();
+        }
     }
 
     /// Looks at every link, ends those that are finished, and sorts the hot from the cold.
@@ -261,7 +301,8 @@ impl Engine {
         if self.accept_again.is_some_and(|at| at <= Instant::now()) {
             self.accept();
         }
-        let mut worked = false;
+        self.follow_faults();
+        let mut worked = self.poll_port(sink.as_deref_mut(), true);
         self.hot.clear();
         self.cold.clear();
         self.inbound.retain(|stream, inbound| {
@@ -269,7 +310,7 @@ impl Engine {
                 inbound.lane.poll(&mut self.responder, &mut self.events, sink.as_deref_mut(), SWEEP_BATCH);
             worked |= moved;
             if inbound.lane.is_finished() {
-                self.events.push(Event::Closed(stream));
+                self.events.push(Event::Closed(inbound.lane.origin.stream));
                 unwatch(self.poller.as_fd(), &inbound.lane);
                 return false;
             }
@@ -294,6 +335,7 @@ impl Engine {
                         self.inbound.get_mut(stream).into_iter().for_each(|i| i.lane.drain_socket())
                     }
                     Token::Route(index) => self.requester.socket_ready(index),
+                    Token::Port => self.requester.port().into_iter().for_each(Port::socket_ready),
                 }
             }
         }
@@ -324,7 +366,7 @@ impl Engine {
         let (socket, stream) = (self.callers.remove(caller), self.inbound.vacant_key());
         unwatch(self.poller.as_fd(), &socket);
         let lane = greeting.and_then(|(greeting, file)| {
-            let lane = Consumer::new(socket, greeting, file, stream, self.cma)?;
+            let lane = Consumer::new(socket, greeting, file, 2 * stream, self.device.settings.cma)?;
             watch(self.poller.as_fd(), &lane, Token::Stream(stream)).map(|()| lane)
         });
         match lane {
@@ -354,6 +396,7 @@ impl Engine {
         if worked {
             Some(Instant::now())
         } else {
+            self.requester.port().into_iter().for_each(Port::watch);
             self.requester.deadline().into_iter().chain(self.accept_again).min()
         }
     }

@@ -22,6 +22,8 @@ mod service;
 mod sgl;
 mod status;
 
+mod timeline;
+mod udp;
 mod work;
 
 pub use addr::{Addr, Gid};
@@ -35,4 +37,5 @@ pub use requester::Route;
 pub use roster::{PeerTrace, QpTrace, User};
 pub use sgl::Sgl;
 pub use status::Status;
+pub use timeline::Timeline;
 pub use work::*;

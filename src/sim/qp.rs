@@ -41,6 +41,8 @@ impl Qp {
         listener: Arc<dyn Listener>,
     ) -> Result<Self> {
         device.command(Admin::CreateQpErr, || {
+            let held = device.own_qps.lock().len();
+            device.check_allowance(held, device.plan().faults.max_qp, "queue pairs")?;
             let service = Service::get()?;
             let engine = Engine::new(device, pd, config)?;
             let poller = engine.poller();
@@ -72,6 +74,7 @@ impl Qp {
     /// listener hears of what is waiting already, and of what comes later.
     pub fn park(&mut self) {
         let mut engine = self.engine.lock(|engine| resume(engine, &self.attention, &self.service));
+        engine.note_waiting();
         let unfinished = service::serve(&mut engine, &self.attention, &*self.listener).is_some();
         engine.lend();
         if unfinished {
@@ -92,6 +95,7 @@ impl Qp {
 #[cold]
 fn resume(engine: &mut Engine, attention: &AtomicU8, service: &Service) {
     engine.doze(false);
+    engine.follow_faults();
     // The sweep lets a program that polls seldom see all its lanes each time.
     attention.fetch_or(attention::SWEEP, Ordering::SeqCst);
     attention.fetch_and(!attention::UNANSWERED, Ordering::SeqCst);

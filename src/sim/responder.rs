@@ -25,6 +25,8 @@ pub struct Grant {
 pub struct Responder {
     pub addr: Addr,
     pub receiving: bool,
+    /// An injected fault has taken the port down.
+    pub deaf: bool,
     /// The program wants no more messages held for it.
     pub sated: bool,
     pub keys: Keys,
@@ -41,6 +43,7 @@ impl Responder {
         Self {
             addr,
             receiving: false,
+            deaf: false,
             sated: false,
             keys: Keys::new(pd),
             config,
@@ -85,7 +88,13 @@ impl Responder {
 
     #[inline(always)]
     fn is_for_us(&self, from: &Origin) -> bool {
-        self.receiving && from.dest_qkey == self.addr.qkey && from.kind == self.config.kind
+        self.receiving && !self.deaf && from.dest_qkey == self.addr.qkey && from.kind == self.config.kind
+    }
+
+    /// For what is not for us. The requester takes `Unresponsive` as silence, and tries again.
+    #[cold]
+    fn refusal(&self) -> Status {
+        if self.deaf { Status::Unresponsive } else { Status::BadDestQpn }
     }
 
     /// With no `sink`, the program is away.
@@ -101,7 +110,7 @@ impl Responder {
     ) -> Status {
         let (stream, src, imm) = (from.stream, from.src, flags.contains(PieceFlags::IMM).then_some(imm));
         let status = if !self.is_for_us(from) {
-            Status::BadDestQpn
+            self.refusal()
         } else if !self.config.lends {
             self.place(from, flags, imm, data, events)
         } else if let Some(sink) = sink {
@@ -157,7 +166,7 @@ impl Responder {
     /// Checks an RDMA piece against the whole of its work request.
     pub fn open(&mut self, from: &Origin, piece: &Piece) -> Result<Grant, Status> {
         if !self.is_for_us(from) || from.kind != QpType::Srd {
-            return Err(Status::BadDestQpn);
+            return Err(self.refusal());
         }
         if !piece.flags.contains(PieceFlags::INTRODUCED) && !self.keys.pd.has_ah(from.src.gid) {
             return Err(Status::UnknownPeer);

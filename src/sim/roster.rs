@@ -76,8 +76,8 @@ fn note(table: &Table, qpn: u16) -> Note<'_> {
 }
 
 /// A queue pair's own record, which lasts as long as this does.
-pub(super) struct Record {
-    device: Arc<Device>,
+pub struct Record {
+    pub device: Arc<Device>,
     qpn: u16,
 }
 
@@ -144,7 +144,7 @@ impl Device {
             id: slot.index,
             pid: slot.pid(),
             job: slot.job().read().unwrap_or_default(),
-            faults: slot.faults().read().unwrap_or_default(),
+            faults: slot.faults().read().unwrap_or_default().trim_end().into(),
             is_this_process: slot.index == self.table.own().index,
         };
         self.table.living().map(user).collect()
@@ -164,7 +164,7 @@ impl Device {
         let peer = |index| {
             let (theirs, their_qpn) = Gid::unpack(get(PEERS + index));
             let base = port.wrapping_sub(gid.port_offset(qpn));
-            let is_remote = port != 0 && theirs.host() != gid.host();
+            let is_remote = port != 0 && theirs.ip().is_some() && theirs.ip() != gid.ip();
             let udp_port = is_remote.then(|| base.wrapping_add(theirs.port_offset(their_qpn)));
             PeerTrace { gid: theirs, qpn: their_qpn, udp_port }
         };
@@ -177,7 +177,7 @@ impl Device {
             udp_port: (port != 0).then_some(port),
             peers: (0..MAX_PEERS.min(get(PEER_COUNT) as usize)).map(peer).collect(),
             more_peers: get(PEER_COUNT) as usize > MAX_PEERS,
-            faults: note(&self.table, qpn).read().unwrap_or_default(),
+            faults: note(&self.table, qpn).read().unwrap_or_default().trim_end().into(),
             user: owner.index,
         })
     }
@@ -195,17 +195,21 @@ impl Device {
         list.parse::<Faults>().map_err(|why| err!(libc::EINVAL, "{why}"))?;
         let list = Some(Faults::items(list).join(",")).filter(|list| !list.is_empty());
         let (list, slot) = (list.as_deref().unwrap_or("none"), self.table.slot(user));
-        let most = slot.faults().capacity();
+        let most = slot.faults().capacity() - 1;
         ensure!(list.len() <= most, libc::E2BIG, "a running program takes {most} bytes of faults at most");
         let mut qps = self.qp_traces();
         qps.retain(|qp| qp.user == user && qpn.is_none_or(|qpn| qpn == qp.addr.qpn));
+        // The same list again must look new, so that its times count afresh.
+        let write = |note: Note| {
+            note.write(&if note.read().as_deref() == Some(list) { format!("{list} ") } else { list.into() })
+        };
         match qpn {
             Some(qpn) => {
                 ensure!(!qps.is_empty(), libc::ENOENT, "process {} has no QP {qpn}", slot.pid());
-                note(&self.table, qpn).write(list);
+                write(note(&self.table, qpn));
             }
             None => {
-                slot.faults().write(list);
+                write(slot.faults());
                 qps.iter().for_each(|qp| note(&self.table, qp.addr.qpn).write(""));
             }
         }

@@ -42,7 +42,7 @@ statuses! {
     BadResponse = 12, c"the peer's reply was not understood";
     Unresponsive = 13, c"the peer stopped answering";
     UnknownPeer = 14, c"the RDMA target has not inserted this endpoint's address";
-    Unreachable = 15, c"the peer never answered";
+    Unreachable = 15, c"the peer never answered: is its host up, its UDP port open, and FI_SOFTEFA_KEY the same there?";
     FeatureMismatch = 18, c"the peer lacks a feature that the operation needs";
 }
 

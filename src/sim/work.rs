@@ -56,8 +56,11 @@ bitflags::bitflags! {
         const IN_ORDER = 1 << 2;
         /// The peers have met, so RDMA needs no address handle at the target.
         const INTRODUCED = 1 << 3;
-        /// Upkeep of a protocol above: it outwaits receiver-not-ready, whatever the retry count.
+        /// Upkeep of a protocol above: it outwaits receiver-not-ready, whatever the retry count, and
+        /// does not count among the program's operations.
         const CONTROL = 1 << 4;
+        /// It belongs to the same operation as the request before it.
+        const FOLLOWS = 1 << 5;
     }
 }
 
@@ -113,7 +116,8 @@ impl Wc {
     pub const ANONYMOUS: u64 = u64::MAX;
 }
 
-/// Names what one route sends us. Numbers are small, and reused after [`Event::Closed`].
+/// Names what one route sends us. Numbers are small, even for lanes and odd for UDP, and are reused
+/// after [`Event::Closed`].
 pub type Stream = usize;
 
 /// A send, lent where it lies.

@@ -100,7 +100,7 @@ impl Receiver {
                 let wr = SendWr::new(
                     WrId::Pull { pull: index as u32 }.pack(),
                     Op::Read,
-                    WrFlags::SIGNALED | WrFlags::INTRODUCED,
+                    WrFlags::SIGNALED | WrFlags::INTRODUCED | WrFlags::CONTROL,
                     &local,
                 );
                 engine.post(route, &SendWr { remote: Remote { addr: 0, rkey: window.rkey }, ..wr });

@@ -145,7 +145,13 @@ impl Rdm {
             let header = Header { psn: engine.next_psn(route), kind: kind::NEXT, ..header };
             let next =
                 SendWr { head: header.as_bytes(), local: &tx.sgl.range(offset, MAX_EAGER), imm: None, ..wr };
-            post_packet(engine, route, token, header.psn, next);
+            post_packet(
+                engine,
+                route,
+                token,
+                header.psn,
+                SendWr { flags: wr.flags | WrFlags::FOLLOWS, ..next },
+            );
             op.work += 1;
         }
     }
@@ -191,7 +197,7 @@ impl Rdm {
             let wr = SendWr::new(
                 WrId::Rdma { op: token.index }.pack(),
                 Op::Probe,
-                WrFlags::SIGNALED | WrFlags::INTRODUCED,
+                WrFlags::SIGNALED | WrFlags::INTRODUCED | WrFlags::FOLLOWS,
                 &tx.sgl,
             );
             engine.post(route, &SendWr { remote: tx.remote, ..wr });

@@ -1,8 +1,10 @@
 //! Faults: what is asked for, and how the adapter brings it about.
 
+mod injector;
 mod live;
 mod spec;
 
+pub(super) use injector::{Injector, Place, Script};
 pub(super) use live::Live;
 pub use live::{Condition, Plan, Watch};
 pub use spec::{Chaos, Faults};

@@ -67,10 +67,11 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn open(device: u8) -> Result<Self> {
+    /// Takes the lowest free number from `first` on.
+    pub fn open(device: u8, first: u16) -> Result<Self> {
         let doing = "cannot make a queue pair's socket";
         let fd = new_socket().context(doing)?;
-        for qpn in 0..limits::MAX_QP as u16 {
+        for qpn in first..limits::MAX_QP as u16 {
             match name(device, qpn).and_then(|name| net::bind(&fd, &name)) {
                 Err(Errno::ADDRINUSE) => {}
                 bound => {

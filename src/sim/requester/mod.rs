@@ -1,5 +1,7 @@
 //! The initiator's half of a queue pair: it sends work requests on their way and completes them.
 
+mod backlog;
+mod detour;
 mod path;
 mod wqe;
 
@@ -11,12 +13,15 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::counters::{Counter, Counters};
+use super::faults::Injector;
 use super::lane::GROWTH_BUDGET;
 use super::pd::Keys;
 use super::piece::{Part, Payload};
 use super::roster::Record;
+use super::udp::{Buffers, Executor, Port};
 use super::*;
-use crate::os::Span;
+use crate::os::fork::Fd;
+use crate::os::{Span, View};
 use path::Path;
 use wqe::{Wqe, Wqes};
 
@@ -36,8 +41,32 @@ pub struct Shared {
     keys: Keys,
     growth_budget: usize,
     rnr_retry: u8,
-    poller: Arc<crate::os::fork::Fd>,
+    /// Whether an inject may leave with nothing kept of it.
+    forgets: bool,
+    poller: Arc<Fd>,
     record: Arc<Record>,
+    port: Option<Box<Port>>,
+    injector: Box<Injector>,
+}
+
+/// The buffers of the work requests.
+struct Memory<'a>(&'a Wqes, &'a mut Keys);
+
+impl Memory<'_> {
+    fn touch(&mut self, part: Part, copy: impl FnOnce(&Wqe)) -> Status {
+        let wqe = &self.0.slab[part.wqe];
+        self.1.pin(&wqe.local, wqe.needs()).map(|_pins| copy(wqe)).err().unwrap_or_default()
+    }
+}
+
+impl Buffers for Memory<'_> {
+    fn fetch(&mut self, part: Part, into: Span) -> Status {
+        self.touch(part, |wqe| wqe.payload().gather(part.offset, into))
+    }
+
+    fn place(&mut self, part: Part, data: View) -> Status {
+        self.touch(part, |wqe| wqe.local.scatter(part.offset, data))
+    }
 }
 
 pub struct Requester {
@@ -52,25 +81,27 @@ pub struct Requester {
 
 impl Requester {
     pub fn new(
-        src: Addr,
         kind: QpType,
-        device: Arc<Device>,
-        pd: Arc<Pd>,
-        counters: Counters,
-        poller: Arc<crate::os::fork::Fd>,
+        pd: &Arc<Pd>,
+        counters: &Counters,
+        poller: Arc<Fd>,
         record: Arc<Record>,
+        port: Option<Box<Port>>,
     ) -> Self {
-        let (wqes, keys) = (Wqes::new(counters), Keys::new(pd));
+        let device = record.device.clone();
         let shared = Shared {
-            src,
+            src: Addr { gid: device.gid, qpn: counters.qpn, qkey: 0 },
             kind,
-            device,
-            wqes,
-            keys,
+            wqes: Wqes::new(counters.clone(), device.timeline.clone()),
+            keys: Keys::new(pd.clone()),
             growth_budget: GROWTH_BUDGET,
             rnr_retry: limits::RNR_FOREVER,
+            forgets: false,
+            injector: Box::new(Injector::new(&device)),
+            device,
             poller,
             record,
+            port,
         };
         Self {
             shared,
@@ -84,6 +115,32 @@ impl Requester {
 
     pub fn configure(&mut self, qkey: u32, rnr_retry: u8) {
         (self.shared.src.qkey, self.shared.rnr_retry) = (qkey, rnr_retry);
+        self.shared.port.iter_mut().for_each(|port| port.transport.addr.qkey = qkey);
+        self.shared.review();
+    }
+
+    /// Gives the device's condition, if the faults have changed.
+    pub fn follow_faults(&mut self) -> Option<Condition> {
+        self.shared.injector.follow(&self.shared.record).inspect(|_| self.shared.review())
+    }
+
+    #[inline(always)]
+    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+        !self.shared.forgets && self.shared.injector.feigns_full(needs_polling)
+    }
+
+    pub fn note_waiting(&mut self) {
+        self.shared.injector.note_poll(true);
+    }
+
+    #[inline(always)]
+    pub fn port(&mut self) -> Option<&mut Port> {
+        self.shared.port.as_deref_mut()
+    }
+
+    pub fn poll_port<S: Sink>(&mut self, target: &mut Executor<S>, sweeping: bool) -> bool {
+        let Shared { port, wqes, keys, .. } = &mut self.shared;
+        port.as_mut().is_some_and(|port| port.poll(target, &mut Memory(wqes, keys), sweeping))
     }
 
     /// Work requests that the adapter holds.
@@ -98,7 +155,7 @@ impl Requester {
 
     /// Whether any peer has yet to take something that we accepted.
     pub fn is_delivering(&self) -> bool {
-        self.paths.iter().any(|(_, path)| !path.is_idle())
+        self.paths.iter().any(|(_, path)| !path.is_idle(&self.shared))
     }
 
     /// Rises whenever a work request ends.
@@ -122,7 +179,11 @@ impl Requester {
             _ => {
                 let index = self.paths.vacant_key() as u32;
                 self.next_serial = self.next_serial.wrapping_add(1);
-                self.paths.insert(Path::new(Route { index, serial: self.next_serial }, dest, &self.shared));
+                self.paths.insert(Path::new(
+                    Route { index, serial: self.next_serial },
+                    dest,
+                    &mut self.shared,
+                ));
                 self.by_dest.insert(dest, index);
                 self.shared.record.add_peer(dest);
                 self.watch(index);
@@ -161,7 +222,7 @@ impl Requester {
         let route = self.route(dest);
         let path = &mut self.paths[route.index as usize];
         let psn = path.psn;
-        let sent = self.shared.rnr_retry == limits::RNR_FOREVER
+        let sent = self.shared.forgets
             && path.try_send(
                 WrFlags::empty(),
                 imm,
@@ -199,7 +260,11 @@ impl Requester {
                 return;
             }
         }
-        if wr.op == Op::Send
+        if !shared.forgets && shared.injector.is_active() {
+            wqe.keep(payload);
+            shared.wqes.insert(wqe);
+            path.detour(part, shared, events);
+        } else if wr.op == Op::Send
             && path.try_send(wr.flags, wr.imm, part.len, Some(part), |into| payload.gather(0, into))
         {
             shared.wqes.insert(wqe);
@@ -221,6 +286,9 @@ impl Requester {
     /// Advances the paths that have work in hand. True if any moved.
     #[inline(always)]
     pub fn poll(&mut self, events: &mut Events) -> bool {
+        if !self.shared.forgets {
+            self.shared.injector.note_poll(false);
+        }
         !self.busy.is_empty() && self.poll_busy(events, false)
     }
 
@@ -248,7 +316,7 @@ impl Requester {
                 worked = true;
                 return false;
             }
-            path.busy = path.has_work();
+            path.busy = path.has_work(&self.shared);
             path.busy
         });
         worked
@@ -272,11 +340,17 @@ impl Requester {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.busy.iter().filter_map(|index| self.paths[*index as usize].deadline()).min()
+        let paths = self.busy.iter().filter_map(|index| self.paths[*index as usize].deadline());
+        let port = self.shared.port.as_ref().and_then(|port| port.transport.deadline());
+        paths.chain(port).chain(self.shared.injector.next_change).min()
     }
 }
 
 impl Shared {
+    fn review(&mut self) {
+        self.forgets = self.rnr_retry == limits::RNR_FOREVER && !self.injector.is_active();
+    }
+
     fn poller(&self) -> BorrowedFd<'_> {
         std::os::fd::AsFd::as_fd(&*self.poller)
     }

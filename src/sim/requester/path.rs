@@ -1,39 +1,25 @@
-//! The work on its way to one peer: queueing, retrying and failing.
+//! The way to one peer: its link, from connecting to failing.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use super::wqe::{Wqe, piece_flags};
-use super::{Route, Shared};
+use super::backlog::Backlog;
+use super::wqe::piece_flags;
+use super::{Memory, Route, Shared};
 use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
-use crate::sim::piece::{Outcome, Part, PieceFlags};
+use crate::sim::piece::{Outcome, Part};
 use crate::sim::*;
 
-/// Between counted retries after receiver-not-ready.
-const RNR_INTERVAL: Duration = Duration::from_micros(100);
-/// Endless retries back off from the first of these to the second.
-const STALL_BACKOFF: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(4)];
 const CONNECT_INTERVAL: Duration = Duration::from_millis(5);
 
 enum Link {
     /// Not connected yet. The kernel's queue for the peer was full, so try again then.
     Waiting(Instant),
     Lane(Producer),
-}
-
-/// Parts that have yet to start, or to start again.
-#[derive(Default)]
-struct Backlog {
-    ready: VecDeque<Part>,
-    timed: BTreeSet<(Instant, Part)>,
-    /// Refused for want of a receive, and retried for ever. One probes, oldest first, and each
-    /// success lets two more go, so that a long queue costs little while the peer is not ready.
-    stalled: BTreeMap<(u64, u64), Part>,
-    probe_at: Option<Instant>,
-    backoff: Duration,
+    /// An outflow of the queue pair's port.
+    Udp(usize),
 }
 
 pub struct Path {
@@ -48,7 +34,7 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(route: Route, dest: Addr, shared: &Shared) -> Self {
+    pub fn new(route: Route, dest: Addr, shared: &mut Shared) -> Self {
         let link = Link::Waiting(Instant::now());
         let mut path =
             Self { route, dest, psn: 0, busy: false, fate: None, link, backlog: Backlog::default() };
@@ -56,11 +42,20 @@ impl Path {
         path
     }
 
-    fn connect(&mut self, shared: &Shared) {
+    fn connect(&mut self, shared: &mut Shared) {
         let dest = self.dest;
-        if dest.gid.host() != shared.src.gid.host() {
-            log::warn!("{dest} is on another host, or in another network namespace");
-            self.fate = Some(Status::Unreachable);
+        if !shared.device.is_local(dest.gid) {
+            match (shared.device.network_to(dest.gid), &mut shared.port) {
+                (Ok(_), Some(port)) => {
+                    port.warm_up();
+                    self.link = Link::Udp(port.transport.open(dest, Instant::now()));
+                }
+                (way, _) => {
+                    static SAID: std::sync::Once = std::sync::Once::new();
+                    way.err().inspect(|why| SAID.call_once(|| log::error!("{why}")));
+                    self.fate = Some(Status::Unreachable);
+                }
+            }
             return;
         }
         let connected = Producer::connect(shared.src, shared.kind, dest, shared.device.settings.cma)
@@ -93,16 +88,25 @@ impl Path {
     pub fn place(&self) -> u64 {
         match &self.link {
             Link::Lane(lane) => lane.place(),
-            Link::Waiting(_) => 0,
+            _ => 0,
         }
     }
 
-    pub fn has_work(&self) -> bool {
-        !self.backlog.is_empty() || matches!(&self.link, Link::Lane(lane) if lane.awaits_outcomes())
+    #[inline]
+    pub fn has_work(&self, shared: &Shared) -> bool {
+        match &self.link {
+            Link::Lane(lane) => lane.awaits_outcomes() || !self.backlog.is_empty(),
+            _ => !self.is_idle(shared),
+        }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.backlog.is_empty() && !matches!(&self.link, Link::Lane(lane) if !lane.is_idle())
+    pub fn is_idle(&self, shared: &Shared) -> bool {
+        self.backlog.is_empty()
+            && match (&self.link, &shared.port) {
+                (Link::Lane(lane), _) => lane.is_idle(),
+                (Link::Udp(flow), Some(port)) => port.transport.outflows[*flow].is_idle(),
+                _ => true,
+            }
     }
 
     /// Starts a send at once, if nothing is queued before it and the link has room.
@@ -120,11 +124,23 @@ impl Path {
             && lane.send(piece_flags(flags, imm.is_some()), imm.unwrap_or(0), len, part, fill)
     }
 
+    /// Sends a request by way of the faults.
+    #[cold]
+    pub fn detour(&mut self, part: Part, shared: &mut Shared, events: &mut Events) {
+        let part = self.backlog.detours.get_or_insert_default().admit(part, shared);
+        match part {
+            Some(part) => self.enqueue(part, shared, events),
+            None => drop(self.advance(shared, events)),
+        }
+    }
+
     pub fn enqueue(&mut self, part: Part, shared: &mut Shared, events: &mut Events) {
         self.backlog.ready.push_back(part);
         self.start(shared, events);
         if !self.backlog.ready.is_empty() {
             self.advance(shared, events);
+        } else if let Link::Udp(flow) = self.link {
+            pump(flow, shared, true);
         }
     }
 
@@ -133,30 +149,70 @@ impl Path {
         if matches!(self.link, Link::Waiting(at) if self.fate.is_none() && at <= Instant::now()) {
             self.connect(shared);
         }
-        let Link::Lane(lane) = &mut self.link else { return false };
-        let mut worked = false;
-        lane.refresh();
-        while let Some(outcome) = lane.next_outcome() {
-            self.backlog.settle(outcome, self.route, self.dest, shared, events);
-            worked = true;
-        }
-        self.fate = self.fate.or(lane.failure());
+        let mut worked = self.take_outcomes(shared, events);
         if self.fate.is_some() {
             return worked;
         }
         self.backlog.release_due();
+        if self.backlog.detours.is_some() {
+            worked |= self.backlog.end_detours(self.dest, shared, events);
+        }
+        self.fate = self.backlog.failure;
         if !self.backlog.ready.is_empty() {
             worked |= self.start(shared, events);
         }
-        let Link::Lane(lane) = &mut self.link else { return worked };
-        if !self.backlog.ready.is_empty() && lane.grow(&mut shared.growth_budget) {
-            return self.start(shared, events) | worked;
+        match &mut self.link {
+            Link::Lane(lane) => {
+                if !self.backlog.ready.is_empty() && lane.grow(&mut shared.growth_budget) {
+                    return self.start(shared, events) | worked;
+                }
+                lane.help() | worked
+            }
+            Link::Udp(flow) => {
+                pump(*flow, shared, false);
+                self.take_outcomes(shared, events) | worked
+            }
+            Link::Waiting(_) => worked,
         }
-        lane.help() | worked
+    }
+
+    #[inline(always)]
+    fn take_outcomes(&mut self, shared: &mut Shared, events: &mut Events) -> bool {
+        let (mut worked, mut failure) = (false, None);
+        match &mut self.link {
+            Link::Lane(lane) => {
+                lane.refresh();
+                while let Some(outcome) = lane.next_outcome() {
+                    self.backlog.settle(outcome, self.route, self.dest, shared, events);
+                    worked = true;
+                }
+                failure = lane.failure();
+            }
+            Link::Udp(flow) => {
+                while let Some(outflow) = shared.port.as_mut().map(|port| &mut port.transport.outflows[*flow])
+                {
+                    failure = outflow.failure;
+                    let Some((part, status)) = outflow.outcomes.pop_front() else { break };
+                    self.backlog.settle(
+                        Outcome::Done { part, status, data: None },
+                        self.route,
+                        self.dest,
+                        shared,
+                        events,
+                    );
+                    worked = true;
+                }
+            }
+            Link::Waiting(_) => {}
+        }
+        self.fate = self.fate.or(failure);
+        worked
     }
 
     fn start(&mut self, shared: &mut Shared, events: &mut Events) -> bool {
-        let (Link::Lane(lane), None) = (&mut self.link, self.fate) else { return false };
+        if self.fate.is_some() {
+            return false;
+        }
         let mut started = false;
         while let Some(part) = self.backlog.ready.front_mut() {
             let (index, wqe) = (part.wqe, &mut shared.wqes.slab[part.wqe]);
@@ -167,7 +223,16 @@ impl Path {
                 self.backlog.part_ended(index, shared, events);
                 continue;
             };
-            let Some(len) = lane.start(&wqe.piece(*part), index, wqe.payload(), pins) else { break };
+            let len = match (&mut self.link, &mut shared.port) {
+                (Link::Lane(lane), _) => lane.start(&wqe.piece(*part), index, wqe.payload(), pins),
+                (Link::Udp(flow), Some(port)) => port.transport.outflows[*flow].start(
+                    &wqe.piece(*part),
+                    index,
+                    wqe.flags.contains(WrFlags::SIGNALED),
+                ),
+                _ => None,
+            };
+            let Some(len) = len else { break };
             if len == part.len {
                 self.backlog.ready.pop_front();
             } else {
@@ -188,6 +253,12 @@ impl Path {
             shared.growth_budget += lane.growth();
             engine::unwatch(shared.poller(), lane.socket());
         }
+        if let (Link::Udp(flow), Some(port)) = (&self.link, &mut shared.port) {
+            port.transport.close(*flow);
+            if status == Status::Unreachable {
+                log::error!("{}: {status}", self.dest);
+            }
+        }
         let mut left: Vec<_> = shared
             .wqes
             .slab
@@ -197,7 +268,10 @@ impl Path {
             .collect();
         left.sort_unstable();
         for (_, index) in left {
-            shared.wqes.slab[index].status.note(status);
+            let wqe = &mut shared.wqes.slab[index];
+            if !wqe.mark.as_ref().is_some_and(|mark| mark.has_landed) {
+                wqe.status.note(status);
+            }
             shared.wqes.end(index, events);
         }
         events.push(Event::Lost(self.route, status));
@@ -221,116 +295,24 @@ impl Path {
         match self.link {
             _ if self.fate.is_some() => None,
             Link::Waiting(at) => Some(at),
-            Link::Lane(_) => {
-                self.backlog.timed.first().map(|(at, _)| *at).into_iter().chain(self.backlog.probe_at).min()
-            }
+            _ => self.backlog.deadline(),
         }
     }
 }
 
-impl Backlog {
-    #[inline]
-    fn is_empty(&self) -> bool {
-        self.ready.is_empty() && self.timed.is_empty() && self.stalled.is_empty()
+/// Sends what a flow has been given. Just after a post, it may wait for more.
+#[inline(never)]
+fn pump(flow: usize, shared: &mut Shared, after_post: bool) {
+    let (Some(port), now) = (&mut shared.port, Instant::now()) else { return };
+    let outflow = &mut port.transport.outflows[flow];
+    let (goes, is_idle) = (!after_post || outflow.posted(now), outflow.is_idle());
+    if !after_post {
+        outflow.polled();
     }
-
-    #[inline]
-    fn release_due(&mut self) {
-        if self.timed.is_empty() && self.probe_at.is_none() {
-            return;
-        }
-        let now = Instant::now();
-        while self.timed.first().is_some_and(|(at, _)| *at <= now) {
-            self.ready.extend(self.timed.pop_first().map(|(_, part)| part));
-        }
-        if self.probe_at.is_some_and(|at| at <= now) {
-            self.backoff = (self.backoff * 2).min(STALL_BACKOFF[1]);
-            self.unstall();
-            // Should the probe meet another fate than success or refusal, the rest still go.
-            self.probe_at = (!self.stalled.is_empty()).then(|| now + self.backoff);
-        }
+    if !is_idle {
+        port.warm_up();
     }
-
-    fn unstall(&mut self) {
-        self.ready.extend(self.stalled.pop_first().map(|(_, part)| part));
-    }
-
-    #[inline]
-    fn settle(
-        &mut self,
-        outcome: Outcome,
-        route: Route,
-        dest: Addr,
-        shared: &mut Shared,
-        events: &mut Events,
-    ) {
-        let (part, status, data) = match outcome {
-            Outcome::Done { part, status, data } => (part, status, data),
-            Outcome::Again(part) => return self.ready.push_back(part),
-            Outcome::Refused { piece, status, data, place } => {
-                let mut wr = SendWr {
-                    imm: piece.imm(),
-                    ..SendWr::new(Wc::ANONYMOUS, Op::Send, WrFlags::empty(), Sgl::NONE)
-                };
-                wr.flags.set(WrFlags::IN_ORDER, piece.flags.contains(PieceFlags::IN_ORDER));
-                let wqe = shared.wqes.insert(Wqe { total: piece.len, ..Wqe::new(&wr, route, dest, place) });
-                (Part { wqe, offset: 0, len: piece.len }, status, Some(data))
-            }
-        };
-        let wqe = &mut shared.wqes.slab[part.wqe];
-        match (status, wqe.op, data) {
-            (Status::Ok, Op::Read, Some(data)) => match shared.keys.pin(&wqe.local, wqe.needs()) {
-                Ok(_pins) => wqe.local.scatter(part.offset, data),
-                Err(status) => wqe.status.note(status),
-            },
-            (Status::Ok, ..) => {
-                wqe.owes_imm &= !wqe.carries_imm(part.len);
-                if wqe.rnr_tries > 0 && !self.stalled.is_empty() {
-                    (self.backoff, self.probe_at) =
-                        (STALL_BACKOFF[0], Some(Instant::now() + STALL_BACKOFF[0]));
-                    (0..2).for_each(|_| self.unstall());
-                }
-            }
-            (Status::Rnr, Op::Send, Some(data)) => {
-                if wqe.payload().len() != wqe.total {
-                    wqe.copied = data.to_vec();
-                    wqe.copied.resize(wqe.total, 0);
-                }
-                return self.not_ready(part, shared, events);
-            }
-            (Status::Rnr, Op::Write, _) => return self.not_ready(wqe.notice(part.wqe), shared, events),
-            _ => wqe.status.note(status),
-        }
-        self.part_ended(part.wqe, shared, events);
-    }
-
-    #[cold]
-    fn not_ready(&mut self, part: Part, shared: &mut Shared, events: &mut Events) {
-        let wqe = &mut shared.wqes.slab[part.wqe];
-        wqe.rnr_tries = wqe.rnr_tries.saturating_add(1);
-        if shared.rnr_retry == limits::RNR_FOREVER || wqe.flags.contains(WrFlags::CONTROL) {
-            if self.stalled.is_empty() && wqe.rnr_tries == 1 {
-                self.backoff = STALL_BACKOFF[0];
-            }
-            self.stalled.insert(wqe.order, part);
-            self.probe_at.get_or_insert_with(|| Instant::now() + self.backoff);
-        } else if wqe.rnr_tries <= shared.rnr_retry {
-            self.timed.insert((Instant::now() + RNR_INTERVAL, part));
-        } else {
-            wqe.status.note(Status::Rnr);
-            self.part_ended(part.wqe, shared, events);
-        }
-    }
-
-    #[inline]
-    fn part_ended(&mut self, index: usize, shared: &mut Shared, events: &mut Events) {
-        let wqe = &mut shared.wqes.slab[index];
-        if wqe.parts > 1 {
-            wqe.parts -= 1;
-        } else if wqe.owes_imm && wqe.status.is_ok() {
-            self.ready.push_back(wqe.notice(index));
-        } else {
-            shared.wqes.end(index, events);
-        }
+    if goes {
+        port.transport.pump(flow, now, &mut Memory(&shared.wqes, &mut shared.keys));
     }
 }

@@ -1,8 +1,11 @@
 //! Work requests that the adapter holds, from post to completion.
 
+use std::sync::Arc;
+
 use slab::Slab;
 
 use super::Route;
+use super::detour::Mark;
 use crate::sim::counters::{Counter, Counters};
 use crate::sim::piece::{Part, Payload, Piece, PieceFlags};
 use crate::sim::*;
@@ -38,6 +41,8 @@ pub struct Wqe {
     pub rnr_tries: u8,
     /// Not even failure is reported.
     pub silent: bool,
+    /// Only under faults or tracing.
+    pub mark: Option<Box<Mark>>,
 }
 
 impl Wqe {
@@ -60,6 +65,7 @@ impl Wqe {
             owes_imm: wr.op == Op::Write && wr.imm.is_some(),
             rnr_tries: 0,
             silent: false,
+            mark: None,
         }
     }
 
@@ -108,13 +114,14 @@ impl Wqe {
 pub struct Wqes {
     pub slab: Slab<Wqe>,
     pub counters: Counters,
+    pub timeline: Option<Arc<Timeline>>,
     inserted: u64,
     pub ended: u64,
 }
 
 impl Wqes {
-    pub fn new(counters: Counters) -> Self {
-        Self { slab: Slab::new(), counters, inserted: 0, ended: 0 }
+    pub fn new(counters: Counters, timeline: Option<Arc<Timeline>>) -> Self {
+        Self { slab: Slab::new(), counters, timeline, inserted: 0, ended: 0 }
     }
 
     #[inline]
@@ -142,6 +149,9 @@ impl Wqes {
     #[inline]
     pub fn end(&mut self, index: usize, events: &mut Events) {
         self.ended += 1;
+        if self.slab[index].mark.is_some() {
+            self.trace_end(index);
+        }
         self.report(&self.slab[index], events);
         self.slab.remove(index);
     }

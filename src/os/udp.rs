@@ -1,0 +1,164 @@
+//! UDP sockets with segmentation offload and ICMP errors.
+
+use std::ffi::CStr;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::fork::Fd;
+
+/// Asked of the kernel, which gives less unless `net.core.rmem_max` is raised or we are root.
+const BUFFER: usize = 4 << 20;
+
+/// The IPv4 address of each interface that has one.
+pub fn interfaces() -> io::Result<Vec<(String, Ipv4Addr)>> {
+    let (mut list, mut found) = (std::ptr::null_mut(), Vec::new());
+    // SAFETY: the list is walked as getifaddrs(3) describes it, and then freed.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            if entry.ifa_addr.as_ref().is_some_and(|addr| i32::from(addr.sa_family) == libc::AF_INET) {
+                let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
+                found.push((name, *from_c(&entry.ifa_addr.cast::<libc::sockaddr_in>().read()).ip()));
+            }
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(found)
+}
+
+/// What the kernel knows of the way there. Nothing is sent.
+pub fn path_mtu(to: SocketAddrV4) -> io::Result<usize> {
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    socket.connect(to)?;
+    Ok(sockopt::ip_mtu(&socket)? as usize)
+}
+
+fn from_c(addr: &libc::sockaddr_in) -> SocketAddrV4 {
+    SocketAddrV4::new(u32::from_be(addr.sin_addr.s_addr).into(), u16::from_be(addr.sin_port))
+}
+
+fn to_c(addr: SocketAddrV4) -> libc::sockaddr_in {
+    let sin_addr = libc::in_addr { s_addr: addr.ip().to_bits().to_be() };
+    libc::sockaddr_in {
+        sin_family: libc::AF_INET as u16,
+        sin_port: addr.port().to_be(),
+        sin_addr,
+        sin_zero: [0; 8],
+    }
+}
+
+/// What one receive call found.
+pub struct Datagrams {
+    /// Their sender, or for an error the destination that it is about.
+    pub peer: SocketAddrV4,
+    pub len: usize,
+    /// All but the last are this long.
+    pub segment: usize,
+    /// For an error: its errno, and the MTU if that was the trouble.
+    pub error: (i32, usize),
+}
+
+pub struct Socket(Fd);
+
+impl Socket {
+    pub fn bind(at: SocketAddrV4) -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket =
+            Self(Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?);
+        net::bind(&socket, &at)?;
+        // Each of these only helps, so a kernel may lack it.
+        let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER));
+        let _ = sockopt::set_socket_send_buffer_size_force(&socket, BUFFER)
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER));
+        socket.turn_on(libc::SOL_UDP, libc::UDP_GRO);
+        socket.turn_on(libc::SOL_IP, libc::IP_RECVERR);
+        Ok(socket)
+    }
+
+    fn turn_on(&self, level: i32, option: i32) {
+        // SAFETY: these options take an int.
+        unsafe {
+            libc::setsockopt(self.as_fd().as_raw_fd(), level, option, std::ptr::from_ref(&1i32).cast(), 4)
+        };
+    }
+
+    /// How much may wait to be received. The kernel's figure includes its bookkeeping.
+    pub fn capacity(&self) -> usize {
+        sockopt::socket_recv_buffer_size(self).unwrap_or(0) / 2
+    }
+
+    /// Sends `bytes` as datagrams of `segment` bytes, in one call.
+    pub fn send(&self, to: SocketAddrV4, bytes: &[u8], segment: usize) -> io::Result<()> {
+        let (mut to, mut control) = (to_c(to), [0u64; 4]);
+        let mut iov = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let mut message = header(&mut to, &mut iov, &mut control);
+        // SAFETY: the header points at live buffers, and the control message fits its own.
+        unsafe {
+            let cmsg = libc::CMSG_FIRSTHDR(&message);
+            ((*cmsg).cmsg_level, (*cmsg).cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+            (*cmsg).cmsg_len = libc::CMSG_LEN(2) as _;
+            libc::CMSG_DATA(cmsg).cast::<u16>().write(segment as u16);
+            message.msg_controllen = if bytes.len() > segment { libc::CMSG_SPACE(2) as _ } else { 0 };
+            if libc::sendmsg(self.as_fd().as_raw_fd(), &message, 0) < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
+        self.receive_with(into, 0)
+    }
+
+    /// The next error that the network reported, with the start of the datagram that met it.
+    pub fn receive_error(&self, into: &mut [u8]) -> io::Result<Datagrams> {
+        self.receive_with(into, libc::MSG_ERRQUEUE)
+    }
+
+    fn receive_with(&self, into: &mut [u8], flags: i32) -> io::Result<Datagrams> {
+        let (mut peer, mut control) = (to_c(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)), [0u64; 12]);
+        let mut iov = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let mut message = header(&mut peer, &mut iov, &mut control);
+        // SAFETY: the header points at live buffers, and each control message is read as its type says.
+        unsafe {
+            let len = usize::try_from(libc::recvmsg(self.as_fd().as_raw_fd(), &mut message, flags))
+                .map_err(|_| io::Error::last_os_error())?;
+            let mut found = Datagrams { peer: from_c(&peer), len, segment: len, error: (0, 0) };
+            let mut cmsg = libc::CMSG_FIRSTHDR(&message);
+            while !cmsg.is_null() {
+                let data = libc::CMSG_DATA(cmsg);
+                match ((*cmsg).cmsg_level, (*cmsg).cmsg_type) {
+                    (libc::SOL_UDP, libc::UDP_GRO) => found.segment = data.cast::<i32>().read() as usize,
+                    (libc::SOL_IP, libc::IP_RECVERR) => {
+                        let error = data.cast::<libc::sock_extended_err>().read();
+                        found.error = (error.ee_errno as i32, error.ee_info as usize);
+                    }
+                    _ => {}
+                }
+                cmsg = libc::CMSG_NXTHDR(&message, cmsg);
+            }
+            Ok(found)
+        }
+    }
+}
+
+fn header(peer: &mut libc::sockaddr_in, iov: &mut libc::iovec, control: &mut [u64]) -> libc::msghdr {
+    // SAFETY: all zeros is an empty header.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_name, message.msg_namelen) = (std::ptr::from_mut(peer).cast(), size_of_val(peer) as _);
+    (message.msg_iov, message.msg_iovlen) = (iov, 1);
+    (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control) as _);
+    message
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,319 @@
+//! Decides what happens to each work request of one queue pair.
+//!
+//! Each decision is drawn from the seed, the queue pair's place among those that the process made,
+//! the request's place on it, and the kind of fault. So it is the same in every run, and does not
+//! change when other kinds are turned off.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+use super::spec::Victims;
+use super::{Chaos, Condition, Faults, Plan};
+use crate::sim::roster::Record;
+use crate::sim::{Addr, Device, Op, Status, WrFlags, limits};
+
+/// A queue pair's first operations wait longer, as the program is slow while its pages are cold.
+const EARLY: u64 = 256;
+/// What SRD takes to notice a loss and send again.
+const RETRANSMISSION: Duration = Duration::from_micros(500);
+
+/// Where a request stands in its queue pair's stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Place {
+    /// Upkeep is counted apart, since how it mingles with the program's posts is up to the scheduler.
+    pub is_control: bool,
+    /// The operation, from 1, and the request within it, from 0.
+    pub n: u64,
+    pub part: u64,
+}
+
+/// What is to happen to one request.
+#[derive(Debug, Default, PartialEq)]
+pub struct Script {
+    pub fail: Option<Status>,
+    /// A wait that keeps the order of posting, and one that does not.
+    pub in_line: Duration,
+    pub aside: Duration,
+    /// It waits this long for later requests, and lets them land first.
+    pub yields: Option<Duration>,
+    /// Ranges of an RDMA, in the order of landing.
+    pub pieces: Vec<Range<usize>>,
+    /// Long enough for a target that polls its memory to see what has landed, and what has not.
+    pub gap: Duration,
+    pub lost_packets: usize,
+    /// As `aside` and `yields`, for its completion.
+    pub report_delay: Duration,
+    pub report_yields: Option<Duration>,
+    /// The kinds of chaos in the waits above.
+    pub kinds: Chaos,
+}
+
+struct Dice(SplitMix64);
+
+impl Dice {
+    // The streams beside those of the kinds of chaos.
+    const FAIL: u64 = 1 << 8;
+    const JITTER: u64 = 1 << 9;
+    const DROP: u64 = 1 << 10;
+
+    fn new(keys: [u64; 6]) -> Self {
+        let seed = keys.iter().fold(0, |seed, key| SplitMix64::seed_from_u64(seed ^ key).next_u64());
+        Self(SplitMix64::seed_from_u64(seed))
+    }
+
+    fn fraction(&mut self) -> f64 {
+        (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    fn chance(&mut self, share: f64) -> bool {
+        self.fraction() < share
+    }
+
+    fn below(&mut self, count: usize) -> usize {
+        (self.0.next_u64() % count as u64) as usize
+    }
+
+    /// From `least` to twice that.
+    fn about(&mut self, least: Duration) -> Duration {
+        least.mul_f64(1.0 + self.fraction())
+    }
+
+    /// Cuts `total` bytes at multiples of `grain` in the target's addresses, and shuffles the pieces.
+    fn pieces(&mut self, addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
+        let first = grain - (addr % grain as u64) as usize;
+        let Some(cuts) = total.checked_sub(first + 1).map(|rest| rest / grain + 1) else { return Vec::new() };
+        // Flags live at the ends of buffers.
+        let chosen = [self.below(cuts), cuts - 1, 0].map(|nth| first + nth * grain);
+        let mut edges = [&[0, total], &chosen[..1 + self.below(3)]].concat();
+        edges.sort_unstable();
+        edges.dedup();
+        let mut pieces: Vec<_> = edges.windows(2).map(|edge| edge[0]..edge[1]).collect();
+        (1..pieces.len()).for_each(|index| pieces.swap(index, self.below(index + 1)));
+        pieces
+    }
+}
+
+/// A post that is being refused.
+struct Refusal {
+    left: usize,
+    until_poll: Option<Instant>,
+}
+
+pub struct Injector {
+    pub plan: Arc<Plan>,
+    pub next_change: Option<Instant>,
+    changes: Option<u32>,
+    is_dead: bool,
+    is_tracing: bool,
+    is_active: bool,
+    seed: u64,
+    ordinal: u64,
+    /// The last places given: the program's, and upkeep's.
+    last: [Place; 2],
+    /// The operations that came before this plan.
+    before: u64,
+    busy_until: Instant,
+    refusal: Option<Refusal>,
+    /// A thread is blocked on our completions, which is as good as polling.
+    is_awaited: bool,
+}
+
+impl Injector {
+    pub fn new(device: &Device) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self {
+            plan: device.plan(),
+            next_change: None,
+            changes: None,
+            is_dead: false,
+            is_tracing: device.timeline.is_some(),
+            is_active: false,
+            seed: 0,
+            ordinal: MADE.fetch_add(1, Ordering::Relaxed),
+            last: [false, true].map(|is_control| Place { is_control, ..Place::default() }),
+            before: 0,
+            busy_until: Instant::now(),
+            refusal: None,
+            is_awaited: false,
+        }
+    }
+
+    /// Whether requests must come this way.
+    pub fn is_active(&self) -> bool {
+        self.is_active
+    }
+
+    /// Gives the queue pair's condition, if the plan has changed or has reached a new stage.
+    pub fn follow(&mut self, record: &Record) -> Option<Condition> {
+        let (device, changes) = (&record.device, record.device.table.own().changes().load(Ordering::SeqCst));
+        if self.changes.replace(changes) == Some(changes)
+            && self.next_change.is_none_or(|at| Instant::now() < at)
+        {
+            return None;
+        }
+        let plan = self.plan.follow(record.faults()).unwrap_or_else(|| device.plan());
+        if !Arc::ptr_eq(&plan, &self.plan) {
+            (self.plan, self.before, self.refusal) = (plan, self.last[0].n, None);
+        }
+        let now = Instant::now();
+        let condition = self.plan.condition(now);
+        self.next_change = self.plan.next_change(now);
+        self.is_dead |= condition.fatal || device.condition().fatal;
+        self.is_active = self.is_tracing || self.is_dead || self.plan.faults != Faults::default();
+        if self.plan.faults.is_random() {
+            self.seed = device.seed();
+        }
+        Some(Condition { fatal: self.is_dead, ..condition })
+    }
+
+    /// Whether an outage lies between us and a peer.
+    pub fn blocks(&self, dest: Addr) -> bool {
+        let Faults { port_down, unreachable, .. } = self.plan.faults;
+        (port_down || unreachable.is_some_and(|peers| peers.include(dest)))
+            && self.plan.in_outage(Instant::now())
+    }
+
+    fn dice(&self, place: Place, stream: u64) -> Dice {
+        Dice::new([self.seed, self.ordinal, place.is_control.into(), place.n, place.part, stream])
+    }
+
+    /// The dice for a kind of chaos, if it is on and strikes here.
+    fn strikes(&self, place: Place, kind: Chaos, share: f64) -> Option<Dice> {
+        let mut dice = self.plan.faults.chaos.contains(kind).then(|| self.dice(place, kind.bits().into()))?;
+        dice.chance(share).then_some(dice)
+    }
+
+    pub fn note_poll(&mut self, blocks: bool) {
+        self.is_awaited = blocks;
+        self.refusal.iter_mut().for_each(|refusal| refusal.until_poll = None);
+    }
+
+    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+        if self.refusal.is_none() {
+            let next = Place { n: self.last[0].n + 1, ..Place::default() };
+            let share = if next.n <= EARLY { 0.25 } else { 0.05 };
+            self.refusal = self.strikes(next, Chaos::EAGAIN, share).map(|mut dice| Refusal {
+                left: 1 + dice.below(3),
+                until_poll: (dice.chance(0.5) && needs_polling && !self.is_awaited).then(Instant::now),
+            });
+        }
+        let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
+        if *left == 0 && until_poll.is_some_and(|since| since.elapsed() > Duration::from_secs(2)) {
+            static SAID: std::sync::Once = std::sync::Once::new();
+            SAID.call_once(|| log::error!("a post is being retried on -FI_EAGAIN with no read of the CQ, which never ends under manual progress"));
+        }
+        std::mem::replace(left, left.saturating_sub(1)) > 0 || until_poll.is_some()
+    }
+
+    pub fn place(&mut self, flags: WrFlags) -> Place {
+        let last = &mut self.last[usize::from(flags.contains(WrFlags::CONTROL))];
+        *last = if flags.contains(WrFlags::FOLLOWS) {
+            Place { part: last.part + 1, ..*last }
+        } else {
+            Place { n: last.n + 1, part: 0, ..*last }
+        };
+        self.refusal.take_if(|_| !last.is_control);
+        *last
+    }
+
+    /// `addr` is where an RDMA starts at its target.
+    pub fn script(
+        &mut self,
+        place: Place,
+        op: Op,
+        flags: WrFlags,
+        addr: u64,
+        total: usize,
+        now: Instant,
+    ) -> Script {
+        let (faults, total) = (&self.plan.faults, if op == Op::Probe { 0 } else { total });
+        let unit = Duration::from_micros(if place.n <= EARLY { 1000 } else { 100 });
+        let mut script =
+            Script { gap: 2 * unit, in_line: faults.delay, report_delay: faults.delay, ..Script::default() };
+        let fails = match faults.fail.filter(|_| !place.is_control && place.part == 0) {
+            Some(Victims::Nth(nth)) => place.n - self.before == nth,
+            Some(Victims::Share(share)) => self.dice(place, Dice::FAIL).chance(share),
+            None => false,
+        };
+        if self.is_dead || fails {
+            let status = if self.is_dead {
+                Status::QpInternalError
+            } else {
+                faults.status.unwrap_or(Status::Unresponsive)
+            };
+            return Script { fail: Some(status), ..Script::default() };
+        }
+        if let Some(rate) = faults.rate {
+            self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(8.0 * total as f64 / rate);
+            script.in_line += self.busy_until - now;
+        }
+        if !faults.jitter.is_zero() {
+            script.aside += faults.jitter.mul_f64(self.dice(place, Dice::JITTER).fraction());
+        }
+        if faults.drop > 0.0 {
+            let (mut dice, mut left) =
+                (self.dice(place, Dice::DROP), total.div_ceil(limits::MAX_SEND).max(1));
+            while left > 0 {
+                left = (0..left).filter(|_| dice.chance(faults.drop)).count();
+                script.lost_packets += left;
+                script.aside += RETRANSMISSION * u32::from(left > 0);
+            }
+        }
+        if let Some(mut dice) = self.strikes(place, Chaos::STALL, 1.0) {
+            let long = dice.chance(if place.n <= EARLY { 1.0 / 16.0 } else { 1.0 / 1024.0 });
+            script.in_line += dice.about(Duration::from_micros(if long { 10_000 } else { 3 }));
+            script.kinds.set(Chaos::STALL, long);
+        }
+        if let Some(mut dice) = self.strikes(place, Chaos::LATE, 0.4) {
+            script.in_line += dice.about(unit);
+            script.kinds |= Chaos::LATE;
+        }
+        if let Some(mut dice) = self.strikes(place, Chaos::RNR, 0.05).filter(|_| op == Op::Send) {
+            script.aside += dice.about(unit);
+            script.kinds |= Chaos::RNR;
+        }
+        script.yields = self.strikes(place, Chaos::REORDER, 0.4).map(|mut dice| dice.about(unit));
+        script.report_yields = self.strikes(place, Chaos::COMPLETIONS, 0.3).map(|mut dice| dice.about(unit));
+        if let Some(mut dice) = self.strikes(place, Chaos::SPLIT, 0.6).filter(|_| op != Op::Send) {
+            // No hardware tears an aligned word.
+            script.pieces = dice.pieces(addr, total, if flags.contains(WrFlags::IN_ORDER) { 128 } else { 8 });
+        }
+        script
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn pieces_cover_the_range_and_keep_blocks_whole(seed: u64, addr: u32, total in 0..5000usize, wide: bool) {
+            let grain = if wide { 128 } else { 8 };
+            let mut pieces = Dice::new([seed, 0, 0, 0, 0, 0]).pieces(addr.into(), total, grain);
+            let one_block = total == 0 || addr as usize / grain == (addr as usize + total - 1) / grain;
+            prop_assert_eq!(pieces.is_empty(), one_block);
+            pieces.sort_by_key(|piece| piece.start);
+            for pair in pieces.windows(2) {
+                prop_assert!(!pair[0].is_empty() && !pair[1].is_empty() && pair[0].end == pair[1].start);
+                prop_assert_eq!((addr as usize + pair[0].end) % grain, 0);
+            }
+            prop_assert!(one_block || (pieces[0].start == 0 && pieces[pieces.len() - 1].end == total));
+        }
+    }
+
+    /// People keep seeds in bug reports, so the stream must never change.
+    #[test]
+    fn the_dice_are_the_same_in_every_release() {
+        assert_eq!(Dice::new([1, 2, 3, 4, 5, 6]).0.next_u64(), 0);
+    }
+}

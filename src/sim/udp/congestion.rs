@@ -1,0 +1,80 @@
+//! How much a flow may have in flight, and how long an answer takes.
+
+use std::time::Duration;
+
+/// Grows by a packet each round trip, or doubles at first, and shrinks once for each round with loss.
+pub struct Window {
+    pub size: usize,
+    threshold: usize,
+    packet: usize,
+    /// What the two sockets can hold.
+    most: usize,
+    /// Packets up to this one were sent before the last cut.
+    recovery: u64,
+    acked: usize,
+}
+
+impl Window {
+    const INITIAL: usize = 128 << 10;
+    const FEWEST_PACKETS: usize = 4;
+
+    pub fn new(packet: usize, most: usize) -> Self {
+        let most = most.max(Self::FEWEST_PACKETS * packet);
+        Self { size: Self::INITIAL.min(most), threshold: most, packet, most, recovery: 0, acked: 0 }
+    }
+
+    /// `in_flight` is from before this acknowledgement: a window that is not in use does not grow.
+    pub fn on_acked(&mut self, bytes: usize, in_flight: usize) {
+        if 2 * in_flight < self.size {
+            return;
+        }
+        if self.size < self.threshold {
+            self.size += bytes;
+        } else {
+            self.acked += bytes;
+            if self.acked >= self.size {
+                (self.size, self.acked) = (self.size + self.packet, 0);
+            }
+        }
+        self.size = self.size.min(self.most);
+    }
+
+    pub fn on_lost(&mut self, pn: u64, newest_pn: u64) {
+        if pn > self.recovery {
+            self.recovery = newest_pn;
+            self.size = (self.size * 3 / 4).max(Self::FEWEST_PACKETS * self.packet);
+            self.threshold = self.size;
+        }
+    }
+
+    /// After a long silence the way may be another, so start low.
+    pub fn on_silence(&mut self) {
+        self.size = Self::FEWEST_PACKETS * self.packet;
+    }
+}
+
+/// The round trip, smoothed as in RFC 6298.
+#[derive(Default)]
+pub struct Rtt(Option<(Duration, Duration)>);
+
+impl Rtt {
+    const GUESS: Duration = Duration::from_millis(2);
+    /// Under this, probes would chase the scheduler's noise.
+    const SHORTEST_WAIT: Duration = Duration::from_micros(100);
+
+    pub fn sample(&mut self, took: Duration) {
+        self.0 = Some(self.0.map_or((took, took / 2), |(mean, spread)| {
+            ((mean * 7 + took) / 8, (spread * 3 + mean.abs_diff(took)) / 4)
+        }));
+    }
+
+    /// After this, an answer is overdue.
+    pub fn patience(&self) -> Duration {
+        self.0.map_or(Self::GUESS, |(mean, spread)| (mean + spread * 4).max(Self::SHORTEST_WAIT))
+    }
+
+    /// How long a packet that was overtaken may still be on its way.
+    pub fn reordering(&self) -> Duration {
+        self.0.map_or(Self::GUESS, |(mean, _)| mean / 4)
+    }
+}

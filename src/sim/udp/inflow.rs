@@ -1,0 +1,201 @@
+//! The receiving end of a flow: it executes each frame once, and remembers the verdict.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use zerocopy::IntoBytes;
+
+use super::Target;
+use super::outbox::{Outbox, Session, Wire};
+use super::wire::*;
+use crate::sim::counters::Counter;
+use crate::sim::piece::{Origin, Piece};
+use crate::sim::{Op, Status};
+
+/// An urgent acknowledgement waits just long enough to ride on the program's reply.
+const URGENT_DELAY: Duration = Duration::from_micros(4);
+pub const LAZY_DELAY: Duration = Duration::from_micros(200);
+/// This much is acknowledged at once, to keep the sender's window open.
+const ACK_EVERY: usize = 32 << 10;
+/// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
+const MAX_RUNS: usize = 380;
+/// No send has as many.
+const MAX_FRAGMENTS: i32 = 16;
+/// A read's data is its answer, so acknowledgements show it as having no verdict.
+const SERVED: u8 = verdict::NONE - 1;
+
+pub struct Inflow {
+    pub id: u64,
+    pub salt: Salt,
+    pub origin: Origin,
+    pub session: Session,
+    floor: u32,
+    /// From the floor up.
+    verdicts: VecDeque<u8>,
+    /// Sends of which some fragments have come, with the bytes still missing.
+    partial: FxHashMap<u32, (Vec<u8>, usize)>,
+    pub ack_due: Option<Instant>,
+    unacked: usize,
+    newest_at: Instant,
+    /// After this long a silence the sender has given up too.
+    patience: Duration,
+}
+
+impl Inflow {
+    pub fn new(
+        id: u64,
+        salt: Salt,
+        origin: Origin,
+        session: Session,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            id,
+            salt,
+            origin,
+            session,
+            floor: 0,
+            verdicts: VecDeque::new(),
+            partial: FxHashMap::default(),
+            ack_due: None,
+            unacked: 0,
+            newest_at: now,
+            patience: timeout * 5 / 4 + Duration::from_millis(100),
+        }
+    }
+
+    pub fn expiry(&self) -> Instant {
+        self.newest_at + self.patience
+    }
+
+    /// Whether the sender has said that it knows every verdict.
+    pub fn is_settled(&self) -> bool {
+        self.verdicts.is_empty()
+    }
+
+    #[cfg(test)]
+    pub fn footprint(&self) -> usize {
+        self.verdicts.len() + self.partial.values().map(|(bytes, _)| bytes.len()).sum::<usize>()
+    }
+
+    /// Call for each packet, before its frames. `newest_before` is the newest that came before it.
+    pub fn packet_arrived(&mut self, header: &Header, newest_before: u64, now: Instant) {
+        if header.pn() > newest_before {
+            self.newest_at = now;
+        }
+        if header.pn() != newest_before + 1 {
+            self.ack_by(now);
+        }
+        if let Ok(rise @ 1..) = usize::try_from(header.floor.get().wrapping_sub(self.floor) as i32) {
+            self.verdicts.drain(..rise.min(self.verdicts.len()));
+            self.floor = header.floor.get();
+            if !self.partial.is_empty() {
+                self.partial.retain(|first, _| (self.floor.wrapping_sub(*first) as i32) < MAX_FRAGMENTS);
+            }
+        }
+    }
+
+    pub fn ack_by(&mut self, at: Instant) {
+        self.ack_due = Some(self.ack_due.map_or(at, |due| due.min(at)));
+    }
+
+    pub fn frame_arrived<W: Wire>(
+        &mut self,
+        frame: Frame,
+        now: Instant,
+        target: &mut impl Target,
+        outbox: &mut Outbox<W>,
+    ) {
+        let Frame::Piece { seq, first, piece, urgent, data } = frame else { return };
+        self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
+        self.ack_by(match () {
+            () if self.unacked >= ACK_EVERY || piece.op != Op::Send => now,
+            () if urgent => now + URGENT_DELAY,
+            () => now + LAZY_DELAY,
+        });
+        let index = seq.wrapping_sub(self.floor) as usize;
+        if index >= WINDOW {
+            return;
+        }
+        if index >= self.verdicts.len() {
+            self.verdicts.resize(index + 1, verdict::NONE);
+        }
+        self.verdicts[index] = match (self.verdicts[index], piece.op) {
+            (before @ (verdict::NONE | SERVED), Op::Read) => {
+                self.serve(seq, &piece, before == SERVED, target, outbox)
+            }
+            (verdict::NONE, Op::Send) if piece.len < piece.total => {
+                self.assemble(first, &piece, data, target) as u8
+            }
+            (verdict::NONE, _) => target.execute(&self.origin, &piece, data.into()) as u8,
+            (before, _) => before,
+        };
+    }
+
+    fn serve<W: Wire>(
+        &mut self,
+        seq: u32,
+        piece: &Piece,
+        again: bool,
+        target: &mut impl Target,
+        outbox: &mut Outbox<W>,
+    ) -> u8 {
+        let head = Head::new(frame::READ_DATA, 0, piece.len, 0, seq);
+        let into = outbox.frame(&mut self.session, 0, &[head.as_bytes()], piece.len);
+        let status = target.read(&self.origin, piece, into.into(), again);
+        if !status.is_ok() {
+            outbox.retract(size_of::<Head>() + piece.len);
+            return status as u8;
+        }
+        if again {
+            outbox.wire.count(Counter::RetransPkts, 1);
+            outbox.wire.count(Counter::RetransBytes, piece.len);
+        }
+        SERVED
+    }
+
+    /// The fragment that makes a send whole gets the send's verdict.
+    fn assemble(&mut self, first: u32, piece: &Piece, data: &[u8], target: &mut impl Target) -> Status {
+        let (bytes, missing) =
+            self.partial.entry(first).or_insert_with(|| (vec![0; piece.total], piece.total));
+        if bytes.len() != piece.total || *missing < data.len() {
+            return Status::BadResponse;
+        }
+        bytes[piece.offset..][..data.len()].copy_from_slice(data);
+        *missing -= data.len();
+        if *missing > 0 {
+            return Status::Ok;
+        }
+        let status = target.execute(
+            &self.origin,
+            &Piece { offset: 0, len: piece.total, ..*piece },
+            bytes.as_slice().into(),
+        );
+        self.partial.remove(&first);
+        status
+    }
+
+    /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.
+    pub fn write_ack(&self, urgent: bool, now: Instant, into: &mut Vec<u8>) {
+        let delay_us = (now.saturating_duration_since(self.newest_at).as_micros() as u32).into();
+        let ack = Ack { flow: self.session.theirs.into(), pn: self.session.seen.newest.into(), delay_us };
+        into.clear();
+        into.resize(size_of::<Head>(), 0);
+        into.extend(ack.as_bytes());
+        let start = into.len();
+        let (front, back) = self.verdicts.as_slices();
+        for run in front.chunk_by(u8::eq).chain(back.chunk_by(u8::eq)).take(MAX_RUNS) {
+            let verdict = if run[0] == SERVED { verdict::NONE } else { run[0] };
+            into.extend(Run { count: (run.len() as u16).into(), verdict }.as_bytes());
+        }
+        let head =
+            Head::new(frame::ACK, if urgent { frame::URGENT } else { 0 }, into.len() - start, 0, self.floor);
+        into[..size_of::<Head>()].copy_from_slice(head.as_bytes());
+    }
+
+    pub fn ack_sent(&mut self) {
+        (self.ack_due, self.unacked) = (None, 0);
+    }
+}

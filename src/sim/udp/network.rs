@@ -1,0 +1,179 @@
+//! A process's place on the network, from its settings.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant, SystemTime};
+
+use zerocopy::IntoBytes;
+
+use super::outbox::{Outbox, Wire};
+use super::seal::{Secret, random_salt};
+use super::wire::{MAD_SIZE, Management, packet};
+use crate::error::{Context, Result};
+use crate::os::signal::wait_readable;
+use crate::os::udp;
+use crate::settings::Settings;
+use crate::sim::counters::Counter;
+use crate::sim::{Device, Gid, limits};
+
+/// Shorter secrets can be guessed from one captured packet.
+const SHORTEST_SAFE_SECRET: usize = 16;
+const LONGEST_KEY_FILE: u64 = 64 << 10;
+
+#[derive(Clone)]
+pub struct Network {
+    pub ip: Ipv4Addr,
+    pub(super) first_port: u16,
+    pub(super) secret: Secret,
+    pub(super) timeout: Duration,
+}
+
+/// Nanoseconds since 1970.
+pub fn wall_clock() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+impl Network {
+    /// `None` if no interface is set.
+    pub fn from_settings(settings: &Settings, device: u8) -> Result<Option<Self>> {
+        let Some(iface) = &settings.iface else { return Ok(None) };
+        let all = udp::interfaces().context("cannot list the network interfaces")?;
+        let exact = all.iter().find(|(name, _)| name == iface);
+        let (_, ip) =
+            exact.or(all.iter().find(|(name, _)| name.eq_ignore_ascii_case(iface))).ok_or_else(|| {
+                let names: Vec<_> = all.iter().map(|(name, _)| name).collect();
+                err!(
+                    libc::EINVAL,
+                    "FI_SOFTEFA_IFACE={iface:?}: the interfaces with an IPv4 address are {names:?}"
+                )
+            })?;
+        Ok(Some(Self {
+            ip: *ip,
+            first_port: settings.port,
+            secret: secret(settings, device == 0)?,
+            timeout: settings.timeout,
+        }))
+    }
+
+    pub fn socket_of(&self, gid: Gid, qpn: u16) -> SocketAddrV4 {
+        SocketAddrV4::new(gid.host().into(), self.first_port.wrapping_add(gid.port_offset(qpn)))
+    }
+}
+
+fn secret(settings: &Settings, warns: bool) -> Result<Secret> {
+    let bytes = match (&settings.key, &settings.key_file) {
+        (Some(key), None) if key.0.eq_ignore_ascii_case("none") => return Ok(Secret::NONE),
+        (Some(key), None) => key.0.clone().into_bytes(),
+        (None, Some(path)) => {
+            let (doing, mut bytes) = (format!("FI_SOFTEFA_KEY_FILE={path:?}"), Vec::new());
+            let file = std::fs::File::open(path).context(&doing)?;
+            std::io::Read::read_to_end(&mut std::io::Read::take(file, LONGEST_KEY_FILE + 1), &mut bytes)
+                .context(&doing)?;
+            // The same text must be the same key, whichever editor saved it.
+            let key = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+            ensure!(!key.is_empty(), libc::EINVAL, "{doing}: the file is empty");
+            ensure!(bytes.len() as u64 <= LONGEST_KEY_FILE, libc::EINVAL, "{doing}: the file is over 64 KiB");
+            ensure!(
+                !key.eq_ignore_ascii_case(b"none"),
+                libc::EINVAL,
+                "{doing}: for clear text, set FI_SOFTEFA_KEY=none instead"
+            );
+            key.to_vec()
+        }
+        (Some(_), Some(_)) => {
+            return Err(err!(libc::EINVAL, "set FI_SOFTEFA_KEY or FI_SOFTEFA_KEY_FILE, not both"));
+        }
+        (None, None) => {
+            return Err(err!(
+                libc::EINVAL,
+                "FI_SOFTEFA_IFACE opens ports that carry writes into memory, so it needs a secret in FI_SOFTEFA_KEY \
+                 or FI_SOFTEFA_KEY_FILE. On a trusted network, FI_SOFTEFA_KEY=none chooses clear text"
+            ));
+        }
+    };
+    if warns && bytes.len() < SHORTEST_SAFE_SECRET {
+        log::error!("the key is easy to guess: use {SHORTEST_SAFE_SECRET} random characters or more");
+    }
+    Ok(Secret::new(&bytes))
+}
+
+/// A socket for queries alone.
+impl Wire for udp::Socket {
+    fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize) {
+        // The refusal of the port before this one fails the first try.
+        let _ = udp::Socket::send(self, to, bytes, segment)
+            .or_else(|_| udp::Socket::send(self, to, bytes, segment));
+    }
+
+    fn mtu(&mut self, to: SocketAddrV4) -> usize {
+        udp::path_mtu(to).unwrap_or(0)
+    }
+
+    fn count(&mut self, _: Counter, _: usize) {}
+}
+
+impl Device {
+    /// Whether a device is reached through shared memory.
+    pub fn is_local(&self, gid: Gid) -> bool {
+        gid.host() == if gid.ip().is_some() { self.gid.host() } else { self.host_id }
+    }
+
+    /// The network, if it leads to that device.
+    pub(in crate::sim) fn network_to(&self, gid: Gid) -> Result<&Network> {
+        let who = match (&self.network, gid.ip()) {
+            (Some(network), Some(_)) => return Ok(network),
+            (Some(_), None) => "there",
+            (None, Some(_)) => "here",
+            (None, None) => "on both",
+        };
+        Err(err!(
+            libc::EHOSTUNREACH,
+            "{gid} is on another host, or in another network namespace: set FI_SOFTEFA_IFACE {who}"
+        ))
+    }
+
+    /// Sends a management datagram to a device on another host, where any queue pair answers for
+    /// it. `None` if none did in time.
+    pub fn ask_remote(
+        &self,
+        gid: Gid,
+        request: &[u8; MAD_SIZE],
+        timeout: Duration,
+    ) -> Result<Option<[u8; MAD_SIZE]>> {
+        let network = self.network_to(gid)?;
+        let socket =
+            udp::Socket::bind(SocketAddrV4::new(network.ip, 0)).context("cannot open a UDP socket")?;
+        let (mut outbox, started) = (Outbox::new(socket), Instant::now());
+        let (id, mut buffer) = (u128::from_ne_bytes(random_salt()) as u64, [0; 1024]);
+        // Numbers are given out from 0, so the first few nearly always include one in use.
+        for (qpns, wait) in [(0..4, timeout / 4), (4..limits::MAX_QP as u16, timeout)] {
+            for qpn in qpns {
+                let query =
+                    Management { time: wall_clock().into(), dest: gid.pack(qpn).into(), mad: *request };
+                outbox.lone(
+                    &network.secret,
+                    network.socket_of(gid, qpn),
+                    packet::QUERY,
+                    id,
+                    query.as_bytes(),
+                );
+            }
+            outbox.flush();
+            while started.elapsed() < wait {
+                wait_readable(outbox.wire.as_fd(), Some(started + wait));
+                while outbox.wire.receive_error(&mut buffer).is_ok() {}
+                let Ok(found) = outbox.wire.receive(&mut buffer) else { continue };
+                let packet = &mut buffer[..found.len.min(found.segment)];
+                if network
+                    .secret
+                    .header(packet)
+                    .is_ok_and(|header| header.kind == packet::ANSWER && header.flow == id)
+                    && let Ok((_, Management { mad, .. })) = network.secret.open_lone(packet::ANSWER, packet)
+                {
+                    return Ok(Some(mad));
+                }
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,381 @@
+//! The sending end of a flow: it sends each frame until it has a verdict, under a congestion window.
+//!
+//! A frame is lost once a later packet is known to have arrived. When nothing is heard, a ping asks
+//! for an acknowledgement, so a timeout never sends data that may have arrived.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::Buffers;
+use super::congestion::{Rtt, Window};
+use super::inflow::LAZY_DELAY;
+use super::outbox::{MAX_RUN, Outbox, Session, Wire};
+use super::wire::*;
+use crate::sim::counters::Counter;
+use crate::sim::piece::{Part, Piece};
+use crate::sim::{Addr, Op, Status};
+
+/// A frame counts as lost at once when this many later packets have arrived.
+const OVERTAKEN: u64 = 3;
+/// So many posts between two polls leave at once. Later ones wait to share packets, while the flow
+/// has sent within `BURST_GAP`.
+const PROMPT_POSTS: u32 = 2;
+const BURST_GAP: Duration = Duration::from_micros(50);
+/// A flow fails only after so many, so that our own absence is not taken for the peer's.
+const FEWEST_PROBES: u32 = 8;
+/// From this probe on, the flow counts as impaired, and asks whether the peer still knows it.
+const WORRYING_PROBES: u32 = 6;
+/// Beside its payload, for the window.
+const FRAME_COST: usize = 64;
+
+struct Entry {
+    piece: Piece,
+    wqe: usize,
+    /// Among its send's fragments.
+    index: u8,
+    urgent: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    New,
+    Flying,
+    Lost,
+    Settled,
+}
+
+impl Entry {
+    fn part(&self) -> Part {
+        Part { wqe: self.wqe, offset: self.piece.offset, len: self.piece.len }
+    }
+
+    fn cost(&self) -> usize {
+        FRAME_COST + self.piece.len
+    }
+}
+
+/// What a flow's clock asks of the transport.
+#[derive(PartialEq)]
+pub enum Due {
+    Nothing,
+    Hello,
+}
+
+pub struct Outflow {
+    pub id: u64,
+    pub salt: Salt,
+    pub dest: Addr,
+    /// `None` until the peer's welcome.
+    pub session: Option<Session>,
+    pub failure: Option<Status>,
+    pub outcomes: VecDeque<(Part, Status)>,
+    /// A datagram that is lost stays lost.
+    reliable: bool,
+    floor: u32,
+    /// From the floor up. The last `new` have never been sent.
+    entries: VecDeque<Entry>,
+    new: usize,
+    new_bytes: usize,
+    /// Frames and their packets, in the order of sending.
+    flying: VecDeque<(u32, u64)>,
+    flying_bytes: usize,
+    lost: VecDeque<u32>,
+    /// Frames whose verdict the program waits for.
+    urgent: usize,
+    window: Window,
+    rtt: Rtt,
+    timed: Option<(u64, Instant)>,
+    /// When frames up to this packet, which has arrived, stop getting the benefit of the doubt.
+    doubt: Option<(u64, Instant)>,
+    timeout: Duration,
+    /// When the oldest packet left that nothing has answered since.
+    silent_since: Option<Instant>,
+    probes: u32,
+    sent_at: Instant,
+    heard_at: Instant,
+    posts: u32,
+    owes_floor: bool,
+}
+
+impl Outflow {
+    pub fn new(id: u64, salt: Salt, dest: Addr, reliable: bool, timeout: Duration, now: Instant) -> Self {
+        Self {
+            id,
+            salt,
+            dest,
+            session: None,
+            failure: None,
+            outcomes: VecDeque::new(),
+            reliable,
+            floor: 0,
+            entries: VecDeque::new(),
+            new: 0,
+            new_bytes: 0,
+            flying: VecDeque::new(),
+            flying_bytes: 0,
+            lost: VecDeque::new(),
+            urgent: 0,
+            window: Window::new(0, 0),
+            rtt: Rtt::default(),
+            timed: None,
+            doubt: None,
+            timeout,
+            silent_since: Some(now),
+            probes: 0,
+            sent_at: now,
+            heard_at: now,
+            posts: 0,
+            owes_floor: false,
+        }
+    }
+
+    pub fn welcomed(&mut self, session: Session, capacity: usize, now: Instant) {
+        self.window = Window::new(session.packet_size, capacity);
+        self.session = Some(session);
+        self.heard(now);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.entries.is_empty() && self.outcomes.is_empty()
+    }
+
+    #[cfg(test)]
+    pub fn footprint(&self) -> usize {
+        self.entries.len().max(self.flying.len()).max(self.lost.len())
+    }
+
+    /// Takes a packet's worth of a piece, and says how much. `None` if the window is full.
+    pub fn start(&mut self, piece: &Piece, wqe: usize, urgent: bool) -> Option<usize> {
+        let room = self.session.as_ref()?.room() - size_of::<Head>();
+        let full = self.flying_bytes + self.new_bytes >= self.window.size || !self.lost.is_empty();
+        // A send's fragments must be neighbours, which they stay if none has to wait.
+        let goes_on = piece.op == Op::Send && piece.offset > 0;
+        if !goes_on && (full || self.entries.len() + 16 > WINDOW) {
+            return None;
+        }
+        let piece = match piece.op {
+            Op::Send if piece.total <= room => *piece,
+            Op::Send => Piece { len: piece.len.min(room - size_of::<Fragment>()), ..*piece },
+            _ => piece.front(room - size_of::<Rdma>()),
+        };
+        let index = self.entries.back().filter(|_| goes_on).map_or(0, |before| before.index + 1);
+        let entry = Entry { piece, wqe, index, urgent, state: State::New };
+        (self.new, self.new_bytes) = (self.new + 1, self.new_bytes + entry.cost());
+        self.urgent += usize::from(urgent);
+        self.entries.push_back(entry);
+        Some(piece.len)
+    }
+
+    /// Call after a post. Whether to send now, rather than at the next poll with what follows it.
+    pub fn posted(&mut self, now: Instant) -> bool {
+        self.posts += 1;
+        let fills_a_run =
+            self.session.as_ref().is_some_and(|session| self.new_bytes + session.packet_size > MAX_RUN);
+        self.posts <= PROMPT_POSTS || fills_a_run || now >= self.sent_at + BURST_GAP
+    }
+
+    pub fn polled(&mut self) {
+        self.posts = 0;
+    }
+
+    /// Puts what may go into the outbox, and leaves the last packet open.
+    pub fn transmit<W: Wire>(&mut self, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        while self.failure.is_none() {
+            let seq = match self.lost.front() {
+                Some(_) if self.flying_bytes >= self.window.size => break,
+                Some(_) => self.lost.pop_front().unwrap_or_default(),
+                None if self.new == 0 => break,
+                None => self.floor.wrapping_add((self.entries.len() - self.new) as u32),
+            };
+            self.send(seq, now, buffers, outbox);
+        }
+        if std::mem::take(&mut self.owes_floor) {
+            self.signal(frame::PING, 0, outbox);
+        }
+    }
+
+    fn send<W: Wire>(&mut self, seq: u32, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        let place = seq.wrapping_sub(self.floor);
+        let (Some(entry), Some(session)) = (self.entries.get_mut(place as usize), &mut self.session) else {
+            return;
+        };
+        let piece = entry.piece;
+        let len = if piece.op == Op::Read { 0 } else { piece.len };
+        match entry.state {
+            State::New => (self.new, self.new_bytes) = (self.new - 1, self.new_bytes - entry.cost()),
+            State::Lost => {
+                outbox.wire.count(Counter::RetransPkts, 1);
+                outbox.wire.count(Counter::RetransBytes, len);
+            }
+            State::Flying | State::Settled => return,
+        }
+        let (offset, total) = (piece.offset as u64, piece.total as u64);
+        let fragment =
+            Fragment { index: entry.index, offset: (offset as u16).into(), total: (total as u16).into() };
+        let (addr, rkey) = (piece.remote.addr.into(), piece.remote.rkey.into());
+        let rdma = Rdma { addr, total: total.into(), offset: offset.into(), rkey };
+        let (kind, more) = match piece.op {
+            Op::Send if piece.len == piece.total => (frame::SEND, &[][..]),
+            Op::Send => (frame::FRAGMENT, fragment.as_bytes()),
+            Op::Write => (frame::WRITE, rdma.as_bytes()),
+            Op::Read => (frame::READ, rdma.as_bytes()),
+            Op::Probe => (frame::PROBE, rdma.as_bytes()),
+        };
+        let flags = piece.flags.bits() | if entry.urgent { frame::URGENT } else { 0 };
+        let head = Head::new(kind, flags, piece.len, place, piece.imm);
+        let into = outbox.frame(session, self.floor, &[head.as_bytes(), more], len);
+        let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.part(), into.into()) };
+        entry.state = State::Flying;
+        self.flying_bytes += entry.cost();
+        if !status.is_ok() {
+            outbox.retract(size_of::<Head>() + more.len() + len);
+            // Settling may raise the floor, which an open packet has already named.
+            outbox.finish(session);
+            return self.settle(seq, status);
+        }
+        self.flying.push_back((seq, session.pn));
+        self.timed.get_or_insert((session.pn, now));
+        self.silent_since.get_or_insert(now);
+        self.sent_at = now;
+    }
+
+    /// Adds a frame that is all head.
+    pub fn signal<W: Wire>(&mut self, kind: u8, flags: u8, outbox: &mut Outbox<W>) {
+        if let Some(session) = &mut self.session {
+            outbox.frame(session, self.floor, &[Head::new(kind, flags, 0, 0, 0).as_bytes()], 0);
+        }
+    }
+
+    fn entry(&mut self, seq: u32) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(seq.wrapping_sub(self.floor) as usize);
+        entry.filter(|entry| matches!(entry.state, State::Flying | State::Lost))
+    }
+
+    fn settle(&mut self, seq: u32, status: Status) {
+        let Some(entry) = self.entry(seq) else { return };
+        let (part, cost, urgent) = (entry.part(), entry.cost(), entry.urgent);
+        if std::mem::replace(&mut entry.state, State::Settled) == State::Flying {
+            self.flying_bytes -= cost;
+        }
+        self.urgent -= usize::from(urgent);
+        self.outcomes.push_back((part, status));
+        while self.entries.pop_front_if(|entry| entry.state == State::Settled).is_some() {
+            self.floor = self.floor.wrapping_add(1);
+        }
+    }
+
+    fn heard(&mut self, now: Instant) {
+        (self.heard_at, self.probes) = (now, 0);
+        self.silent_since = (self.flying_bytes > 0).then_some(now);
+    }
+
+    pub fn frame_arrived(&mut self, frame: Frame, now: Instant, buffers: &mut impl Buffers) {
+        let before = self.flying_bytes;
+        match frame {
+            Frame::Ack { ack, floor, urgent, runs } => {
+                self.take_verdicts(floor, runs);
+                self.window.on_acked(before - self.flying_bytes, before + self.new_bytes);
+                self.owes_floor |= urgent;
+                let pn = ack.pn.get();
+                if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed <= pn) {
+                    let held = Duration::from_micros(ack.delay_us.get().into());
+                    self.rtt.sample(now.saturating_duration_since(sent).saturating_sub(held));
+                }
+                self.declare_lost(pn.saturating_sub(OVERTAKEN));
+                if self.flying.front().is_some_and(|(_, oldest)| *oldest <= pn) {
+                    self.doubt.get_or_insert((pn, now + self.rtt.reordering()));
+                }
+            }
+            Frame::ReadData { seq, data } => {
+                let read = self
+                    .entry(seq)
+                    .filter(|entry| entry.piece.op == Op::Read && entry.piece.len == data.len());
+                if let Some(part) = read.map(|entry| entry.part()) {
+                    self.settle(seq, buffers.place(part, data.into()));
+                    self.window.on_acked(before - self.flying_bytes, self.window.size.min(2 * before));
+                }
+            }
+            Frame::Bye => drop(self.failure.get_or_insert(Status::BadDestQpn)),
+            Frame::Piece { .. } | Frame::Ping { .. } => {}
+        }
+        self.heard(now);
+    }
+
+    fn take_verdicts(&mut self, mut seq: u32, runs: &[Run]) {
+        for Run { count, verdict } in runs {
+            if *verdict != verdict::NONE {
+                let status = Status::from_number((*verdict).into()).unwrap_or(Status::BadResponse);
+                let known = (self.floor.wrapping_sub(seq) as i32).max(0) as u32;
+                (known..count.get().into()).for_each(|nth| self.settle(seq.wrapping_add(nth), status));
+            }
+            seq = seq.wrapping_add(count.get().into());
+        }
+    }
+
+    /// Gives up on the frames of packets up to this one, and forgets those that are settled.
+    fn declare_lost(&mut self, up_to: u64) {
+        let newest = self.session.as_ref().map_or(0, |session| session.pn);
+        while let Some((seq, pn)) = self.flying.front().copied() {
+            if let Some(entry) = self.entry(seq) {
+                if pn > up_to {
+                    break;
+                }
+                entry.state = State::Lost;
+                self.flying_bytes -= entry.cost();
+                self.window.on_lost(pn, newest);
+                if self.reliable { self.lost.push_back(seq) } else { self.settle(seq, Status::Ok) }
+            }
+            self.flying.pop_front();
+        }
+    }
+
+    fn longest_wait(&self) -> Duration {
+        (self.timeout / 32).min(Duration::from_millis(100))
+    }
+
+    /// When to ask the peer for a sign of life.
+    fn probe_at(&self) -> Instant {
+        if self.silent_since.is_none() {
+            // Even an idle flow asks, since the program may be waiting for the peer's next move.
+            return self.heard_at + (self.timeout / 8).min(Duration::from_secs(1));
+        }
+        let wait = self.rtt.patience() + if self.urgent > 0 { Duration::ZERO } else { 2 * LAZY_DELAY };
+        self.sent_at.max(self.heard_at)
+            + wait.saturating_mul(1 << self.probes.min(16)).min(self.longest_wait())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.failure.is_none().then(|| self.doubt.map_or(self.probe_at(), |(_, at)| at.min(self.probe_at())))
+    }
+
+    /// Runs the clock. It may leave a packet open.
+    pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
+        if let Some((pn, _)) = self.doubt.take_if(|(_, at)| *at <= now) {
+            self.declare_lost(pn);
+        }
+        if now < self.probe_at() || self.failure.is_some() {
+            return Due::Nothing;
+        }
+        let since = *self.silent_since.get_or_insert(now);
+        // The margin lets a probe through after a partition that was only just shorter than the timeout.
+        if self.probes >= FEWEST_PROBES && now >= since + self.timeout + 2 * self.longest_wait() {
+            self.failure =
+                Some(if self.session.is_some() { Status::Unresponsive } else { Status::Unreachable });
+            outbox.wire.count(Counter::UnresponsiveRemote, 1);
+            return Due::Nothing;
+        }
+        (self.probes, self.sent_at) = (self.probes + 1, now);
+        outbox.wire.count(Counter::RetransTimeouts, usize::from(self.flying_bytes > 0));
+        self.signal(frame::PING, frame::URGENT, outbox);
+        let Some(session) = &self.session else { return Due::Hello };
+        self.timed = Some((session.pn, now));
+        if self.probes == WORRYING_PROBES {
+            self.window.on_silence();
+            outbox.wire.count(Counter::ImpairedRemote, 1);
+        }
+        if self.probes >= WORRYING_PROBES { Due::Hello } else { Due::Nothing }
+    }
+}

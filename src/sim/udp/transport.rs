@@ -1,0 +1,412 @@
+//! A queue pair's flows: how they begin and end, and which one a packet is for.
+//!
+//! Call `receive` for each packet and then `acknowledge`; `start` pieces on a flow and `pump` it;
+//! and come back for `pump` and `tidy` by the `deadline`.
+
+use std::net::SocketAddrV4;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::inflow::Inflow;
+use super::outbox::{Outbox, Session, Wire, packet_size};
+use super::outflow::{Due, Outflow};
+use super::seal::{Reject, SeenSalts, random_salt};
+use super::wire::*;
+use super::{Buffers, Network, Target};
+use crate::sim::counters::Counter;
+use crate::sim::piece::Origin;
+use crate::sim::{Addr, Gid, QpType, Status};
+
+/// A flow's name is its index, under random bits.
+const INDEX_BITS: u32 = 20;
+const MAX_INFLOWS: usize = 1 << 14;
+/// While closing, peers are asked this often to confirm their verdicts.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(2);
+
+pub struct Transport<W> {
+    network: Network,
+    pub addr: Addr,
+    kind: QpType,
+    /// The bytes that our socket can hold.
+    capacity: usize,
+    /// The same moment on both clocks.
+    born: (Instant, u64),
+    pub outbox: Outbox<W>,
+    pub outflows: Slab<Outflow>,
+    pub(super) inflows: Slab<Inflow>,
+    /// The inflows that have an acknowledgement due.
+    owing: Vec<usize>,
+    salts: SeenSalts,
+    confirm_at: Instant,
+    ack: Vec<u8>,
+}
+
+fn name(index: usize) -> u64 {
+    u128::from_ne_bytes(random_salt()) as u64 & !0 << INDEX_BITS | index as u64
+}
+
+fn index(name: u64) -> usize {
+    name as usize % (1 << INDEX_BITS)
+}
+
+impl<W: Wire> Transport<W> {
+    pub fn new(
+        network: Network,
+        addr: Addr,
+        kind: QpType,
+        wire: W,
+        capacity: usize,
+        born: (Instant, u64),
+    ) -> Self {
+        Self {
+            network,
+            addr,
+            kind,
+            capacity,
+            born,
+            outbox: Outbox::new(wire),
+            outflows: Slab::new(),
+            inflows: Slab::new(),
+            owing: Vec::new(),
+            salts: SeenSalts::default(),
+            confirm_at: born.0,
+            ack: Vec::new(),
+        }
+    }
+
+    /// `dest` must have an IP address.
+    pub fn open(&mut self, dest: Addr, now: Instant) -> usize {
+        let (id, reliable) = (name(self.outflows.vacant_key()), self.kind == QpType::Srd);
+        let flow =
+            self.outflows.insert(Outflow::new(id, random_salt(), dest, reliable, self.network.timeout, now));
+        self.hello(flow, now);
+        self.outbox.flush();
+        flow
+    }
+
+    /// What has no verdict yet gets none.
+    pub fn close(&mut self, flow: usize) {
+        let mut outflow = self.outflows.remove(flow);
+        outflow.signal(frame::BYE, 0, &mut self.outbox);
+        outflow.session.inspect(|session| self.outbox.finish(session));
+        self.outbox.flush();
+    }
+
+    /// Sends a greeting about our end of a flow, to the end that the peer calls `theirs`.
+    fn greet(&mut self, kind: u8, dest: Addr, (flow, salt): (u64, Salt), theirs: u64, now: Instant) {
+        let to = self.network.socket_of(dest.gid, dest.qpn);
+        let greeting = Greeting {
+            flow: flow.into(),
+            salt,
+            time: (self.born.1 + now.saturating_duration_since(self.born.0).as_nanos() as u64).into(),
+            src: self.addr.gid.pack(self.addr.qpn).into(),
+            dest: dest.gid.pack(dest.qpn).into(),
+            src_qkey: self.addr.qkey.into(),
+            dest_qkey: dest.qkey.into(),
+            capacity: (self.capacity as u32).into(),
+            timeout_ms: (self.network.timeout.as_millis() as u32).into(),
+            packet_size: (packet_size(self.outbox.wire.mtu(to)) as u16).into(),
+            is_ud: (self.kind == QpType::Ud).into(),
+        };
+        self.outbox.lone(&self.network.secret, to, kind, theirs, greeting.as_bytes());
+    }
+
+    fn hello(&mut self, flow: usize, now: Instant) {
+        let Outflow { id, salt, dest, ref session, .. } = self.outflows[flow];
+        self.greet(
+            packet::HELLO,
+            dest,
+            (id, salt),
+            session.as_ref().map_or(0, |session| session.theirs),
+            now,
+        );
+    }
+
+    /// Runs a flow's clock, and sends what it may.
+    pub fn pump(&mut self, flow: usize, now: Instant, buffers: &mut impl Buffers) {
+        let outflow = &mut self.outflows[flow];
+        let due = outflow.tick(now, &mut self.outbox);
+        outflow.transmit(now, buffers, &mut self.outbox);
+        if let Some(session) = &mut outflow.session {
+            // The last packet can carry what we owe the same peer.
+            if self.outbox.has_room(session, 0)
+                && let Some(at) =
+                    self.owing.iter().position(|inflow| self.inflows[*inflow].session.to == session.to)
+            {
+                let inflow = &mut self.inflows[self.owing[at]];
+                inflow.write_ack(false, now, &mut self.ack);
+                if self.outbox.has_room(session, self.ack.len()) {
+                    self.outbox.frame(session, 0, &[&self.ack], 0);
+                    inflow.ack_sent();
+                    self.owing.swap_remove(at);
+                }
+            }
+            self.outbox.finish(session);
+        }
+        if due == Due::Hello {
+            self.hello(flow, now);
+        }
+        self.outbox.flush();
+    }
+
+    /// A packet that is rejected has changed nothing and drawn no reply.
+    pub fn receive(
+        &mut self,
+        from: SocketAddrV4,
+        packet: &mut [u8],
+        now: Instant,
+        target: &mut impl Target,
+        buffers: &mut impl Buffers,
+    ) -> Result<(), Reject> {
+        let header = self.network.secret.header(packet);
+        let taken = header.and_then(|header| match header.kind {
+            packet::DATA => self.data_arrived(&header, packet, now, target, buffers),
+            packet::REPLY => {
+                let outflow = self.outflow(header.flow.get()).ok_or(Reject::Stale)?;
+                let frames = outflow.session.as_mut().ok_or(Reject::Stale)?.open(&header, packet)?;
+                frames.for_each(|frame| outflow.frame_arrived(frame, now, buffers));
+                Ok(())
+            }
+            packet::HELLO | packet::WELCOME | packet::REFUSE => {
+                self.greeting_arrived(&header, packet, now, target)
+            }
+            packet::QUERY => self.query_arrived(from, &header, packet, target),
+            _ => Err(Reject::Stale),
+        });
+        taken.inspect_err(|_| self.outbox.wire.count(Counter::RxDrops, 1))
+    }
+
+    fn outflow(&mut self, name: u64) -> Option<&mut Outflow> {
+        self.outflows.get_mut(index(name)).filter(|outflow| outflow.id == name)
+    }
+
+    fn data_arrived(
+        &mut self,
+        header: &Header,
+        packet: &mut [u8],
+        now: Instant,
+        target: &mut impl Target,
+        buffers: &mut impl Buffers,
+    ) -> Result<(), Reject> {
+        let flow = index(header.flow.get());
+        let inflow = self
+            .inflows
+            .get_mut(flow)
+            .filter(|inflow| inflow.id == header.flow.get())
+            .ok_or(Reject::Stale)?;
+        let (newest, owed) = (inflow.session.seen.newest, inflow.ack_due.is_some());
+        let frames = inflow.session.open(header, packet)?;
+        inflow.packet_arrived(header, newest, now);
+        let mut ended = false;
+        for frame in frames {
+            match frame {
+                Frame::Ack { ack, .. } => {
+                    let outflow = self.outflows.get_mut(index(ack.flow.get()));
+                    if let Some(outflow) = outflow.filter(|outflow| outflow.id == ack.flow.get()) {
+                        outflow.frame_arrived(frame, now, buffers);
+                    }
+                }
+                Frame::Ping { urgent: true } => inflow.ack_by(now),
+                Frame::Bye => ended = true,
+                _ => inflow.frame_arrived(frame, now, target, &mut self.outbox),
+            }
+        }
+        if inflow.ack_due.is_some() && !owed {
+            self.owing.push(flow);
+        }
+        if self.outbox.has_room(&inflow.session, 0) {
+            // Behind the data of reads, it shows which of them were lost.
+            self.send_ack(flow, false, now);
+        }
+        if ended {
+            self.end_inflow(flow, target);
+        }
+        Ok(())
+    }
+
+    fn greeting_arrived(
+        &mut self,
+        header: &Header,
+        packet: &mut [u8],
+        now: Instant,
+        target: &mut impl Target,
+    ) -> Result<(), Reject> {
+        let (salt, greeting): (_, Greeting) = self.network.secret.open_lone(header.kind, packet)?;
+        let (gid, qpn) = Gid::unpack(greeting.src.get());
+        let (src, ours) = (Addr { gid, qpn, qkey: greeting.src_qkey.get() }, header.flow.get());
+        if greeting.dest.get() != self.addr.gid.pack(self.addr.qpn) || gid.ip().is_none() {
+            return Err(Reject::Stale);
+        }
+        let (secret, to) = (self.network.secret.clone(), self.network.socket_of(gid, qpn));
+        let size = |wire: &mut W| {
+            packet_size(wire.mtu(to).min(IP_AND_UDP + usize::from(greeting.packet_size.get())))
+        };
+        let theirs = greeting.flow.get();
+        if header.kind != packet::HELLO {
+            let outflow = self
+                .outflows
+                .get_mut(index(ours))
+                .filter(|outflow| outflow.id == ours)
+                .ok_or(Reject::Stale)?;
+            self.salts.add(salt)?;
+            let known = outflow.session.as_ref().map_or(0, |session| session.theirs);
+            if header.kind == packet::REFUSE && theirs == known {
+                outflow.failure.get_or_insert(Status::BadDestQpn);
+            } else if header.kind == packet::WELCOME && known == 0 {
+                let salts = [&outflow.salt, &greeting.salt];
+                let session =
+                    Session::new(&secret, packet::DATA, salts, to, theirs, size(&mut self.outbox.wire));
+                outflow.welcomed(session, self.capacity.min(greeting.capacity.get() as usize), now);
+            }
+            return Ok(());
+        }
+
+        let known =
+            self.inflows.iter().find(|(_, inflow)| inflow.session.theirs == theirs).map(|(flow, _)| flow);
+        let is_for_us =
+            ours == 0 && greeting.dest_qkey.get() == target.addr().qkey && self.inflows.len() < MAX_INFLOWS;
+        if known.is_none() && !is_for_us && greeting.time.get() < self.born.1 {
+            // It was sent to an earlier holder of our number.
+            return Err(Reject::Stale);
+        }
+        self.salts.add(salt)?;
+        let flow = known.or_else(|| {
+            is_for_us.then(|| {
+                let (flow, salt) = (self.inflows.vacant_key(), random_salt());
+                let kind = if greeting.is_ud == 0 { QpType::Srd } else { QpType::Ud };
+                let origin = Origin {
+                    stream: 2 * flow + 1,
+                    src,
+                    kind,
+                    dest_qkey: greeting.dest_qkey.get(),
+                    gone: false,
+                };
+                let session = Session::new(
+                    &secret,
+                    packet::REPLY,
+                    [&greeting.salt, &salt],
+                    to,
+                    theirs,
+                    size(&mut self.outbox.wire),
+                );
+                let timeout = Duration::from_millis(greeting.timeout_ms.get().into());
+                target.opened(&origin);
+                self.inflows.insert(Inflow::new(name(flow), salt, origin, session, timeout, now))
+            })
+        });
+        match flow.map(|flow| &self.inflows[flow]) {
+            Some(inflow) => self.greet(packet::WELCOME, src, (inflow.id, inflow.salt), theirs, now),
+            None => self.greet(packet::REFUSE, src, (ours, Salt::default()), theirs, now),
+        }
+        Ok(())
+    }
+
+    fn query_arrived(
+        &mut self,
+        from: SocketAddrV4,
+        header: &Header,
+        packet: &mut [u8],
+        target: &mut impl Target,
+    ) -> Result<(), Reject> {
+        let (salt, query): (_, Management) = self.network.secret.open_lone(header.kind, packet)?;
+        if query.dest.get() != self.addr.gid.pack(self.addr.qpn) || query.time.get() < self.born.1 {
+            return Err(Reject::Stale);
+        }
+        self.salts.add(salt)?;
+        let answer = Management { mad: target.manage(&query.mad).ok_or(Reject::Malformed)?, ..query };
+        self.outbox.lone(&self.network.secret, from, packet::ANSWER, header.flow.get(), answer.as_bytes());
+        Ok(())
+    }
+
+    fn send_ack(&mut self, flow: usize, urgent: bool, now: Instant) {
+        let inflow = &mut self.inflows[flow];
+        inflow.write_ack(urgent, now, &mut self.ack);
+        self.outbox.frame(&mut inflow.session, 0, &[&self.ack], 0);
+        self.outbox.finish(&inflow.session);
+        inflow.ack_sent();
+        self.owing.retain(|owing| *owing != flow);
+    }
+
+    /// Sends the acknowledgements that are due by `by`, and all else that waits in the outbox.
+    pub fn acknowledge(&mut self, now: Instant, by: Instant) {
+        while let Some(flow) = self.owing.iter().find(|flow| self.inflows[**flow].ack_due <= Some(by)) {
+            self.send_ack(*flow, false, now);
+        }
+        self.outbox.flush();
+    }
+
+    fn end_inflow(&mut self, flow: usize, target: &mut impl Target) {
+        self.owing.retain(|owing| *owing != flow);
+        target.closed(self.inflows.remove(flow).origin.stream);
+    }
+
+    /// Ends the inflows whose senders have fallen silent.
+    pub fn tidy(&mut self, now: Instant, target: &mut impl Target) {
+        while let Some((flow, _)) = self.inflows.iter().find(|(_, inflow)| inflow.expiry() <= now) {
+            self.end_inflow(flow, target);
+        }
+    }
+
+    /// The network sent back the start of one of our packets, with an errno.
+    pub fn bounced(
+        &mut self,
+        to: SocketAddrV4,
+        quoted: &[u8],
+        (errno, mtu): (i32, usize),
+        target: &mut impl Target,
+    ) {
+        // Whoever cannot see our packets cannot name a flow that has begun, and so cannot end it.
+        let Ok((header, _)) = Header::read_from_prefix(quoted) else { return };
+        let named = |session: &Session| session.to == to && session.theirs == header.flow.get();
+        for (_, outflow) in &mut self.outflows {
+            let unmet = header.flow == 0 && self.network.socket_of(outflow.dest.gid, outflow.dest.qpn) == to;
+            match (&mut outflow.session, errno) {
+                (Some(session), libc::EMSGSIZE) if named(session) => {
+                    session.packet_size = session.packet_size.min(packet_size(mtu));
+                }
+                (session, libc::ECONNREFUSED) if session.as_ref().map_or(unmet, named) => {
+                    outflow.failure.get_or_insert(Status::BadDestQpn);
+                }
+                _ => {}
+            }
+        }
+        let inflow = self.inflows.iter().find(|(_, inflow)| named(&inflow.session)).map(|(flow, _)| flow);
+        inflow.filter(|_| errno == libc::ECONNREFUSED).inspect(|flow| self.end_inflow(*flow, target));
+    }
+
+    /// Before closing: asks peers to confirm their verdicts, lest they take delivered work for
+    /// failed. True while any has yet to.
+    pub fn confirm(&mut self, now: Instant) -> bool {
+        let unsure: Vec<_> =
+            self.inflows.iter().filter(|(_, inflow)| !inflow.is_settled()).map(|(flow, _)| flow).collect();
+        if now >= self.confirm_at {
+            self.confirm_at = now + CONFIRM_INTERVAL;
+            unsure.iter().for_each(|flow| self.send_ack(*flow, true, now));
+            self.outbox.flush();
+        }
+        !unsure.is_empty()
+    }
+
+    /// Tells every sender that we are gone.
+    pub fn leave(&mut self, now: Instant) {
+        for mut inflow in self.inflows.drain() {
+            inflow.write_ack(false, now, &mut self.ack);
+            self.outbox.frame(
+                &mut inflow.session,
+                0,
+                &[&self.ack, Head::new(frame::BYE, 0, 0, 0, 0).as_bytes()],
+                0,
+            );
+            self.outbox.finish(&inflow.session);
+        }
+        self.owing.clear();
+        self.outbox.flush();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let inflows = self.inflows.iter().map(|(_, inflow)| inflow.ack_due.unwrap_or(inflow.expiry()));
+        inflows.chain(self.outflows.iter().filter_map(|(_, outflow)| outflow.deadline())).min()
+    }
+}
