@@ -16,3 +16,6 @@ mod os;
 mod provider;
 mod settings;
 mod sim;
+
+#[cfg(fuzzing)]
+pub use sim::fuzz;

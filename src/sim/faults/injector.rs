@@ -15,7 +15,7 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use super::spec::Victims;
 use super::{Chaos, Condition, Faults, Plan};
 use crate::sim::roster::Record;
-use crate::sim::{Addr, Device, Op, Status, WrFlags, limits};
+use crate::sim::{Addr, Device, Misuse, Op, Status, WrFlags, limits};
 
 /// A queue pair's first operations wait longer, as the program is slow while its pages are cold.
 const EARLY: u64 = 256;
@@ -193,7 +193,7 @@ impl Injector {
         self.refusal.iter_mut().for_each(|refusal| refusal.until_poll = None);
     }
 
-    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+    pub fn feigns_full(&mut self, needs_polling: bool, device: &Device, qpn: u16) -> bool {
         if self.refusal.is_none() {
             let next = Place { n: self.last[0].n + 1, ..Place::default() };
             let share = if next.n <= EARLY { 0.25 } else { 0.05 };
@@ -204,8 +204,12 @@ impl Injector {
         }
         let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
         if *left == 0 && until_poll.is_some_and(|since| since.elapsed() > Duration::from_secs(2)) {
-            static SAID: std::sync::Once = std::sync::Once::new();
-            SAID.call_once(|| log::error!("a post is being retried on -FI_EAGAIN with no read of the CQ, which never ends under manual progress"));
+            device.misuse(Misuse {
+                operation: &"a post that gave -FI_EAGAIN",
+                qpn: Some(qpn),
+                rule: "it has been retried for seconds with no read of the CQ, and progress is manual",
+                remedy: "call fi_cq_read between retries",
+            });
         }
         std::mem::replace(left, left.saturating_sub(1)) > 0 || until_poll.is_some()
     }
@@ -289,7 +293,7 @@ impl Injector {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
+    use proptest::prelude::{ProptestConfig, prop_assert, prop_assert_eq, proptest};
 
     use super::*;
 
@@ -314,6 +318,6 @@ mod tests {
     /// People keep seeds in bug reports, so the stream must never change.
     #[test]
     fn the_dice_are_the_same_in_every_release() {
-        assert_eq!(Dice::new([1, 2, 3, 4, 5, 6]).0.next_u64(), 0);
+        assert_eq!(Dice::new([1, 2, 3, 4, 5, 6]).0.next_u64(), 10_165_221_182_780_590_992);
     }
 }

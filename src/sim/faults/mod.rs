@@ -6,5 +6,6 @@ mod spec;
 
 pub(super) use injector::{Injector, Place, Script};
 pub(super) use live::Live;
-pub use live::{Condition, Plan, Watch};
+use live::Plan;
+pub use live::{Condition, Watch};
 pub use spec::{Chaos, Faults};

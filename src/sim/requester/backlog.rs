@@ -15,6 +15,8 @@ use crate::sim::*;
 const RNR_INTERVAL: Duration = Duration::from_micros(100);
 /// Endless retries back off from the first of these to the second.
 const STALL_BACKOFF: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(4)];
+/// The checker reports a send that has met nothing but receiver-not-ready for this long.
+const STUCK: Duration = Duration::from_secs(2);
 /// Between tries while a port is down.
 const OUTAGE_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -28,6 +30,8 @@ pub struct Backlog {
     stalled: BTreeMap<(u64, u64), Part>,
     probe_at: Option<Instant>,
     backoff: Duration,
+    /// Since when no stalled part has got through.
+    stalled_since: Option<Instant>,
     pub detours: Option<Box<Detours>>,
     /// Whether the peer has ever taken anything.
     answered: bool,
@@ -118,6 +122,7 @@ impl Backlog {
             }
             (Status::Ok, ..) => {
                 wqe.owes_imm &= !wqe.carries_imm(part.len);
+                self.stalled_since.take_if(|_| wqe.rnr_tries > 0 && wqe.parts == 1);
                 if wqe.rnr_tries > 0 && wqe.parts == 1 && !self.stalled.is_empty() {
                     (self.backoff, self.probe_at) =
                         (STALL_BACKOFF[0], Some(Instant::now() + STALL_BACKOFF[0]));
@@ -157,6 +162,16 @@ impl Backlog {
         if shared.rnr_retry == limits::RNR_FOREVER || wqe.flags.contains(WrFlags::CONTROL) {
             if self.stalled.is_empty() && wqe.rnr_tries == 1 {
                 self.backoff = STALL_BACKOFF[0];
+            }
+            if shared.device.is_checking()
+                && self.stalled_since.get_or_insert_with(Instant::now).elapsed() > STUCK
+            {
+                shared.device.misuse(Misuse {
+                    operation: &format_args!("a {} of {} bytes to {}", wqe.name(), wqe.total, wqe.dest),
+                    qpn: Some(shared.src.qpn),
+                    rule: "it is stuck on receiver-not-ready, which the device retries for ever",
+                    remedy: "post the receive before the peer sends, or set FI_OPT_EFA_RNR_RETRY below 7 to get an error",
+                });
             }
             self.stalled.insert(wqe.order, part);
             self.probe_at.get_or_insert_with(|| Instant::now() + self.backoff);

@@ -55,7 +55,7 @@ impl Wqe {
         format!("{} {} ({} bytes)", self.name(), place.n, self.total)
     }
 
-    fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self.op {
             Op::Send => "send",
             Op::Write => "write",

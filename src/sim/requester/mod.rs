@@ -126,7 +126,8 @@ impl Requester {
 
     #[inline(always)]
     pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
-        !self.shared.forgets && self.shared.injector.feigns_full(needs_polling)
+        !self.shared.forgets
+            && self.shared.injector.feigns_full(needs_polling, &self.shared.device, self.shared.src.qpn)
     }
 
     pub fn note_waiting(&mut self) {

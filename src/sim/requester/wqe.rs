@@ -95,7 +95,7 @@ impl Wqe {
     }
 
     pub fn carries_imm(&self, len: usize) -> bool {
-        self.imm.is_some() && (len == self.total || len == 0)
+        self.imm.is_some() && (self.op == Op::Send || len == self.total || len == 0)
     }
 
     pub fn piece(&self, part: Part) -> Piece {

@@ -75,7 +75,7 @@ impl Inflow {
         self.verdicts.is_empty()
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn footprint(&self) -> usize {
         self.verdicts.len() + self.partial.values().map(|(bytes, _)| bytes.len()).sum::<usize>()
     }

@@ -7,6 +7,8 @@
 
 mod congestion;
 mod inflow;
+#[cfg(any(test, fuzzing))]
+pub mod model;
 mod network;
 mod outbox;
 mod outflow;

@@ -142,7 +142,7 @@ impl Outflow {
         self.entries.is_empty() && self.outcomes.is_empty()
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn footprint(&self) -> usize {
         self.entries.len().max(self.flying.len()).max(self.lost.len())
     }

@@ -1,0 +1,45 @@
+//! Reports of misuse that hardware would answer with a hang or with corrupt data.
+
+use std::fmt::Display;
+
+use parking_lot::Mutex;
+
+use super::Device;
+use crate::os::fork::PerProcess;
+use crate::settings::Check;
+
+/// The rules that have been reported.
+static REPORTED: PerProcess<Mutex<Vec<&'static str>>> = PerProcess::new();
+
+pub struct Misuse<'a> {
+    pub operation: &'a dyn Display,
+    /// The endpoint's queue pair, if one is involved.
+    pub qpn: Option<u16>,
+    pub rule: &'static str,
+    pub remedy: &'static str,
+}
+
+impl Device {
+    pub fn is_checking(&self) -> bool {
+        self.settings.check != Check::Off
+    }
+
+    /// If checking is on: reports each rule once for each process, and aborts if that is the setting.
+    #[cold]
+    pub fn misuse(&self, Misuse { operation, qpn, rule, remedy }: Misuse) {
+        let mut reported = REPORTED.get().lock();
+        if !self.is_checking() || reported.contains(&rule) {
+            return;
+        }
+        reported.push(rule);
+        let endpoint = qpn.map(|qpn| format!(" QP {qpn}")).unwrap_or_default();
+        log::error!(
+            "misuse: {operation}, on {}{endpoint} of process {}: {rule}. Remedy: {remedy}.",
+            self.name(),
+            std::process::id()
+        );
+        if self.settings.check == Check::Abort {
+            std::process::abort();
+        }
+    }
+}

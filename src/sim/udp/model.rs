@@ -1,0 +1,319 @@
+//! Two transports on a virtual clock and an unkind network, for tests and for fuzzing.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use rand_xoshiro::SplitMix64;
+use rand_xoshiro::rand_core::{RngCore, SeedableRng};
+
+use super::outbox::Wire;
+use super::seal::{Reject, Secret};
+use super::wire::{Header, MAD_SIZE, WINDOW, packet};
+use super::{Buffers, Network, Target, Transport};
+use crate::os::{Span, View};
+use crate::sim::counters::Counter;
+use crate::sim::piece::{Origin, Part, Piece, PieceFlags};
+use crate::sim::*;
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+/// The target refuses whatever has this immediate value.
+pub const REFUSED: u32 = u32::MAX;
+
+/// Each byte of a request depends on the request and on its place.
+pub fn pattern(id: usize, offset: usize, len: usize) -> Vec<u8> {
+    (offset..offset + len).map(|at| (at / 251 + at + 31 * id) as u8).collect()
+}
+
+#[derive(Default)]
+pub struct Recorder {
+    pub packets: Vec<Vec<u8>>,
+    pub drops: usize,
+    pub resent: usize,
+    mtu: usize,
+}
+
+impl Wire for Recorder {
+    fn send(&mut self, _: SocketAddrV4, bytes: &[u8], segment: usize) {
+        assert!(segment + 28 <= self.mtu && bytes.len().div_ceil(segment) <= 64 && bytes.len() <= 65_507);
+        self.packets.extend(bytes.chunks(segment).map(<[u8]>::to_vec));
+    }
+
+    fn mtu(&mut self, _: SocketAddrV4) -> usize {
+        self.mtu
+    }
+
+    fn count(&mut self, counter: Counter, amount: usize) {
+        match counter {
+            Counter::RxDrops => self.drops += amount,
+            Counter::RetransPkts => self.resent += amount,
+            _ => {}
+        }
+    }
+}
+
+/// Both memories of a host. A request's number travels as its remote key, or for a send as its
+/// immediate value.
+#[derive(Default)]
+pub struct Ledger {
+    addr: Addr,
+    /// The bytes executed or placed, for each request.
+    pub moved: BTreeMap<usize, usize>,
+    pub corrupt: bool,
+    pub streams: isize,
+}
+
+impl Ledger {
+    fn note(&mut self, id: usize, offset: usize, data: View) -> Status {
+        self.corrupt |= data.to_vec() != pattern(id, offset, data.len());
+        // An empty request counts as a byte, so that a repeat shows.
+        *self.moved.entry(id).or_default() += data.len().max(1);
+        Status::Ok
+    }
+}
+
+impl Buffers for Ledger {
+    fn fetch(&mut self, part: Part, into: Span) -> Status {
+        into.write(pattern(part.wqe, part.offset, part.len).as_slice().into());
+        Status::Ok
+    }
+
+    fn place(&mut self, part: Part, data: View) -> Status {
+        self.note(part.wqe, part.offset, data)
+    }
+}
+
+impl Target for Ledger {
+    fn addr(&self) -> Addr {
+        self.addr
+    }
+
+    fn opened(&mut self, _: &Origin) {
+        self.streams += 1;
+    }
+
+    fn closed(&mut self, _: Stream) {
+        self.streams -= 1;
+    }
+
+    fn execute(&mut self, _: &Origin, piece: &Piece, data: View) -> Status {
+        if piece.imm == REFUSED {
+            return Status::Rnr;
+        }
+        self.note(
+            if piece.op == Op::Send { piece.imm } else { piece.remote.rkey } as usize,
+            piece.offset,
+            data,
+        )
+    }
+
+    fn read(&mut self, _: &Origin, piece: &Piece, into: Span, _: bool) -> Status {
+        if piece.imm == REFUSED {
+            return Status::Rnr;
+        }
+        self.fetch(
+            Part { wqe: piece.remote.rkey as usize, offset: piece.offset % (1 << 40), len: piece.len },
+            into,
+        )
+    }
+
+    fn manage(&mut self, request: &[u8; MAD_SIZE]) -> Option<[u8; MAD_SIZE]> {
+        Some(*request)
+    }
+}
+
+pub struct Host {
+    pub transport: Transport<Recorder>,
+    pub target: Ledger,
+    pub initiator: Ledger,
+    flow: Option<usize>,
+    pub failed_at: Option<Instant>,
+    waiting: VecDeque<(usize, Piece)>,
+    /// For each request: the bytes that have a verdict, and the first failure.
+    pub ended: BTreeMap<usize, (usize, Status)>,
+}
+
+impl Host {
+    pub fn new(
+        number: u8,
+        qkey: u32,
+        secret: Secret,
+        mtu: usize,
+        kind: QpType,
+        born: (Instant, u64),
+    ) -> Self {
+        let ip = Ipv4Addr::new(10, 0, 0, number);
+        let (addr, network) = (
+            Addr { gid: Gid::routed(ip, 0), qpn: 0, qkey },
+            Network { ip, first_port: 2000, secret, timeout: TIMEOUT },
+        );
+        Self {
+            transport: Transport::new(
+                network,
+                addr,
+                kind,
+                Recorder { mtu, ..Recorder::default() },
+                1 << 20,
+                born,
+            ),
+            target: Ledger { addr, ..Ledger::default() },
+            initiator: Ledger::default(),
+            flow: None,
+            failed_at: None,
+            waiting: VecDeque::new(),
+            ended: BTreeMap::new(),
+        }
+    }
+
+    pub fn post(&mut self, id: usize, op: Op, total: usize, refused: bool) {
+        let (imm, remote) = (if refused { REFUSED } else { id as u32 }, Remote { addr: 0, rkey: id as u32 });
+        self.waiting.push_back((
+            id,
+            Piece { op, flags: PieceFlags::empty(), imm, remote, total, offset: 0, len: total },
+        ));
+    }
+
+    pub fn failure(&self) -> Option<Status> {
+        self.transport.outflows[self.flow?].failure
+    }
+
+    pub fn is_busy(&self) -> bool {
+        let flying = self.flow.is_some_and(|flow| !self.transport.outflows[flow].is_idle());
+        self.failure().is_none() && (flying || !self.waiting.is_empty())
+    }
+
+    pub fn receive(&mut self, packet: &[u8], now: Instant) -> Result<(), Reject> {
+        let from = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1);
+        self.transport.receive(from, &mut packet.to_vec(), now, &mut self.target, &mut self.initiator)
+    }
+
+    fn run(&mut self, peer: Addr, now: Instant) {
+        if self.flow.is_none() && !self.waiting.is_empty() {
+            self.flow = Some(self.transport.open(peer, now));
+        }
+        if let Some(flow) = self.flow {
+            let outflow = &mut self.transport.outflows[flow];
+            for (part, status) in outflow.outcomes.drain(..) {
+                let ended = self.ended.entry(part.wqe).or_default();
+                ended.0 += part.len.max(1);
+                ended.1.note(status);
+            }
+            while let Some((id, piece)) = self.waiting.front_mut()
+                && let Some(len) = outflow.start(piece, *id, *id % 2 == 0)
+            {
+                (piece.offset, piece.len) = (piece.offset + len, piece.len - len);
+                self.waiting.pop_front_if(|(_, piece)| piece.len == 0);
+            }
+            assert!(outflow.footprint() <= 2 * WINDOW);
+            self.transport.pump(flow, now, &mut self.initiator);
+        }
+        self.failed_at = self.failed_at.or(self.failure().map(|_| now));
+        self.transport.acknowledge(now, now);
+        self.transport.tidy(now, &mut self.target);
+        assert!(
+            self.transport.inflows.iter().all(|(_, inflow)| inflow.footprint() <= WINDOW * limits::MAX_SEND)
+        );
+    }
+}
+
+/// In percent, and microseconds.
+#[derive(Clone, Debug, Default)]
+pub struct Weather {
+    pub loss: u64,
+    pub duplication: u64,
+    pub jitter: u64,
+    /// When nothing gets through, counted from the start.
+    pub partition: std::ops::Range<Duration>,
+}
+
+pub struct Pair {
+    pub hosts: [Host; 2],
+    pub weather: Weather,
+    pub start: Instant,
+    pub now: Instant,
+    /// Every packet sent, with the host that it was for.
+    pub log: Vec<(usize, Vec<u8>)>,
+    in_transit: BTreeMap<(Instant, u64), usize>,
+    dice: SplitMix64,
+}
+
+impl Pair {
+    pub fn new(secrets: [Secret; 2], mtu: usize, kind: QpType, weather: Weather, seed: u64) -> Self {
+        let (start, mut number) = (Instant::now(), 0);
+        let hosts = secrets.map(|secret| {
+            number += 1;
+            Host::new(number, 7, secret, mtu, kind, (start, 1))
+        });
+        Self {
+            hosts,
+            weather,
+            start,
+            now: start,
+            log: Vec::new(),
+            in_transit: BTreeMap::new(),
+            dice: SplitMix64::seed_from_u64(seed),
+        }
+    }
+
+    /// Runs both hosts, and jumps to whatever happens next.
+    pub fn step(&mut self) {
+        for index in 0..2 {
+            let peer = Addr { qkey: 7, ..self.hosts[1 - index].transport.addr };
+            self.hosts[index].run(peer, self.now);
+            for packet in self.hosts[index].transport.outbox.wire.packets.drain(..) {
+                let Weather { loss, duplication, jitter, partition } = &self.weather;
+                for _ in 0..1 + u64::from(self.dice.next_u64() % 100 < *duplication) {
+                    if self.dice.next_u64() % 100 >= *loss && !partition.contains(&(self.now - self.start)) {
+                        let at = self.now + Duration::from_micros(20 + self.dice.next_u64() % (jitter + 1));
+                        self.in_transit.insert((at, self.log.len() as u64), self.log.len());
+                    }
+                }
+                self.log.push((1 - index, packet));
+            }
+        }
+        let timers = self.hosts.iter().filter_map(|host| host.transport.deadline());
+        let next = timers.chain(self.in_transit.keys().next().map(|(at, _)| *at)).min();
+        self.now = next.map_or(self.now, |next| next.max(self.now)) + Duration::from_nanos(100);
+        while let Some(first) = self.in_transit.first_entry().filter(|first| first.key().0 <= self.now) {
+            let (to, packet) = &self.log[first.remove()];
+            let _ = self.hosts[*to].receive(packet, self.now);
+        }
+    }
+
+    pub fn finish(&mut self) {
+        while self.hosts.iter().any(Host::is_busy) {
+            assert!(self.now - self.start < 100 * TIMEOUT, "the flows never came to rest");
+            self.step();
+        }
+    }
+}
+
+/// Feeds packets to flows that are under way, in clear text. Each has a 2-byte length before it.
+pub fn fuzz(mut input: &[u8]) {
+    let mut pair = Pair::new([Secret::NONE; 2], 1500, QpType::Srd, Weather::default(), 0);
+    for (id, op) in [Op::Send, Op::Write, Op::Read].into_iter().enumerate() {
+        pair.hosts.iter_mut().for_each(|host| host.post(id, op, 3000, false));
+    }
+    while !pair.log.iter().any(|(_, packet)| packet[1] == packet::DATA) {
+        pair.step();
+    }
+    while let Some((len, rest)) = input.split_first_chunk() {
+        let (packet, rest) = rest.split_at(usize::from(u16::from_le_bytes(*len)).min(rest.len()));
+        let (mut packet, host) = (packet.to_vec(), &mut pair.hosts[0]);
+        // No fuzzer could guess a flow's name.
+        let inflow = host.transport.inflows.iter().next().map_or(0, |(_, inflow)| inflow.id);
+        let name = if packet.get(1) == Some(&packet::DATA) { inflow } else { host.transport.outflows[0].id };
+        if let Some(field) =
+            packet.get_mut(std::mem::offset_of!(Header, flow)..).and_then(<[u8]>::first_chunk_mut)
+        {
+            *field = (u64::from_le_bytes(*field) ^ name).to_le_bytes();
+        }
+        host.transport.outbox.flush();
+        let sent = host.transport.outbox.wire.packets.len();
+        let rejected = host.receive(&packet, pair.now).is_err();
+        host.transport.outbox.flush();
+        assert!(!rejected || host.transport.outbox.wire.packets.len() == sent);
+        pair.step();
+        input = rest;
+    }
+}
