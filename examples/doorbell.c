@@ -1,7 +1,7 @@
 /* A second process, standing in for an accelerator, launches staged RDMA writes with plain stores. */
+#include <err.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -11,14 +11,18 @@
 
 enum { QKEY = 0x1234, WRITES = 3 };
 
-#define MUST(call) ((result = (call)) < 0 ? fprintf(stderr, "%s: %s\n", #call, efa_last_error()), exit(1), 0 : result)
-static int result;
+static int must(int result)
+{
+	if (result < 0)
+		errx(1, "%s", efa_last_error());
+	return result;
+}
 
 static struct efa_context *open_device(void)
 {
 	int count;
 
-	MUST(efa_device_init());
+	must(efa_device_init());
 	struct efa_context **list = efa_device_get_context_list(&count), *first = list[0];
 
 	efa_device_free_context_list(list);
@@ -34,20 +38,20 @@ static int accelerator(int pipe, uint32_t *results)
 	struct efa_var_attr page;
 	struct efa_var *var;
 
-	MUST(efa_import_var(context, export, length, &var));
-	MUST(efa_query_var(var, &page, sizeof page));
+	must(efa_import_var(context, export, length, &var));
+	must(efa_query_var(var, &page, sizeof page));
 	_Atomic uint32_t *doorbell =
-		mmap(NULL, page.length, PROT_WRITE, MAP_SHARED, MUST(efa_cmd_fd(context)), page.mmap_off);
+		mmap(NULL, page.length, PROT_WRITE, MAP_SHARED, must(efa_cmd_fd(context)), page.mmap_off);
 
 	if (doorbell == MAP_FAILED)
-		return perror("mmap"), 1;
+		err(1, "mmap");
 	for (uint32_t done = 1; done <= WRITES; done++) {
 		results[done - 1] = done * done;
 		atomic_store_explicit(doorbell, done, memory_order_release);
 	}
 	munmap(doorbell, page.length);
-	MUST(efa_free_var(var));
-	return MUST(efa_device_free());
+	must(efa_free_var(var));
+	return must(efa_device_free());
 }
 
 int main(void)
@@ -59,7 +63,7 @@ int main(void)
 	pid_t child;
 
 	if (memory == MAP_FAILED || pipe(ends) || (child = fork()) < 0)
-		return perror("cannot start the accelerator"), 1;
+		err(1, "cannot start the accelerator");
 	close(ends[child ? 0 : 1]);
 	if (!child)
 		return accelerator(ends[0], memory);
@@ -76,14 +80,14 @@ int main(void)
 	struct efa_qp *qp;
 	uint32_t key;
 
-	MUST(efa_query_device(context, &device, sizeof device));
-	MUST(efa_alloc_pd(context, &pd));
-	MUST(efa_reg_mr(pd, memory, 2 * half, 0, EFA_ACCESS_LOCAL_WRITE | EFA_ACCESS_REMOTE_WRITE, &mr));
-	MUST(efa_mr_key(mr, &key));
-	MUST(efa_create_ah(pd, device.gid, &ah));
-	MUST(efa_create_cq(context, &cq_attr, sizeof cq_attr, &cq));
+	must(efa_query_device(context, &device, sizeof device));
+	must(efa_alloc_pd(context, &pd));
+	must(efa_reg_mr(pd, memory, 2 * half, 0, EFA_ACCESS_LOCAL_WRITE | EFA_ACCESS_REMOTE_WRITE, &mr));
+	must(efa_mr_key(mr, &key));
+	must(efa_create_ah(pd, device.gid, &ah));
+	must(efa_create_cq(context, &cq_attr, sizeof cq_attr, &cq));
 	qp_attr.send_cq = qp_attr.recv_cq = cq;
-	MUST(efa_create_qp(pd, &qp_attr, sizeof qp_attr, &qp));
+	must(efa_create_qp(pd, &qp_attr, sizeof qp_attr, &qp));
 	const uint32_t needs[] = {
 		[EFA_QPS_INIT] = EFA_QP_PKEY_INDEX | EFA_QP_PORT | EFA_QP_QKEY, [EFA_QPS_RTS] = EFA_QP_SQ_PSN,
 	};
@@ -91,11 +95,11 @@ int main(void)
 	for (uint32_t state = EFA_QPS_INIT; state <= EFA_QPS_RTS; state++) {
 		struct efa_qp_attr attr = { .qp_state = state, .port_num = 1, .qkey = QKEY };
 
-		MUST(efa_modify_qp(qp, &attr, sizeof attr, EFA_QP_STATE | needs[state]));
+		must(efa_modify_qp(qp, &attr, sizeof attr, EFA_QP_STATE | needs[state]));
 	}
 
-	MUST(efa_alloc_var(context, EFA_VAR_TLP, &var));
-	MUST(efa_bind_var(qp, var));
+	must(efa_alloc_var(context, EFA_VAR_TLP, &var));
+	must(efa_bind_var(qp, var));
 	for (int i = 0; i < WRITES; i++) {
 		struct efa_sge sge = { (uintptr_t)&memory[i], sizeof *memory, key };
 		struct efa_send_wr wr = {
@@ -104,28 +108,28 @@ int main(void)
 			.remote_addr = half + i * sizeof *memory, .rkey = key,
 		};
 
-		MUST(efa_stage_send(qp, &wr, 1, sizeof wr));
+		must(efa_stage_send(qp, &wr, 1, sizeof wr));
 	}
 	char export[EFA_VAR_EXPORT_MAX];
-	int length = MUST(efa_export_var(var, export, sizeof export));
+	int length = must(efa_export_var(var, export, sizeof export));
 
 	if (write(ends[1], export, length) != length || waitpid(child, &status, 0) != child || status)
 		return 1;
 	for (int i = 0; i < WRITES; i++) {
 		struct efa_wc wc;
 
-		while (!MUST(efa_poll_cq(cq, &wc, 1, sizeof wc)))
+		while (!must(efa_poll_cq(cq, &wc, 1, sizeof wc)))
 			usleep(100);
 		printf("write %d: %s, and %u arrived\n", (int)wc.wr_id, efa_status_text(wc.status),
 		       memory[WRITES + wc.wr_id]);
 	}
 
-	MUST(efa_destroy_qp(qp));
-	MUST(efa_free_var(var));
-	MUST(efa_destroy_cq(cq));
-	MUST(efa_destroy_ah(ah));
-	MUST(efa_dereg_mr(mr));
-	MUST(efa_dealloc_pd(pd));
-	MUST(efa_device_free());
+	must(efa_destroy_qp(qp));
+	must(efa_free_var(var));
+	must(efa_destroy_cq(cq));
+	must(efa_destroy_ah(ah));
+	must(efa_dereg_mr(mr));
+	must(efa_dealloc_pd(pd));
+	must(efa_device_free());
 	return memcmp(memory + WRITES, (uint32_t[]){ 1, 4, 9 }, half) != 0;
 }

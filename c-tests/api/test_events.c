@@ -230,6 +230,42 @@ static void replacing_a_handler_waits_for_it(void)
 	close_node(&node);
 }
 
+static void overflow_handler(const struct efa_event *event, void *unused)
+{
+	(void)unused;
+	if (event->event_type != EFA_EVENT_CQ_OVERFLOW)
+		return;
+	entered++;
+	AWAIT(may_leave);
+	left++;
+}
+
+static void *destroy_cq(void *node)
+{
+	OK(api.efa_destroy_cq(((struct node *)node)->cq));
+	EQUAL(left, 1);
+	return NULL;
+}
+
+static void destroying_a_cq_waits_for_its_handler(void)
+{
+	struct node node = OPEN_NODE(.cqe = 1);
+	pthread_t thread;
+
+	OK(api.efa_set_event_handler(node.context, overflow_handler, NULL));
+	OK(post_recv(&node, 1, 0, 8));
+	OK(post_recv(&node, 2, 0, 8));
+	OK(move_to(&node, EFA_QPS_ERR));
+	AWAIT(entered);
+	drop_qp(&node);
+	OK(pthread_create(&thread, NULL, destroy_cq, &node));
+	usleep(4000 * QUIET_MS);
+	may_leave = 1;
+	OK(pthread_join(thread, NULL));
+	node.cq = NULL;
+	close_node(&node);
+}
+
 static _Atomic(struct efa_qp *) living;
 
 static void strict_handler(const struct efa_event *event, void *unused)
@@ -291,6 +327,7 @@ int main(int argc, char **argv)
 		CASE(handler_takes_over_from_the_descriptor),
 		CASE(destroy_waits_for_a_running_handler),
 		CASE(replacing_a_handler_waits_for_it),
+		CASE(destroying_a_cq_waits_for_its_handler),
 		CASE(no_handler_runs_after_destroy),
 		CASE(a_handler_may_close_everything),
 	};
