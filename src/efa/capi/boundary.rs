@@ -2,12 +2,12 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
 
 use crate::error::{Result, contain};
 use crate::os::fork::PerProcess;
@@ -45,7 +45,8 @@ pub trait Handle: Sized {
     const NAME: &str;
 }
 
-type Table = FxHashMap<usize, Arc<dyn Any + Send + Sync>>;
+/// Not a hash map, whose pointer into the middle of its memory valgrind reports as a possible leak.
+type Table = BTreeMap<usize, Arc<dyn Any + Send + Sync>>;
 static TABLE: PerProcess<RwLock<Table>> = PerProcess::new();
 static NEXT: AtomicUsize = AtomicUsize::new(16);
 
