@@ -8,7 +8,7 @@
 
 #include "api.h"
 #include "private_host.h"
-#include "rdma_write.h"
+#include "verbs.h"
 
 enum {
 	SMP = IB_SMP_DATA_OFFS,
@@ -487,23 +487,40 @@ static void check_counters(int port, uint64_t bytes_out, uint64_t out, uint64_t 
 	EQUAL(FIELD64(PERF, IB_PC_EXT_RCV_UPKTS_F), in);
 }
 
+enum { BYTES = 20000, PACKETS = 3 };
+
+static struct node node_facing(int device, int peer_device)
+{
+	struct node node = OPEN_NODE(.device = device);
+
+	OK(api.efa_destroy_ah(node.ah));
+	OK(api.efa_create_ah(node.pd, gids[peer_device], &node.ah));
+	return node;
+}
+
+static void write_from_efa_1_to_efa_2(int socket)
+{
+	begin("");
+
+	struct node from = node_facing(1, 2), to = node_facing(2, 1);
+
+	meet(socket);
+	OK(post_op(&from, to.at, EFA_WR_RDMA_WRITE, 1, BYTES));
+	EXPECT(&from, 1, OK);
+	close_both(&from, &to);
+}
+
 static void counters_show_another_process_s_traffic(void)
 {
-	enum { BYTES = 20000, PACKETS = 3 };
-	static char source[BYTES], target[BYTES];
-	int status;
-
 	CHECK(enter_private_host(""));
+
+	struct peer peer = start_peer(write_from_efa_1_to_efa_2);
+
 	begin("");
 	OK(OPEN(.route = "0,1,2"));
 	check_counters(1, 0, 0, 0, 0);
-	if (!fork()) {
-		alarm(CASE_SECONDS);
-		OK(api.efa_device_init());
-		rdma_write(open_rdma_end(1, 2, source, BYTES), open_rdma_end(2, 1, target, BYTES));
-		_exit(0);
-	}
-	CHECK(wait(&status) > 0 && !status);
+	meet(peer.socket);
+	finish_peer(peer);
 	check_counters(1, BYTES, PACKETS, 0, 0);
 	OK(OPEN(.gid = gids[2], .flags = EFA_MAD_THROUGH_SA));
 	check_counters(1, 0, 0, BYTES, PACKETS);

@@ -13,7 +13,7 @@
 
 #include "api.h"
 #include "private_host.h"
-#include "rdma_write.h"
+#include "verbs.h"
 
 enum {
 	NEW = EFA_MAPPING_CREATE_NEW,
@@ -26,10 +26,12 @@ enum {
 
 static char program[PATH_MAX], scratch[] = "/tmp/softefa-mapping-XXXXXX";
 static char name[128], shm_path[160];
+static pid_t case_pid;
 
 static void remove_name(void)
 {
-	unlink(shm_path);
+	if (getpid() == case_pid)
+		unlink(shm_path);
 }
 
 /* Gives the case an empty directory to work in, and a name of its own. */
@@ -40,6 +42,7 @@ static void begin(void)
 	OK(chdir(case_name));
 	snprintf(name, sizeof name, "%s-%s", strrchr(scratch, '/') + 1, case_name);
 	snprintf(shm_path, sizeof shm_path, "/dev/shm/%s", name);
+	case_pid = getpid();
 	atexit(remove_name);
 }
 
@@ -129,10 +132,22 @@ static void await_children(void)
 		EQUAL(status, 0);
 }
 
+static void answer_ping(int socket)
+{
+	meet(socket);
+
+	struct efa_mapping *mapping = named(name, OPEN, RW, 0);
+
+	CHECK(!about(mapping).created && about(mapping).capacity == 10000);
+	CHECK(!strcmp(whole(mapping).bytes, "ping"));
+	strcpy(view_at(mapping, 9995, 0, 0).bytes, "pong");
+}
+
 static void a_name_is_shared_between_processes(void)
 {
 	begin();
 
+	struct peer peer = start_peer(answer_ping);
 	struct efa_mapping *mapping = named(name, NEW, RW, 10000);
 	struct view view = whole(mapping);
 	struct stat info;
@@ -141,15 +156,8 @@ static void a_name_is_shared_between_processes(void)
 	for (size_t i = 0; i < view.size; i++)
 		EQUAL(view.bytes[i], 0);
 	strcpy(view.bytes, "ping");
-	if (in_child()) {
-		EQUAL(api.efa_close_mapping(mapping), -EBADF);
-		mapping = named(name, OPEN, RW, 0);
-		CHECK(!about(mapping).created && about(mapping).capacity == 10000);
-		CHECK(!strcmp(whole(mapping).bytes, "ping"));
-		strcpy(view_at(mapping, 9995, 0, 0).bytes, "pong");
-		_exit(0);
-	}
-	await_children();
+	meet(peer.socket);
+	finish_peer(peer);
 	CHECK(!strcmp(view.bytes + 9995, "pong"));
 	OK(fstat(shm_open(name, O_RDONLY, 0), &info));
 	CHECK(info.st_size == 10000 && !(info.st_mode & 077));
@@ -384,8 +392,10 @@ static void inheritance_across_exec(void)
 	for (int round = 0; round < 3; round++) {
 		if (round)
 			OK(api.efa_set_mapping_inherit(mapping, round == 1));
-		if (in_child())
+		if (in_child()) {
+			EQUAL(api.efa_close_mapping(mapping), -EBADF);
 			OK(execl(program, program, "--heir", fd, NULL));
+		}
 		await_children();
 		EQUAL(visits.bytes[0], round > 0);
 	}
@@ -654,32 +664,38 @@ static void a_view_registers_with_its_own_rights(void)
 	EQUAL(api.efa_reg_mr(pd, readable.bytes, readable.size, 0, EFA_ACCESS_LOCAL_WRITE, &mr), -EFAULT);
 }
 
+enum { RDMA_SIZE = 300000, RDMA_OFFSET = 4099 };
+
+static void write_by_rdma(int socket)
+{
+	struct node node = OPEN_NODE(0);
+
+	fill(node.memory, RDMA_SIZE, 7);
+	OK(post_op(&node, swap_addresses(socket, &node), EFA_WR_RDMA_WRITE, 1, RDMA_SIZE));
+	EXPECT(&node, 1, OK);
+
+	const char *seen = whole(named(name, OPEN, EFA_MAP_READ, 0)).bytes + RDMA_OFFSET;
+
+	CHECK(!memcmp(seen, node.memory, RDMA_SIZE) && !seen[-1] && !seen[RDMA_SIZE]);
+	close_node(&node);
+}
+
 static void rdma_into_a_view_shows_in_every_process(void)
 {
-	enum { SIZE = 300000, OFFSET = 4099 };
-	static char source[SIZE];
-
 	begin();
-	for (size_t i = 0; i < SIZE; i++)
-		source[i] = 1 + i % 101;
 
-	struct view target = view_at(named(name, NEW, RW, OFFSET + SIZE + 1), OFFSET, SIZE, 0);
+	struct peer peer = start_peer(write_by_rdma);
+	struct view target = view_at(named(name, NEW, RW, 2 * RDMA_SIZE), RDMA_OFFSET, RDMA_SIZE, 0);
+	struct node node = OPEN_NODE(0);
+	struct efa_mr *mr;
 
-	OK(api.efa_device_init());
-
-	struct rdma_end to = open_rdma_end(0, 0, target.bytes, target.size);
-
-	if (in_child()) {
-		OK(api.efa_device_init());
-		rdma_write(open_rdma_end(0, 0, source, SIZE), to);
-
-		const char *seen = whole(named(name, OPEN, EFA_MAP_READ, 0)).bytes + OFFSET;
-
-		CHECK(!memcmp(seen, source, SIZE) && !seen[-1] && !seen[SIZE]);
-		_exit(0);
-	}
-	await_children();
-	CHECK(!memcmp(target.bytes, source, SIZE));
+	OK(api.efa_reg_mr(node.pd, target.bytes, target.size, node.at.memory = 0, ALL_ACCESS, &mr));
+	OK(api.efa_mr_key(mr, &node.at.key));
+	swap_addresses(peer.socket, &node);
+	finish_peer(peer);
+	CHECK(is_filled((uint8_t *)target.bytes, RDMA_SIZE, 7));
+	OK(api.efa_dereg_mr(mr));
+	close_node(&node);
 }
 
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk)
