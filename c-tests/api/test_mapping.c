@@ -1,6 +1,7 @@
 /* Mappings by name, path and descriptor, and their views. */
 #include <fcntl.h>
 #include <ftw.h>
+#include <glob.h>
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -26,13 +27,6 @@ enum {
 
 static char program[PATH_MAX], scratch[] = "/tmp/softefa-mapping-XXXXXX";
 static char name[128], shm_path[160];
-static pid_t case_pid;
-
-static void remove_name(void)
-{
-	if (getpid() == case_pid)
-		unlink(shm_path);
-}
 
 /* Gives the case an empty directory to work in, and a name of its own. */
 static void begin(void)
@@ -42,8 +36,6 @@ static void begin(void)
 	OK(chdir(case_name));
 	snprintf(name, sizeof name, "%s-%s", strrchr(scratch, '/') + 1, case_name);
 	snprintf(shm_path, sizeof shm_path, "/dev/shm/%s", name);
-	case_pid = getpid();
-	atexit(remove_name);
 }
 
 typedef __typeof__(efa_open_mapping) opener;
@@ -704,6 +696,20 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
 	return remove(path);
 }
 
+/* Whatever became of the cases. */
+static void clean_up(void)
+{
+	glob_t names;
+
+	snprintf(shm_path, sizeof shm_path, "/dev/shm%s-*", strrchr(scratch, '/'));
+	if (!glob(shm_path, 0, NULL, &names)) {
+		for (size_t i = 0; i < names.gl_pathc; i++)
+			OK(unlink(names.gl_pathv[i]));
+		globfree(&names);
+	}
+	OK(nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS));
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
@@ -739,6 +745,6 @@ int main(int argc, char **argv)
 	int failed = RUN_CASES(cases, argc, argv);
 
 	failed |= RUN_PRIVATE_CASES(private_cases, argc, argv);
-	OK(nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS));
+	clean_up();
 	return failed;
 }

@@ -100,8 +100,13 @@ pub struct Channel {
 impl Channel {
     /// Resolves the paths to the administrator and to a GID, so it may wait as a request does.
     /// `devices` are the host's, in order from the first.
-    pub fn open(devices: Vec<Arc<Device>>, dev_idx: usize, options: Options) -> Result<Self> {
+    pub fn open(devices: Vec<Arc<Device>>, dev_idx: usize, mut options: Options) -> Result<Self> {
         let subnet = Subnet { port: devices[dev_idx].clone(), devices };
+        for target in [&mut options.target, &mut options.sa] {
+            if let Some(Target::Gid(gid)) = target {
+                *gid = subnet.own_name_for(*gid);
+            }
+        }
         let next_tid = AtomicU64::new(crate::os::sys::random() << 32 | 1);
         let mut channel = Self { subnet, options, sa: LOCAL_SA, resolved: None, next_tid };
         if let Some(sa) = &channel.options.sa {
@@ -119,7 +124,7 @@ impl Channel {
     }
 
     fn is_far(&self, gid: Gid) -> bool {
-        gid.host() != self.subnet.port.gid.host()
+        !self.subnet.port.is_local(gid)
     }
 
     fn resolve(&self, target: &Target) -> Result<Address> {

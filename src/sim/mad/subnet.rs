@@ -35,6 +35,15 @@ pub struct Subnet {
 }
 
 impl Subnet {
+    /// A device of this host has one GID with an interface set, and another without. This gives the
+    /// one that it has here.
+    pub fn own_name_for(&self, gid: Gid) -> Gid {
+        match self.port.gid.ip() {
+            Some(ip) if self.port.is_local(gid) => Gid::routed(ip, gid.device()),
+            _ => gid,
+        }
+    }
+
     /// One try. `None` if the request or its reply was lost, which may be known before the timeout.
     pub fn deliver(&self, request: &Mad, to: Address, timeout: Duration) -> Result<Option<Mad>> {
         let (own, condition) = (Node::Adapter(&self.port), self.port.condition());
@@ -92,12 +101,3 @@ impl Subnet {
         respond(node, came_in_by, &request, directory)
     }
 }
-
-/// For a device with no link between hosts. A method of `Device`'s own takes precedence.
-trait Unlinked {
-    fn ask_remote(&self, gid: Gid, _: &[u8; 256], _: Duration) -> Result<Option<[u8; 256]>> {
-        Err(err!(libc::EHOSTUNREACH, "{gid} is on another host"))
-    }
-}
-
-impl Unlinked for Device {}
