@@ -264,6 +264,73 @@ static void trace_records_are_host_wide(void)
 	close_node(&node);
 }
 
+/* Sets up one end of the link between two hosts, and gives a node whose AH is for the other. */
+static struct node join_network(int socket, const char *link, int host)
+{
+	char command[128];
+
+	snprintf(command, sizeof command, "ip address add 10.0.0.%d/24 dev %s && ip link set %s up", host, link, link);
+	OK(system(command));
+	OK(setenv("FI_SOFTEFA_IFACE", link, 1));
+	OK(setenv("FI_SOFTEFA_PORT", "30000", 1));
+	OK(setenv("FI_SOFTEFA_KEY", "none", 1));
+	struct node node = OPEN_NODE();
+	struct efa_device_attr device = attr_of(node.context);
+
+	TELL(socket, device.gid);
+	HEAR(socket, device.gid);
+	OK(api.efa_destroy_ah(node.ah));
+	OK(api.efa_create_ah(node.pd, device.gid, &node.ah));
+	return node;
+}
+
+static void other_host(int socket)
+{
+	OK(unshare(CLONE_NEWNET));
+	meet(socket);
+	meet(socket);
+	struct node node = join_network(socket, "far", 2), second = node;
+
+	add_qp(&second, (struct shape){ 0 });
+	fill(node.memory, MEMORY, 4);
+	swap_addresses(socket, &second);
+	meet(socket);
+	drop_qp(&second);
+	close_node(&node);
+}
+
+static void a_peer_on_another_host_is_traced_with_its_port(void)
+{
+	CHECK(enter_private_host(""));
+	struct peer peer = start_peer(other_host);
+	struct efa_qp_trace trace;
+	struct efa_qp_peer traced;
+	char command[128];
+
+	meet(peer.socket);
+	snprintf(command, sizeof command, "ip link add near type veth peer name far netns %d", peer.pid);
+	OK(system(command));
+	meet(peer.socket);
+	struct node node = join_network(peer.socket, "near", 1);
+	struct address theirs = swap_addresses(peer.socket, &node);
+
+	OK(post_op(&node, theirs, EFA_WR_RDMA_READ, 1, MEMORY));
+	EXPECT(&node, 1, OK);
+	CHECK(is_filled(node.memory, MEMORY, 4));
+	OK(api.efa_query_qp_trace(node.context, node.at.qp_num, &trace, sizeof trace));
+	EQUAL(trace.udp_port, 30000);
+	EQUAL(api.efa_query_qp_peers(node.context, node.at.qp_num, &traced, 1, sizeof traced), 1);
+	CHECK(traced.qp_num == 1 && traced.udp_port == 30001 && memcmp(traced.gid, trace.gid, 16));
+
+	/* No receive is posted there. */
+	OK(post_op(&node, theirs, EFA_WR_SEND, 2, 8));
+	OK(move_to(&node, EFA_QPS_ERR));
+	EXPECT(&node, 2, FLUSHED);
+	meet(peer.socket);
+	finish_peer(peer);
+	close_node(&node);
+}
+
 enum kind { QP, CQ, PD, AH, VAR, KINDS };
 
 static int make(const struct node *node, enum kind kind, int serial, void **made)
@@ -504,6 +571,7 @@ int main(int argc, char **argv)
 	};
 	static const struct test_case private_cases[] = {
 		CASE(trace_records_are_host_wide),
+		CASE(a_peer_on_another_host_is_traced_with_its_port),
 		CASE(limits_hold_across_processes_until_one_dies),
 		CASE(failed_create_gives_everything_back),
 	};

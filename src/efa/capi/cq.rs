@@ -111,7 +111,7 @@ pub unsafe extern "C" fn efa_create_cq(
     guard(|| {
         // SAFETY: the caller's pointers.
         let (attr, out) = unsafe { (read_struct(attr, size)?, Out::new(cq)?) };
-        let context = working(ctx)?;
+        let context = object(ctx)?;
         known_flags("CQ flags", attr.flags, 0)?;
         let _channel = (!attr.channel.is_null()).then(|| object(attr.channel)).transpose()?;
         let is_ours = _channel.as_ref().is_none_or(|open| Arc::ptr_eq(&open.context, &context));

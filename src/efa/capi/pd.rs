@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::boundary::*;
-use super::device::{OpenContext, efa_context, working};
+use super::device::{OpenContext, efa_context};
 use crate::efa::verbs::{Driver, check_alive};
 use crate::efa::{Access, Ah, Gid, Mr, Pd};
 use crate::os::Span;
@@ -53,7 +53,7 @@ static_assertions::const_assert!(
 pub unsafe extern "C" fn efa_alloc_pd(ctx: *mut efa_context, pd: *mut *mut efa_pd) -> c_int {
     guard(|| {
         // SAFETY: the caller's pointer.
-        let (out, context) = (unsafe { Out::new(pd) }?, working(ctx)?);
+        let (out, context) = (unsafe { Out::new(pd) }?, object(ctx)?);
         out.set(publish(Arc::new(OpenPd { pd: Pd::alloc(&context.context)?, context })))
     })
 }
@@ -83,7 +83,6 @@ pub unsafe extern "C" fn efa_reg_mr(
         let access = Access::from_bits(access)
             .ok_or_else(|| err!(libc::EOPNOTSUPP, "unknown access flags in {access:#x}"))?;
         let pd = object(pd)?;
-        check_alive(&pd.pd.context.device)?;
         if let Some((right, _)) = (access - pd.pd.context.rights()).iter_names().next() {
             return Err(err!(libc::EOPNOTSUPP, "the device lacks the RDMA that EFA_ACCESS_{right} is for"));
         }
@@ -121,6 +120,7 @@ pub unsafe extern "C" fn efa_create_ah(pd: *mut efa_pd, gid: *const u8, ah: *mut
             .and_then(|gid| Gid::from_bytes(*gid))
             .ok_or_else(|| err!(libc::EINVAL, "not the GID of a softefa device"))?;
         let pd = object(pd)?;
+        // A second handle for a GID asks nothing of the device.
         check_alive(&pd.pd.context.device)?;
         out.set(publish(Arc::new((pd.pd.create_ah(gid)?, pd))))
     })
