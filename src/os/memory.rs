@@ -16,6 +16,7 @@ pub struct View<'a>(Span<'a>);
 
 /// Bytes that may be read and written.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Span<'a> {
     ptr: *mut u8,
     len: usize,
@@ -90,6 +91,19 @@ impl<'a> Span<'a> {
             }
             // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
             _ => unsafe { ptr::copy(source.0.ptr, target.ptr, len) },
+        }
+    }
+
+    /// Asks for the cache line at `offset`, ready to be written. It is only a hint, so any offset will do.
+    #[inline(always)]
+    pub fn claim_line(self, offset: usize) {
+        let line = self.ptr.wrapping_add(offset);
+        // SAFETY: a prefetch neither faults nor changes a byte.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
     }
 

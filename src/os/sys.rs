@@ -53,6 +53,15 @@ pub fn copy_file(span: Span, flow: Flow, file: BorrowedFd, offset: u64) -> io::R
     })
 }
 
+/// As `copy_file`, for several spans that lie end to end in the file. False unless all of it moved.
+pub fn copy_file_vectored(spans: &[Span], flow: Flow, file: BorrowedFd, offset: u64) -> bool {
+    let call = if flow == Flow::In { libc::preadv } else { libc::pwritev };
+    // SAFETY: a span is laid out as an iovec, and the kernel checks each range.
+    let moved =
+        unsafe { call(file.as_raw_fd(), spans.as_ptr().cast(), spans.len() as i32, offset as libc::off_t) };
+    moved as usize == spans.iter().map(|span| span.len()).sum::<usize>()
+}
+
 /// Faults the pages in, as pinning them would, and fails if any is missing or lacks the right.
 pub fn populate(span: Span, writable: bool) -> io::Result<()> {
     let lead = span.addr() as usize % rustix::param::page_size();

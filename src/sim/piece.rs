@@ -34,6 +34,11 @@ impl Piece {
         self.flags.contains(PieceFlags::IMM).then_some(self.imm)
     }
 
+    /// A window is a buffer that the program has lent for a send, so unlike an MR it stays mapped.
+    pub fn is_for_a_window(&self) -> bool {
+        self.remote.rkey & super::pd::WINDOW_KEY != 0
+    }
+
     /// The first `most` bytes or fewer, ending where a 128-byte block of the target does.
     pub fn front(&self, most: usize) -> Self {
         if self.len <= most {

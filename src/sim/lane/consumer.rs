@@ -1,5 +1,7 @@
 //! The receiving end of a lane.
 
+use std::collections::VecDeque;
+
 use super::bulk::{self, Bulk, Side};
 use super::meet::Greeting;
 use super::*;
@@ -9,6 +11,9 @@ use crate::os::sys::{self, Flow};
 use crate::sim::piece::{Origin, Piece, PieceFlags};
 use crate::sim::responder::{Grant, Responder};
 use crate::sim::{Addr, Events, Op, QpType, Remote, Sink, Status, Stream};
+
+/// The most records, and about the most bytes, that one system call copies.
+const LONGEST_RUN: (usize, usize) = (64, 32 << 10);
 
 /// Lanes start at different lines, so that polling many idle ones does not thrash one cache set.
 pub fn first_position(salt: u64) -> u64 {
@@ -24,6 +29,9 @@ pub struct Consumer {
     published: u64,
     refusals: u64,
     cma: bool,
+    /// The records from `pos` on whose bytes have moved already, and the room to plan such a run in.
+    copied: VecDeque<Piece>,
+    run: (Vec<Span<'static>>, Vec<Grant>),
     /// The transfer at `pos`, while either side may still be copying.
     open: Option<(Piece, Grant)>,
     broken: bool,
@@ -42,7 +50,19 @@ impl Consumer {
         let kind = if greeting.is_ud == 0 { QpType::Srd } else { QpType::Ud };
         let origin = Origin { stream, src, kind, dest_qkey: greeting.dest_qkey, gone: false };
         let pos = first_position(lane.salt);
-        Ok(Self { lane, file, origin, pos, published: pos, refusals: 0, cma, open: None, broken: false })
+        Ok(Self {
+            lane,
+            file,
+            origin,
+            pos,
+            published: pos,
+            refusals: 0,
+            cma,
+            copied: VecDeque::new(),
+            run: Default::default(),
+            open: None,
+            broken: false,
+        })
     }
 
     pub fn drain_socket(&mut self) {
@@ -54,10 +74,9 @@ impl Consumer {
         self.lane.doze(CONSUMER_ASLEEP, asleep)
     }
 
-    /// Acquire: "the record is whole".
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.lane.word(RING_START + offset(self.pos)).load(Ordering::Acquire) == self.lane.stamp(self.pos)
+        self.lane.is_stamped(self.pos)
     }
 
     /// Whether the producer may be reaching into our memory.
@@ -79,7 +98,9 @@ impl Consumer {
         most: usize,
     ) -> bool {
         let (mut passed, mut answer, mut worked) = (0, false, false);
-        while passed < most && (self.open.is_some() || (!self.broken && self.has_work())) {
+        while (passed < most || !self.copied.is_empty())
+            && (self.open.is_some() || (!self.broken && self.has_work()))
+        {
             let record = self.lane.record(self.pos);
             let header: Header = record.view().read(8);
             let size = record_size(header.len.into());
@@ -141,8 +162,13 @@ impl Consumer {
         events: &mut Events,
         worked: &mut bool,
     ) -> Option<u64> {
+        if let Some(piece) = self.copied.pop_front() {
+            // The header was read again, and may have changed.
+            self.broken |= usize::from(header.len) != size_of::<Rdma>() + piece.len;
+            return (!self.broken).then(|| responder.finish(&self.origin, &piece, events) as u64);
+        }
         if self.open.is_none() {
-            let Some(piece) = self.parse(header) else {
+            let Some(piece) = self.parse(self.pos, header) else {
                 log::warn!("cut off {}, which wrote a malformed record", self.origin.src);
                 self.broken = true;
                 return None;
@@ -152,7 +178,7 @@ impl Consumer {
                 Err(status) => return Some(status as u64),
             };
             if header.kind & kind::BULK == 0 {
-                let copied = self.copy(&piece, grant.span);
+                let copied = self.copy(&piece, grant.span, responder);
                 return Some(
                     copied.map_or(Status::BadAddress, |()| responder.finish(&self.origin, &piece, events))
                         as u64,
@@ -185,8 +211,8 @@ impl Consumer {
         (!self.broken).then_some(refusal)
     }
 
-    fn parse(&self, header: Header) -> Option<Piece> {
-        let record = self.lane.record(self.pos);
+    fn parse(&self, pos: u64, header: Header) -> Option<Piece> {
+        let record = self.lane.record(pos);
         let Rdma { addr, total, offset, len, rkey } = record.view().read(BODY);
         let (len, is_bulk) = (len as usize, header.kind & kind::BULK != 0);
         let op = match header.kind & !kind::BULK {
@@ -212,19 +238,68 @@ impl Consumer {
         })
     }
 
-    fn copy(&self, piece: &Piece, span: Span) -> std::io::Result<()> {
+    fn copy(&mut self, piece: &Piece, span: Span<'static>, responder: &mut Responder) -> std::io::Result<()> {
+        let data = self.lane.record(self.pos).slice(RDMA_DATA, piece.len);
         if piece.op == Op::Write && piece.flags.contains(PieceFlags::IN_ORDER) {
             sys::populate(span, true)?;
-            span.write_in_order(self.lane.record(self.pos).view().slice(RDMA_DATA, piece.len));
-            return Ok(());
+            span.write_in_order(data.view());
+        } else if piece.op == Op::Read && piece.is_for_a_window() {
+            data.write(span.view());
+        } else if !self.copy_run(piece, span, responder) {
+            sys::copy_file(span, flow(piece), self.file.as_fd(), file_offset(self.pos))?;
         }
-        sys::copy_file(
-            span,
-            flow(piece),
-            self.file.as_fd(),
-            (RING_START + offset(self.pos) + RDMA_DATA) as u64,
-        )
+        Ok(())
     }
+
+    /// Moves the bytes of this record and of those like it that follow, in one system call. False if
+    /// none follows or any fails, and then each goes by itself.
+    fn copy_run(&mut self, first: &Piece, span: Span<'static>, responder: &mut Responder) -> bool {
+        let (mut spans, mut grants) =
+            (recycle(std::mem::take(&mut self.run.0)), std::mem::take(&mut self.run.1));
+        let (mut pos, mut len, mut discard) = (self.pos, first.len, [0; LINE + RDMA_DATA]);
+        let discard = Span::from(&mut discard[..]);
+        spans.push(span);
+        while grants.len() < LONGEST_RUN.0 && pos - self.pos < LONGEST_RUN.1 as u64 {
+            let size = record_size(size_of::<Rdma>() + len);
+            let next = pos + size as u64;
+            let header = self.lane.is_stamped(next).then(|| self.lane.record(next).view().read::<Header>(8));
+            let piece = header
+                .filter(|header| header.kind & kind::BULK == 0)
+                .and_then(|header| self.parse(next, header));
+            let Some(piece) =
+                piece.filter(|piece| piece.op == first.op && !piece.flags.contains(PieceFlags::IN_ORDER))
+            else {
+                break;
+            };
+            let Ok(grant) = responder.open(&self.origin, &piece) else { break };
+            // What lies between two payloads is thrown away when read, and written back as it is.
+            let between =
+                if first.op == Op::Read { self.lane.record(pos).skip(RDMA_DATA + len) } else { discard };
+            spans.extend([between.slice(0, size - len), grant.span]);
+            grants.push(grant);
+            self.copied.push_back(piece);
+            (pos, len) = (next, piece.len);
+        }
+        let moved = !grants.is_empty()
+            && sys::copy_file_vectored(&spans, flow(first), self.file.as_fd(), file_offset(self.pos));
+        if !moved {
+            self.copied.clear();
+        }
+        grants.clear();
+        self.run = (recycle(spans), grants);
+        moved
+    }
+}
+
+/// Empties a list, and keeps its room for spans of another lifetime.
+fn recycle<'a>(mut spans: Vec<Span>) -> Vec<Span<'a>> {
+    spans.clear();
+    spans.into_iter().map(|_| Span::EMPTY).collect()
+}
+
+/// Of an RDMA record's data.
+fn file_offset(pos: u64) -> u64 {
+    (RING_START + offset(pos) + RDMA_DATA) as u64
 }
 
 fn flow(piece: &Piece) -> Flow {

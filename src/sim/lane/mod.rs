@@ -126,6 +126,12 @@ impl Lane {
         self.salt.wrapping_add(pos)
     }
 
+    /// Acquire: "the record is whole".
+    #[inline(always)]
+    fn is_stamped(&self, pos: u64) -> bool {
+        self.word(RING_START + offset(pos)).load(Ordering::Acquire) == self.stamp(pos)
+    }
+
     #[inline(always)]
     fn flag(&self, sleeper: usize) -> &AtomicU32 {
         self.map.span().atomic(sleeper)

@@ -18,7 +18,7 @@ use crate::os::fork::Fd;
 use crate::os::{Span, View, sys, udp};
 use crate::sim::counters::{Counter, Counters};
 use crate::sim::engine::Token;
-use crate::sim::pd::WINDOW_KEY;
+
 use crate::sim::piece::{Origin, Piece, PieceFlags};
 use crate::sim::responder::{Grant, Responder};
 use crate::sim::roster::Record;
@@ -229,8 +229,8 @@ impl<S> Executor<'_, S> {
         let checked = known.start <= span.addr()
             && span.addr() + span.len() as u64 <= known.end
             && *known_writable == writes;
-        // A window is a buffer that the program has lent for a send.
-        if !checked && !span.is_empty() && piece.remote.rkey & WINDOW_KEY == 0 {
+
+        if !checked && !span.is_empty() && !piece.is_for_a_window() {
             sys::populate(grant.span, writes).map_err(|_| Status::BadAddress)?;
             self.mapped = (span.addr()..span.addr() + ahead as u64, writes);
         }
