@@ -16,10 +16,11 @@ pub struct Window {
 
 impl Window {
     const INITIAL: usize = 128 << 10;
-    const FEWEST_PACKETS: usize = 4;
+    /// Four of the largest packets. With fewer small ones, most losses would need a timeout.
+    const LEAST: usize = 36 << 10;
 
     pub fn new(packet: usize, most: usize) -> Self {
-        let most = most.max(Self::FEWEST_PACKETS * packet);
+        let most = most.max(Self::LEAST);
         Self { size: Self::INITIAL.min(most), threshold: most, packet, most, recovery: 0, acked: 0 }
     }
 
@@ -42,14 +43,14 @@ impl Window {
     pub fn on_lost(&mut self, pn: u64, newest_pn: u64) {
         if pn > self.recovery {
             self.recovery = newest_pn;
-            self.size = (self.size * 3 / 4).max(Self::FEWEST_PACKETS * self.packet);
+            self.size = (self.size * 3 / 4).max(Self::LEAST);
             self.threshold = self.size;
         }
     }
 
     /// After a long silence the way may be another, so start low.
     pub fn on_silence(&mut self) {
-        self.size = Self::FEWEST_PACKETS * self.packet;
+        self.size = Self::LEAST;
     }
 }
 

@@ -111,7 +111,7 @@ impl Inflow {
         let Frame::Piece { seq, first, piece, urgent, data } = frame else { return };
         self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
         self.ack_by(match () {
-            () if self.unacked >= ACK_EVERY || piece.op != Op::Send => now,
+            () if self.unacked >= ACK_EVERY => now,
             () if urgent => now + URGENT_DELAY,
             () => now + LAZY_DELAY,
         });

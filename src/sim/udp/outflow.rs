@@ -83,7 +83,9 @@ pub struct Outflow {
     flying: VecDeque<(u32, u64)>,
     flying_bytes: usize,
     lost: VecDeque<u32>,
-    /// Frames whose verdict the program waits for.
+    /// The window filled. It stays shut until there is room for a run of packets, not just for one.
+    is_shut: bool,
+    /// Frames that ask for their verdict without delay.
     urgent: usize,
     window: Window,
     rtt: Rtt,
@@ -117,6 +119,7 @@ impl Outflow {
             flying: VecDeque::new(),
             flying_bytes: 0,
             lost: VecDeque::new(),
+            is_shut: false,
             urgent: 0,
             window: Window::new(0, 0),
             rtt: Rtt::default(),
@@ -150,10 +153,12 @@ impl Outflow {
     /// Takes a packet's worth of a piece, and says how much. `None` if the window is full.
     pub fn start(&mut self, piece: &Piece, wqe: usize, urgent: bool) -> Option<usize> {
         let room = self.session.as_ref()?.room() - size_of::<Head>();
-        let full = self.flying_bytes + self.new_bytes >= self.window.size || !self.lost.is_empty();
+        let slack = if self.is_shut { (self.window.size / 2).min(MAX_RUN) } else { 0 };
+        self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
+            || self.entries.len() + 16 > WINDOW;
         // A send's fragments must be neighbours, which they stay if none has to wait.
         let goes_on = piece.op == Op::Send && piece.offset > 0;
-        if !goes_on && (full || self.entries.len() + 16 > WINDOW) {
+        if !goes_on && (self.is_shut || !self.lost.is_empty()) {
             return None;
         }
         let piece = match piece.op {
@@ -162,6 +167,7 @@ impl Outflow {
             _ => piece.front(room - size_of::<Rdma>()),
         };
         let index = self.entries.back().filter(|_| goes_on).map_or(0, |before| before.index + 1);
+        let urgent = urgent && piece.offset + piece.len == piece.total;
         let entry = Entry { piece, wqe, index, urgent, state: State::New };
         (self.new, self.new_bytes) = (self.new + 1, self.new_bytes + entry.cost());
         self.urgent += usize::from(urgent);
@@ -224,6 +230,11 @@ impl Outflow {
             Op::Read => (frame::READ, rdma.as_bytes()),
             Op::Probe => (frame::PROBE, rdma.as_bytes()),
         };
+        // Nothing more can go until this one is answered.
+        let holds_up = entry.state == State::Lost || (self.is_shut && self.new == 0);
+        if holds_up && !std::mem::replace(&mut entry.urgent, true) {
+            self.urgent += 1;
+        }
         let flags = piece.flags.bits() | if entry.urgent { frame::URGENT } else { 0 };
         let head = Head::new(kind, flags, piece.len, place, piece.imm);
         let into = outbox.frame(session, self.floor, &[head.as_bytes(), more], len);

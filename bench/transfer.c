@@ -1,0 +1,156 @@
+/* transfer PROVIDER TEST BYTES [SECONDS]: one figure, the median of many rounds, with the payload verified.
+ *   lat          half a tagged round trip, in microseconds
+ *   bw, rate     windowed tagged sends, in GB/s or millions of messages a second
+ *   write, read  windowed RMA, in GB/s
+ * IDLE=N adds N peers that have talked to both ranks, and then sleep. */
+#include "group.h"
+
+enum { WINDOW = 64, MOST_ROUNDS = 4000 };
+
+static struct region out, in, far;
+static struct fi_context2 contexts[2 * WINDOW + 1];
+static size_t size, window;
+
+/* Gives the completions that it will bring. */
+static int send_one(size_t slot)
+{
+	char *at = out.at + slot * size;
+
+	if (size <= 64) {
+		POST(fi_tinject(ep, at, size, peer[!rank], 1));
+		return 0;
+	}
+	POST(fi_tsend(ep, at, size, out.desc, peer[!rank], 1, &contexts[slot]));
+	return 1;
+}
+
+static void expect(size_t slot)
+{
+	POST(fi_trecv(ep, in.at + slot * size, size, in.desc, FI_ADDR_UNSPEC, 1, 0, &contexts[WINDOW + slot]));
+}
+
+static void ping_pong(void)
+{
+	expect(0);
+	await(rank);
+	await(send_one(0) + !rank);
+}
+
+/* The receiver posts a window and says so; the sender fills it. */
+static void stream(void)
+{
+	int owed = 0;
+
+	if (rank) {
+		for (size_t slot = 0; slot < window; slot++)
+			expect(slot);
+		POST(fi_tinject(ep, out.at, 1, peer[0], 2));
+		return await(window);
+	}
+	POST(fi_trecv(ep, in.at, 1, in.desc, FI_ADDR_UNSPEC, 2, 0, &contexts[2 * WINDOW]));
+	await(1);
+	for (size_t slot = 0; slot < window; slot++)
+		owed += send_one(slot);
+	await(owed);
+}
+
+static void writes(void)
+{
+	for (size_t slot = 0; slot < window; slot++) {
+		struct iovec iov = {out.at + slot * size, size};
+		struct fi_rma_iov rma = {far.addr + slot * size, size, far.key};
+		struct fi_msg_rma msg = {&iov, &out.desc, 1, peer[1], &rma, 1, &contexts[slot], 0};
+
+		POST(fi_writemsg(ep, &msg, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+	}
+	await(window);
+}
+
+static void reads(void)
+{
+	for (size_t slot = 0; slot < window; slot++)
+		POST(fi_read(ep, in.at + slot * size, size, in.desc, peer[1], far.addr + slot * size, far.key,
+			     &contexts[slot]));
+	await(window);
+}
+
+static void greet_idlers(void)
+{
+	for (int r = rank < 2 ? 2 : 0; r < (rank < 2 ? ranks : 2); r++) {
+		POST(fi_trecv(ep, in.at, 1, in.desc, FI_ADDR_UNSPEC, 3, 0, &contexts[r]));
+		POST(fi_tinject(ep, out.at, 1, peer[r], 3));
+	}
+	await(rank < 2 ? ranks - 2 : 2);
+	meet(ranks, true);
+	if (rank >= 2) {
+		while (board->of[0].figure == 0)
+			sleep(1);
+		part();
+	}
+}
+
+static char pattern(size_t at, unsigned seed)
+{
+	return (uint32_t)((at + seed * 7919ul) * 2654435761u) >> 24 | 1;
+}
+
+static int ascending(const void *a, const void *b)
+{
+	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
+
+int main(int argc, char **argv)
+{
+	static double took[MOST_ROUNDS + 2];
+
+	if (argc < 4)
+		DIE("usage: transfer PROVIDER lat|bw|rate|write|read BYTES [SECONDS]");
+
+	bool lat = !strcmp(argv[2], "lat"), read = !strcmp(argv[2], "read"), rma = read || !strcmp(argv[2], "write");
+	void (*step)(void) = lat ? ping_pong : read ? reads : rma ? writes : stream;
+	double duration = argc > 4 ? atof(argv[4]) : 0.1;
+
+	size = atol(argv[3]);
+	window = lat ? 1 : size <= 65536 ? WINDOW : 8;
+	split(2 + atoi(getenv("IDLE") ? getenv("IDLE") : "0"), true);
+	join(wish(argv[1], rma ? FI_RMA : FI_TAGGED));
+	out = region(size * window);
+	in = region(size * window);
+	board->of[rank].region = read ? out : in;
+	greet_idlers();
+	far = board->of[1].region;
+
+	long steps = 1 + 2000 / window / (1 + size / 1024), rounds = 0;
+	double start = now();
+
+	/* The last round carries fresh bytes, so a provider cannot pass on what an earlier one left. */
+	for (bool last = false; !last; rounds++) {
+		if (rank == 0)
+			board->over = rounds >= 5 && (now() - start > duration || rounds == MOST_ROUNDS);
+		meet(2, true);
+		last = board->over;
+		for (size_t at = 0; at < size * window && (last || !rounds); at++)
+			out.at[at] = pattern(at, 2 * last + rank);
+		meet(2, true);
+
+		double began = now();
+
+		for (long i = 0; i < steps && !(rma && rank); i++)
+			step();
+		/* The last window is timed up to its arrival. */
+		if (step == stream)
+			ping_pong();
+		took[rounds] = (now() - began) / steps;
+	}
+	meet(2, true);
+	for (size_t at = 0; at < size * window && (rank == !read || lat); at++)
+		if (in.at[at] != pattern(at, 2 + !rank))
+			DIE("wrong byte at offset %zu", at);
+	qsort(took + 1, rounds - 2, sizeof *took, ascending);
+
+	double t = board->of[rank].figure = took[rounds / 2];
+
+	part();
+	printf("%.4g\n", lat ? t / 2 * 1e6 : !strcmp(argv[2], "rate") ? window / t / 1e6 : window * size / t / 1e9);
+	return 0;
+}
