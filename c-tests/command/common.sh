@@ -12,7 +12,7 @@ softefa() {
 }
 
 fail() {
-	echo "line ${BASH_LINENO[-3]}: $*" >"$work/why"
+	echo "line ${BASH_LINENO[-4]}: $*" >"$work/why"
 	exit 1
 }
 
@@ -73,6 +73,18 @@ start_pair() {
 transfer() {
 	start_pair "$@"
 	{ wait $client && wait $server; } || fail "the transfer failed: $(cat "server$1" "client$1")"
+}
+
+# ./pair is a short transfer between two processes.
+write_pair() {
+	cat >pair <<-'END'
+		#!/bin/sh
+		port=$((9000 + $$))
+		fi_pingpong -e rdm -S 1000 -I 5 -B $port &
+		until ss -Hltn "sport = $port" | grep -q .; do sleep 0.02; done
+		fi_pingpong -e rdm -S 1000 -I 5 -P $port 127.0.0.1 && wait $!
+	END
+	chmod +x pair
 }
 
 # busy COUNT: whether so many queue pairs have sent and received.

@@ -24,13 +24,7 @@ fn index(name: &str) -> Result<u8, String> {
 impl Which {
     /// Those that the settings ask for, and those that other programs here have had.
     pub fn open(&self) -> Result<Vec<Device>> {
-        let settings = Settings {
-            faults: String::new(),
-            check: Check::Off,
-            trace: None,
-            job: ONLOOKER.into(),
-            ..Settings::from_env()?
-        };
+        let settings = Settings::from_env()?;
         let mut indices: BTreeSet<u8> = (0..settings.devices).chain(used()?).collect();
         if let Some(only) = self.device {
             ensure!(
@@ -40,8 +34,13 @@ impl Which {
             );
             indices = [only].into();
         }
-        indices.into_iter().map(|index| Device::open(index, &settings)).collect()
+        indices.into_iter().map(|index| look_at(index, &settings)).collect()
     }
+}
+
+pub fn look_at(index: u8, settings: &Settings) -> Result<Device> {
+    let (faults, job) = (String::new(), ONLOOKER.into());
+    Device::open(index, &Settings { faults, job, check: Check::Off, trace: None, ..settings.clone() })
 }
 
 /// Opening a device creates its state, so the only way to learn which exist is by their files.

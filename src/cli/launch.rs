@@ -5,9 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::net::{AddressFamily, SocketType};
-
-use super::{mpi, output};
+use super::{host, mpi, output};
 use crate::efa::Faults;
 use crate::error::{Context, Result};
 use crate::os::sys;
@@ -97,28 +95,19 @@ impl Options {
             ..inherited
         };
         faults(&settings)?;
-        check_network(&settings).map(|()| settings)
+        if let Some(path) = &settings.key_file {
+            std::fs::File::open(path).context(format_args!("cannot read the key file {path:?}"))?;
+        }
+        if settings.iface.is_some() {
+            // The adapter is the judge of interfaces and keys.
+            host::look_at(0, &settings)?;
+        }
+        Ok(settings)
     }
 }
 
 pub fn faults(settings: &Settings) -> Result<Faults> {
     settings.faults.parse().map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))
-}
-
-fn check_network(settings: &Settings) -> Result<()> {
-    if let Some(path) = &settings.key_file {
-        std::fs::read(path).context(format_args!("cannot read the key file {path:?}"))?;
-    }
-    let Some(name) = &settings.iface else { return Ok(()) };
-    rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)
-        .and_then(|socket| rustix::net::netdevice::name_to_index(socket, name))
-        .map_err(|_| err!(libc::ENODEV, "there is no network interface {name:?}; `ip link` lists them"))?;
-    ensure!(
-        settings.key.is_some() || settings.key_file.is_some(),
-        libc::EINVAL,
-        "an interface needs a key: give --key-file FILE, or set FI_SOFTEFA_KEY"
-    );
-    Ok(())
 }
 
 /// The plugin, under a name that libfabric loads.
