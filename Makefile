@@ -25,6 +25,8 @@ SCRIPTS := $(COMMAND_TESTS) $(wildcard c-tests/command/*.sh) .ci/run c-tests/run
 PRODUCT := FI_PROVIDER_PATH="$(abspath $(BUILD))/lib/libfabric" \
 	SOFTEFA_LIB="$(abspath $(BUILD))/lib/libsoftefa.so" SOFTEFA="$(abspath $(BUILD))/bin/softefa"
 RUN_TESTS := $(PRODUCT) BUILD="$(BUILD)" c-tests/run
+VALGRIND := valgrind --quiet --error-exitcode=99 --leak-check=full --show-leak-kinds=definite,indirect \
+	--errors-for-leak-kinds=definite,indirect --fair-sched=yes
 
 # The C tests as commands for c-tests/run, each with the settings $(1).
 c_tests = $(foreach test,$(API_TESTS) $(FABRIC_TESTS),'$(strip $(1) $(test))') \
@@ -50,14 +52,15 @@ test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(EXAMPLES) $(TESTS)/mpi/cou
 		$(TESTS)/mpi/checked-ompi4
 	cargo test
 	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) $(COMMAND_TESTS) \
+		$(foreach test,$(API_TESTS),'$(VALGRIND) $(test)') \
 		$(foreach example,$(EXAMPLES),'c-tests/example $(example)') \
-		$(call mpi_tests,ompi4-mtl ompi4-btl hpcc netpipe)
+		$(call mpi_tests,ompi4-mtl ompi4-btl ompi4-run hpcc netpipe)
 
 NEW_LIBFABRIC := LD_LIBRARY_PATH=$(CONDA)/mpich/lib
 
 test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters checked-ompi5 checked-mpich)
 	@$(RUN_TESTS) '$(NEW_LIBFABRIC) scripts/check-fi-info 2.6' $(call c_tests,$(NEW_LIBFABRIC)) \
-		$(call mpi_tests,ompi5-mtl ompi5-btl mpich)
+		$(call mpi_tests,ompi5-mtl ompi5-btl ompi5-run mpich mpich-run)
 
 test-packages:
 	@scripts/need-packages g++ libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev hpcc \
