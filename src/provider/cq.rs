@@ -71,6 +71,8 @@ pub struct Cq {
     /// Each with its place in that order, counted from the CQ's start.
     failures: VecDeque<(u64, Failure)>,
     taken: u64,
+    /// What the program asked for, and hardware would hold it to.
+    pub size: usize,
     pub wake: Arc<Wake>,
     pub eps: Vec<usize>,
     /// What the last error entry's `err_data` points at, if the program gave no buffer.
@@ -79,12 +81,13 @@ pub struct Cq {
 }
 
 impl Cq {
-    pub fn new(wake: Arc<Wake>, _quota: Quota) -> Self {
+    pub fn new(size: usize, wake: Arc<Wake>, _quota: Quota) -> Self {
         Self {
             queue: Vec::new(),
             head: 0,
             failures: VecDeque::new(),
             taken: 0,
+            size,
             wake,
             eps: Vec::new(),
             err_data: CString::default(),

@@ -44,7 +44,7 @@ impl Direct {
         flags: u64,
         dest: Addr,
     ) -> Result<()> {
-        let (op, in_order) = match tx.kind & !FI_RMA {
+        let (op, in_order) = match tx.kind & (FI_WRITE | FI_READ) {
             FI_WRITE => (Op::Write, options.writes_in_order),
             FI_READ => (Op::Read, false),
             _ => (Op::Send, options.sends_in_order),
@@ -71,7 +71,7 @@ impl Direct {
         wr.flags.set(WrFlags::INLINE, inline);
         wr.flags.set(WrFlags::IN_ORDER, in_order);
         if op == Op::Send && flags & QUIET != 0 {
-            outlets.count(tx.kind, false);
+            outlets.count(tx.kind);
         } else {
             (wr.wr_id, wr.flags) = (self.sends.insert(receipt) as u64, wr.flags | WrFlags::SIGNALED);
         }
@@ -113,8 +113,8 @@ impl Sink for Completing<'_> {
                     failure,
                 );
             }
-            WcKind::RecvWrite => outlets.written(direct.receives.remove(wc.wr_id as usize).context, &wc),
-            WcKind::UnsolicitedWrite => outlets.written(0, &wc),
+            WcKind::RecvWrite => outlets.written(Some(direct.receives.remove(wc.wr_id as usize)), &wc),
+            WcKind::UnsolicitedWrite => outlets.written(None, &wc),
         }
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::abi::*;
+use super::check::{self, Tracker};
+use super::cq::Completion;
 use super::ep::Endpoint;
 use super::info::{Flavor, Info, Offer};
 use super::outlets::Bindable;
@@ -26,6 +28,8 @@ pub struct Domain {
     /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls
     /// enter as the lock's owner, for free. Control calls may come from any thread, as guests.
     pub serialized: bool,
+    /// Its state has a tracker.
+    pub is_tracked: bool,
     pub state: Lock<State>,
 }
 
@@ -56,7 +60,33 @@ impl Domain {
         let serialized = info.domain.is_some_and(|domain| domain.threading == FI_THREAD_DOMAIN);
         crate::os::fence::register();
         let pd = fabric.devices.shared_pd(context.dev_idx)?;
-        Ok(Self { pd, fabric: fabric.clone(), flavor, serialized, state: Lock::new(State::default()) })
+        let (mut state, is_tracked) = (State::default(), Tracker::is_needed(&context.device));
+        state.objects.tracker =
+            is_tracked.then(|| Box::new(Tracker::new(context.device.clone(), flavor != Flavor::Rdm)));
+        Ok(Self { pd, fabric: fabric.clone(), flavor, serialized, is_tracked, state: Lock::new(state) })
+    }
+
+    /// For control calls to tell the tracker, if there is one.
+    pub fn tell(&self, news: impl FnOnce(&mut Tracker)) {
+        if self.is_tracked {
+            self.state.enter().objects.tracker.as_deref_mut().map(news);
+        }
+    }
+
+    /// Tells the checker what keeps the domain from closing.
+    pub fn report_leaks(&self) {
+        let State { eps, objects: Bindable { avs, cqs, cntrs, tracker }, .. } = &*self.state.enter();
+        let mrs = tracker.as_ref().map_or(0, |tracker| tracker.open_regions());
+        let counts = [
+            (eps.len(), "endpoint"),
+            (mrs, "MR"),
+            (cqs.len(), "CQ"),
+            (cntrs.len(), "counter"),
+            (avs.len(), "AV"),
+        ];
+        let open = counts.into_iter().filter(|(count, _)| *count > 0);
+        let open = open.map(|(count, name)| format!("{count} {name}{}", if count > 1 { "s" } else { "" }));
+        check::report_leak(&self.pd.context.device, "a domain", &open.collect::<Vec<_>>().join(", "));
     }
 
     /// An endpoint's attributes: those of the info, checked, with defaults where it has zeros.
@@ -110,6 +140,29 @@ impl State {
         worked
     }
 
+    /// Tells the tracker that the program is about to look at a CQ or counter, after progress.
+    pub fn note_look(&mut self, at: Waitable) {
+        let Some(tracker) = &mut self.objects.tracker else { return };
+        tracker.polled().into_iter().for_each(|ending| self.objects.deliver(ending));
+        let Bindable { tracker: Some(tracker), cqs, .. } = &mut self.objects else { return };
+        match at {
+            Waitable::Cntr(cntr) => tracker.reading_cntr(cntr),
+            Waitable::Cq(cq) => {
+                let qpn = cqs[cq].eps.iter().find_map(|ep| Some(self.eps[*ep].addr().ok()?.qpn));
+                tracker.reading_cq(cq, &cqs[cq], qpn);
+            }
+        }
+    }
+
+    /// `Cq::read`, for a domain with a tracker.
+    pub fn read_tracked(&mut self, cq: usize, most: usize, take: impl Fn(usize, &Completion)) -> isize {
+        self.note_look(Waitable::Cq(cq));
+        let Bindable { tracker, cqs, .. } = &mut self.objects;
+        cqs[cq].read(most, |index, completion| {
+            take(index, &tracker.as_mut().map_or(*completion, |tracker| tracker.reading(*completion)));
+        })
+    }
+
     /// Gets ready to sleep on a CQ or counter, and gives the ticket for its wait object, unless
     /// there is something to see already. The adapter runs its endpoints from here, and rings.
     pub fn arm(&mut self, of: Waitable, is_ready: impl FnOnce(&mut Bindable) -> bool) -> Option<u64> {
@@ -119,7 +172,9 @@ impl State {
             Waitable::Cntr(cntr) => self.objects.cntrs[cntr].wake.clone(),
         };
         let ticket = wake.arm();
-        if is_ready(&mut self.objects) {
+        if is_ready(&mut self.objects)
+            || self.objects.tracker.as_ref().is_some_and(|tracker| tracker.forbids_sleep())
+        {
             return None;
         }
         self.objects.eps(of).iter().for_each(|ep| self.eps[*ep].park());
@@ -132,6 +187,9 @@ impl State {
         lists
             .chain(self.objects.cntrs.iter_mut().map(|(_, cntr)| &mut cntr.eps))
             .for_each(|eps| eps.retain(|ep| *ep != index));
+        if let (Some(tracker), Ok(addr)) = (&mut self.objects.tracker, self.eps[index].addr()) {
+            tracker.ep_closed(addr.qpn);
+        }
         self.eps.remove(index)
     }
 }

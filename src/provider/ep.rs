@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::abi::*;
+use super::check::{self, Post};
 use super::direct::Direct;
 use super::info::{Flavor, Offer};
 use super::options::{self, Options};
@@ -79,6 +80,8 @@ pub struct Endpoint {
     manages_resources: bool,
     /// Bytes at the start of every message buffer that are ours, under `FI_MSG_PREFIX`.
     prefix: usize,
+    /// It has no prefix and no tracker, so messages may take the quick ways.
+    is_plain: bool,
     pub tx: Queue,
     pub rx: Queue,
     pub options: Options,
@@ -102,6 +105,7 @@ impl Endpoint {
             caps,
             manages_resources: offer.domain.resource_mgmt == FI_RM_ENABLED,
             prefix: offer.ep.msg_prefix_size,
+            is_plain: false,
             tx: Queue {
                 op_flags: tx.op_flags,
                 forced: 0,
@@ -169,6 +173,7 @@ impl Endpoint {
         let taken = slots().any(|slot| self.bindings.cntrs[slot].is_some());
         self.check_binding(taken, flags & !COUNTED.iter().sum::<u64>())?;
         slots().for_each(|slot| self.bindings.cntrs[slot] = Some(cntr));
+        self.bindings.heeded |= flags;
         Ok(())
     }
 
@@ -203,6 +208,9 @@ impl Endpoint {
             true => Protocol::Rdm(Box::new(Rdm::new(pd.clone()))),
             false => Protocol::Direct(Direct::default()),
         };
+        self.is_plain = self.prefix == 0 && objects.tracker.is_none();
+        self.bindings.heeded |= if objects.tracker.is_some() { !0 } else { 0 };
+        self.bindings.qpn = qp.addr().qpn;
         self.live = Some(Live { qp, protocol });
         Ok(())
     }
@@ -248,7 +256,7 @@ impl Endpoint {
     fn admit(&self, objects: &Bindable, tx: &Tx, kind: usize) -> Result<(u64, Addr)> {
         let (Some(av), true) = (self.bindings.av, self.is_enabled()) else { return not_enabled() };
         let mut flags = self.tx.flags(tx.form, &tx.sgl)?;
-        if tx.kind == FI_RMA | FI_READ {
+        if kind == options::RMA && tx.kind & FI_READ != 0 {
             flags &= !FI_INJECT;
         }
         let (len, sizes) = (tx.sgl.len(), &self.options.sizes);
@@ -271,8 +279,8 @@ impl Endpoint {
     /// Starts an inject if all is plain sailing. If not, `send` does it, or says what is wrong.
     #[inline(always)]
     pub fn try_inject(&mut self, objects: &mut Bindable, tx: &Tx) -> bool {
-        let (Some(av), Some(Live { qp, protocol: Protocol::Rdm(_) }), 0) =
-            (self.bindings.av, &mut self.live, self.prefix)
+        let (Some(av), Some(Live { qp, protocol: Protocol::Rdm(_) }), true) =
+            (self.bindings.av, &mut self.live, self.is_plain)
         else {
             return false;
         };
@@ -284,7 +292,7 @@ impl Endpoint {
                 |dest| Rdm::try_inject(&mut qp.engine(), tx, dest),
             );
         if sent {
-            Outlets { objects, bindings: &self.bindings }.count(tx.kind, false);
+            Outlets { objects, bindings: &self.bindings }.count(tx.kind);
         }
         sent
     }
@@ -292,8 +300,8 @@ impl Endpoint {
     /// Queues a receive if all is plain sailing. If not, `recv` does it, or says what is wrong.
     #[inline(always)]
     pub fn try_recv(&mut self, objects: &mut Bindable, rx: &Rx) -> bool {
-        let (Some(av), Some(Live { protocol: Protocol::Rdm(rdm), .. }), 0) =
-            (self.bindings.av, &mut self.live, self.prefix)
+        let (Some(av), Some(Live { protocol: Protocol::Rdm(rdm), .. }), true) =
+            (self.bindings.av, &mut self.live, self.is_plain)
         else {
             return false;
         };
@@ -306,13 +314,67 @@ impl Endpoint {
         flags & !RX_FLAGS == 0 && directed == src.is_some() && rdm.try_recv(rx, flags | self.rx.forced, src)
     }
 
+    /// A call in either direction as the tracker sees it, if there is one and the call gets that far.
+    #[inline(always)]
+    fn describe(&self, objects: &Bindable, tx: &Tx) -> Option<Post> {
+        objects.tracker.as_ref().filter(|_| self.is_enabled())?;
+        let queue = if tx.kind & FI_RECV != 0 { &self.rx } else { &self.tx };
+        let flags = queue.flags(tx.form, &tx.sgl).ok()?;
+        Some(Post {
+            qpn: self.bindings.qpn,
+            kind: tx.kind,
+            flags: if tx.kind == FI_RMA | FI_READ { flags & !FI_INJECT } else { flags },
+            sgl: tx.sgl.clone(),
+            context: tx.context,
+            tag: tx.tag,
+            data: tx.data,
+            cq: if tx.kind & FI_RECV != 0 { self.bindings.rx_cq } else { self.bindings.tx_cq },
+            cntr: self.bindings.cntr(tx.kind),
+            is_direct: self.flavor != Flavor::Rdm,
+        })
+    }
+
+    /// Makes a post under the tracker's eye. `start` is given the stamp for its completion flags.
+    #[inline(always)]
+    fn track(
+        &mut self,
+        objects: &mut Bindable,
+        post: Option<Post>,
+        start: impl FnOnce(&mut Self, &mut Bindable, u64) -> Result<()>,
+    ) -> Result<()> {
+        let ticket =
+            post.as_ref().zip(objects.tracker.as_mut()).map_or(0, |(post, tracker)| tracker.posting(post));
+        let result = start(self, objects, check::stamp(ticket));
+        if let (Some(post), Some(tracker)) = (post, &mut objects.tracker) {
+            tracker
+                .posted(post, ticket, result.is_ok())
+                .into_iter()
+                .for_each(|ending| objects.deliver(ending));
+        }
+        result
+    }
+
     /// A send, tagged or not.
     #[inline(never)]
     pub fn send(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
-        let tagged = tx.kind & FI_TAGGED != 0;
+        if self.is_plain { self.start_send(objects, tx) } else { self.send_with_care(objects, tx) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_with_care(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
         if self.prefix != 0 {
             self.strip_prefix(&mut tx.sgl)?;
         }
+        self.track(objects, self.describe(objects, tx), |ep, objects, stamp| {
+            tx.kind |= stamp;
+            ep.start_send(objects, tx)
+        })
+    }
+
+    #[inline(always)]
+    fn start_send(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
+        let tagged = tx.kind & FI_TAGGED != 0;
         let (flags, dest) = self.admit(objects, tx, if tagged { options::TAGGED } else { options::MSG })?;
         let Some(Live { qp, protocol }) = &mut self.live else { return not_enabled() };
         let outlets = Outlets { objects, bindings: &self.bindings };
@@ -327,6 +389,16 @@ impl Endpoint {
 
     pub fn rma(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
+        if self.is_plain {
+            return self.start_rma(objects, tx);
+        }
+        self.track(objects, self.describe(objects, tx), |ep, objects, stamp| {
+            tx.kind |= stamp;
+            ep.start_rma(objects, tx)
+        })
+    }
+
+    fn start_rma(&mut self, objects: &mut Bindable, tx: &mut Tx) -> Result<()> {
         let (flags, dest) = self.admit(objects, tx, options::RMA)?;
         let Some(Live { qp, protocol }) = &mut self.live else { return not_enabled() };
         let outlets = Outlets { objects, bindings: &self.bindings };
@@ -345,6 +417,13 @@ impl Endpoint {
 
     pub fn atomic(&mut self, objects: &mut Bindable, request: &mut AtomicTx) -> Result<()> {
         self.check_atomics()?;
+        self.track(objects, self.describe(objects, &request.tx), |ep, objects, stamp| {
+            request.tx.kind |= stamp;
+            ep.start_atomic(objects, request)
+        })
+    }
+
+    fn start_atomic(&mut self, objects: &mut Bindable, request: &AtomicTx) -> Result<()> {
         let (flags, dest) = self.admit(objects, &request.tx, options::ATOMIC)?;
         let Some(Live { qp, protocol: Protocol::Rdm(rdm) }) = &mut self.live else { return not_enabled() };
         rdm.atomic(&mut *room(qp, &self.tx)?, request, flags, dest);
@@ -354,12 +433,24 @@ impl Endpoint {
     #[inline(never)]
     pub fn recv(&mut self, objects: &mut Bindable, rx: &mut Rx) -> Result<()> {
         let flags = self.rx.flags(rx.form, &rx.sgl)?;
+        if self.is_plain {
+            return self.start_recv(objects, rx, flags);
+        }
         if self.prefix != 0
             && self.flavor == Flavor::Rdm
             && flags & (FI_PEEK | FI_DISCARD | FI_MULTI_RECV) == 0
         {
             self.strip_prefix(&mut rx.sgl)?;
         }
+        let call = Tx { tag: rx.tag, ..Tx::new(rx.kind, rx.form, rx.sgl.clone(), rx.src, rx.context) };
+        self.track(objects, self.describe(objects, &call), |ep, objects, stamp| {
+            rx.kind |= stamp;
+            ep.start_recv(objects, rx, flags)
+        })
+    }
+
+    #[inline(always)]
+    fn start_recv(&mut self, objects: &mut Bindable, rx: &Rx, flags: u64) -> Result<()> {
         let (Some(av), Some(Live { qp, protocol })) = (self.bindings.av, &mut self.live) else {
             return not_enabled();
         };

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use super::abi::*;
 use super::av::RawAddr;
 use super::{atomic, rdm};
-use crate::efa::{Addr, Context, Sgl, limits};
+use crate::efa::{Access, Addr, Context, Sgl, limits};
 
 pub const TX_CAPS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
 pub const RX_CAPS: u64 = FI_MSG
@@ -90,6 +90,7 @@ impl Offer {
         let mut offer = Self::of_the_device(context, flavor);
         let Self { caps, mode, tx, rx, ep, domain, .. } = &mut offer;
         match flavor {
+            Flavor::Direct if !context.rights().contains(Access::REMOTE_READ | Access::REMOTE_WRITE) => {}
             Flavor::Direct => {
                 *caps |= FI_RMA | RMA_DIRECTIONS;
                 ep.max_msg_size = limits::MAX_RDMA;

@@ -5,6 +5,7 @@
 mod abi;
 mod atomic;
 mod av;
+mod check;
 mod cntr;
 mod cq;
 mod direct;

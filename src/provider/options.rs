@@ -3,7 +3,7 @@
 use super::abi::*;
 use super::info::{Flavor, Offer};
 use super::{atomic, rdm};
-use crate::efa::limits;
+use crate::efa::{Access, Op, limits};
 use crate::error::Result;
 
 /// The kinds of transfer, in the order of the `FI_OPT_MAX_*` and `FI_OPT_INJECT_*` options.
@@ -83,7 +83,14 @@ impl Options {
         Ok((index >= 4, index % 4))
     }
 
-    pub fn get(&self, name: i32) -> Result<Vec<u8>> {
+    /// Whether the real provider would carry out a read or a write in software, on a device that
+    /// can give these rights.
+    pub fn emulates(&self, op: Op, rights: Access) -> bool {
+        let needs = if op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
+        self.flavor == Flavor::Rdm && !(self.device_rdma && rights.contains(needs))
+    }
+
+    pub fn get(&self, name: i32, rights: Access) -> Result<Vec<u8>> {
         let is_rdm = self.flavor == Flavor::Rdm;
         let size = |size: usize| size.to_ne_bytes().to_vec();
         Ok(match name {
@@ -94,13 +101,14 @@ impl Options {
                 size(if inject { self.sizes.inject } else { self.sizes.max }[kind])
             }
             FI_OPT_EFA_RNR_RETRY => size(self.rnr_retry.into()),
-            FI_OPT_EFA_EMULATED_READ | FI_OPT_EFA_EMULATED_WRITE => vec![u8::from(!self.device_rdma)],
+            FI_OPT_EFA_EMULATED_READ => vec![self.emulates(Op::Read, rights).into()],
+            FI_OPT_EFA_EMULATED_WRITE => vec![self.emulates(Op::Write, rights).into()],
             FI_OPT_EFA_EMULATED_ATOMICS if is_rdm => vec![1],
             _ => return unknown(name),
         })
     }
 
-    pub fn set(&mut self, name: i32, bytes: &[u8], enabled: bool) -> Result<()> {
+    pub fn set(&mut self, name: i32, bytes: &[u8], enabled: bool, rights: Access) -> Result<()> {
         let is_rdm = self.flavor == Flavor::Rdm;
         let (size, switch) = (|| value(bytes).map(usize::from_ne_bytes), || value(bytes).map(|[on]| on != 0));
         let too_late =
@@ -148,13 +156,19 @@ impl Options {
                     libc::EOPNOTSUPP,
                     "efa-direct cannot emulate RMA"
                 );
-                self.device_rdma = switch()? || !is_rdm;
+                let is_possible = !switch()? || !is_rdm || rights.contains(Access::REMOTE_READ);
+                ensure!(is_possible, libc::EOPNOTSUPP, "the device has no RDMA");
+                self.device_rdma = switch()?;
             }
             FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES => {
                 ensure!(!is_rdm, libc::EOPNOTSUPP, "only efa-direct can keep the bytes of a send in order");
                 self.sends_in_order = switch()?;
             }
-            FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES => self.writes_in_order = switch()?,
+            FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES => {
+                let is_possible = !switch()? || rights.contains(Access::REMOTE_WRITE);
+                ensure!(is_possible, libc::EOPNOTSUPP, "the device has no RDMA write");
+                self.writes_in_order = switch()?;
+            }
             FI_OPT_EFA_HOMOGENEOUS_PEERS => self.homogeneous_peers = switch()?,
             FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV => {
                 ensure!(

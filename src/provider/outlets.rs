@@ -4,6 +4,7 @@ use slab::Slab;
 
 use super::abi::*;
 use super::av::Av;
+use super::check::Tracker;
 use super::cntr::Cntr;
 use super::cq::{Completion, Cq, Failure};
 use super::request::{Receipt, with_data};
@@ -18,6 +19,8 @@ pub struct Bindable {
     pub avs: Slab<Av>,
     pub cqs: Slab<Cq>,
     pub cntrs: Slab<Cntr>,
+    /// There is one if misuse is checked for, or operations are traced.
+    pub tracker: Option<Box<Tracker>>,
 }
 
 #[derive(Default)]
@@ -28,6 +31,9 @@ pub struct Bindings {
     pub cntrs: [Option<usize>; COUNTED.len()],
     /// `FI_SOURCE`: completions name the sender.
     pub sources: bool,
+    /// The completion flags of the operations that a counter or the tracker must hear of.
+    pub heeded: u64,
+    pub qpn: u16,
 }
 
 pub struct Outlets<'a> {
@@ -35,23 +41,55 @@ pub struct Outlets<'a> {
     pub bindings: &'a Bindings,
 }
 
-impl Outlets<'_> {
-    /// Bumps the counter for an operation with these completion flags.
+/// The end of an operation, on its way to a CQ and a counter.
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub completion: Completion,
+    pub failure: Option<Failure>,
+    pub qpn: u16,
+    pub cq: Option<usize>,
+    pub cntr: Option<usize>,
+}
+
+impl Bindable {
+    #[inline(never)]
+    pub fn deliver(&mut self, ending: Ending) {
+        let ending = match &mut self.tracker {
+            Some(tracker) => tracker.ended(ending),
+            None => Some(ending),
+        };
+        let Some(Ending { completion, failure, cq, cntr, .. }) = ending else { return };
+        cntr.inspect(|cntr| self.cntrs[*cntr].change(failure.is_some(), |count| count.wrapping_add(1)));
+        cq.inspect(|cq| self.cqs[*cq].push(completion, failure));
+    }
+}
+
+impl Bindings {
+    /// The counter for an operation with these completion flags.
     #[inline(always)]
-    pub fn count(&mut self, kind: u64, failed: bool) {
+    pub fn cntr(&self, kind: u64) -> Option<usize> {
         // The six flags are neighbouring bits.
-        let slot = (kind >> FI_READ.trailing_zeros()).trailing_zeros() as usize;
-        if let Some(Some(cntr)) = self.bindings.cntrs.get(slot) {
-            self.objects.cntrs[*cntr].change(failed, |count| count.wrapping_add(1));
+        *self.cntrs.get((kind >> FI_READ.trailing_zeros()).trailing_zeros() as usize)?
+    }
+}
+
+impl Outlets<'_> {
+    /// Counts an inject.
+    #[inline(always)]
+    pub fn count(&mut self, kind: u64) {
+        if let Some(cntr) = self.bindings.cntr(kind) {
+            self.objects.cntrs[cntr].change(false, |count| count.wrapping_add(1));
         }
     }
 
     #[inline(always)]
     pub fn sent(&mut self, receipt: Receipt, len: usize, failure: Option<Failure>) {
-        self.count(receipt.kind, failure.is_some());
-        if let (true, Some(cq)) = (receipt.wanted || failure.is_some(), self.bindings.tx_cq) {
-            self.objects.cqs[cq]
-                .push(Completion { entry: receipt.entry(len), src: FI_ADDR_NOTAVAIL }, failure);
+        let completion = Completion { entry: receipt.entry(len), src: FI_ADDR_NOTAVAIL };
+        let is_reported = receipt.wanted || failure.is_some();
+        if receipt.kind & self.bindings.heeded != 0 {
+            self.heed(completion, failure, self.bindings.tx_cq.filter(|_| is_reported));
+        } else if let (true, Some(cq)) = (is_reported, self.bindings.tx_cq) {
+            self.objects.cqs[cq].push(completion, failure);
         }
     }
 
@@ -63,9 +101,27 @@ impl Outlets<'_> {
         src: Option<Addr>,
         failure: Option<Failure>,
     ) {
-        self.count(entry.flags, failure.is_some());
-        if wanted || failure.is_some() {
+        let is_reported = wanted || failure.is_some();
+        if entry.flags & self.bindings.heeded != 0 {
+            let completion = Completion { entry, src: self.source(src) };
+            self.heed(completion, failure, self.bindings.rx_cq.filter(|_| is_reported));
+        } else if is_reported {
             self.report(entry, src, failure);
+        }
+    }
+
+    #[inline(always)]
+    fn heed(&mut self, completion: Completion, failure: Option<Failure>, cq: Option<usize>) {
+        std::hint::cold_path();
+        let (qpn, cntr) = (self.bindings.qpn, self.bindings.cntr(completion.entry.flags));
+        self.objects.deliver(Ending { completion, failure, qpn, cq, cntr });
+    }
+
+    #[inline(always)]
+    fn source(&self, src: Option<Addr>) -> u64 {
+        match (self.bindings.sources, self.bindings.av, src) {
+            (true, Some(av), Some(src)) => self.objects.avs[av].find(src),
+            _ => FI_ADDR_NOTAVAIL,
         }
     }
 
@@ -73,16 +129,14 @@ impl Outlets<'_> {
     #[inline(always)]
     pub fn report(&mut self, entry: fi_cq_tagged_entry, src: Option<Addr>, failure: Option<Failure>) {
         let Some(cq) = self.bindings.rx_cq else { return };
-        let src = match (self.bindings.sources, self.bindings.av, src) {
-            (true, Some(av), Some(src)) => self.objects.avs[av].find(src),
-            _ => FI_ADDR_NOTAVAIL,
-        };
+        let src = self.source(src);
         self.objects.cqs[cq].push(Completion { entry, src }, failure);
     }
 
-    /// A peer's write with CQ data has landed. `context` is that of the receive it used, or 0.
-    pub fn written(&mut self, context: usize, wc: &Wc) {
-        let entry = Receipt { context, kind: FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(wc.len);
+    /// A peer's write with CQ data has landed, and may have used a receive.
+    pub fn written(&mut self, used: Option<Receipt>, wc: &Wc) {
+        let (context, stamp) = used.map_or((0, 0), |used| (used.context, used.kind & !(FI_MSG | FI_RECV)));
+        let entry = Receipt { context, kind: stamp | FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(wc.len);
         self.received(with_data(entry, wc.imm), true, Some(wc.peer), None);
     }
 }

@@ -20,7 +20,7 @@ pub const QUIET: u64 = 1 << 63;
 
 /// A send, an RMA or an atomic.
 pub struct Tx {
-    /// The completion's flags, such as `FI_TAGGED | FI_SEND`.
+    /// The completion's flags, such as `FI_TAGGED | FI_SEND`, and the tracker's stamp.
     pub kind: u64,
     pub form: Form,
     pub sgl: Sgl,

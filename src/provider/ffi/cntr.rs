@@ -41,6 +41,7 @@ impl Cntr {
     /// Successes and errors, after progress.
     fn poll(&self) -> (u64, u64) {
         self.child.poll(Waitable::Cntr(self.child.index), |state| {
+            state.note_look(Waitable::Cntr(self.child.index));
             let cntr = &mut state.objects.cntrs[self.child.index];
             ((cntr.value, cntr.errors), cntr.take_news())
         })

@@ -18,15 +18,23 @@ pub struct Cq {
 }
 
 object!(Cq: fid_cq, FI_CLASS_CQ { control: control });
-table!(OPS: fi_ops_cq {
-    read: cq_read,
-    readfrom: readfrom,
-    readerr: readerr,
-    sread: sread,
-    sreadfrom: sreadfrom,
-    signal: signal,
-    strerror: strerror,
-});
+
+/// A CQ whose domain has a tracker gets entry points of its own, so that the others need no test.
+macro_rules! cq_ops {
+    ($name:ident, $tracked:literal) => {
+        table!($name: fi_ops_cq {
+            read: cq_read::<$tracked>,
+            readfrom: readfrom::<$tracked>,
+            readerr: readerr,
+            sread: sread::<$tracked>,
+            sreadfrom: sreadfrom::<$tracked>,
+            signal: signal,
+            strerror: strerror,
+        });
+    };
+}
+cq_ops!(OPS, false);
+cq_ops!(TRACKED_OPS, true);
 
 impl Object for Cq {
     fn close(&self) -> Result<()> {
@@ -89,17 +97,16 @@ pub unsafe extern "C" fn cq_open(
             let (wake, quota) = (Wake::new(asked.wait_obj)?, domain.0.pd.context.take_cq()?);
             let format =
                 if asked.format == FI_CQ_FORMAT_UNSPEC { FI_CQ_FORMAT_CONTEXT } else { asked.format };
+            let size = if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size };
             // Programs read these back. The attr may be constant if it leaves nothing open.
             if asked.size == 0 || asked.format != format {
-                *attr = fi_cq_attr {
-                    size: if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size },
-                    format,
-                    ..asked
-                };
+                *attr = fi_cq_attr { size, format, ..asked };
             }
-            let child = domain.child(|state| state.objects.cqs.insert(inner::Cq::new(wake.clone(), quota)));
+            let child =
+                domain.child(|state| state.objects.cqs.insert(inner::Cq::new(size, wake.clone(), quota)));
             let cq = Cq { child, wake, format, signalled: false.into() };
-            Ok((fid_cq { fid: Cq::fid(context), ops: &OPS.0 }, cq))
+            let ops = if domain.0.is_tracked { &TRACKED_OPS.0 } else { &OPS.0 };
+            Ok((fid_cq { fid: Cq::fid(context), ops }, cq))
         })
     })
 }
@@ -113,7 +120,12 @@ impl Cq {
     /// # Safety
     /// `buf` has room for `count` entries, and `sources`, unless NULL, for as many addresses.
     #[inline(always)]
-    unsafe fn read(&self, buf: *mut u64, count: usize, sources: *mut u64) -> Result<isize> {
+    unsafe fn read<const TRACKED: bool>(
+        &self,
+        buf: *mut u64,
+        count: usize,
+        sources: *mut u64,
+    ) -> Result<isize> {
         ensure!(count == 0 || !buf.is_null(), libc::EINVAL, "the buffer for entries is NULL");
         // SAFETY: the caller's promise. Each format is the first words of the longest.
         let take = |index: usize, Completion { entry, src }: &Completion| unsafe {
@@ -129,24 +141,32 @@ impl Cq {
             }
         };
         Ok(self.child.poll(Waitable::Cq(self.child.index), |state| {
-            let read = state.objects.cqs[self.child.index].read(count, take);
+            let read = match TRACKED {
+                true => state.read_tracked(self.child.index, count, take),
+                false => state.objects.cqs[self.child.index].read(count, take),
+            };
             (read, read > 0)
         }))
     }
 }
 
-unsafe extern "C" fn cq_read(cq: *mut fid, buf: *mut u64, count: usize) -> isize {
+unsafe extern "C" fn cq_read<const TRACKED: bool>(cq: *mut fid, buf: *mut u64, count: usize) -> isize {
     // SAFETY: the caller's pointers.
-    unsafe { readfrom(cq, buf, count, null_mut()) }
+    unsafe { readfrom::<TRACKED>(cq, buf, count, null_mut()) }
 }
 
 #[inline(never)]
-unsafe extern "C" fn readfrom(cq: *mut fid, buf: *mut u64, count: usize, sources: *mut u64) -> isize {
+unsafe extern "C" fn readfrom<const TRACKED: bool>(
+    cq: *mut fid,
+    buf: *mut u64,
+    count: usize,
+    sources: *mut u64,
+) -> isize {
     // SAFETY: the caller's pointers.
-    guard_count(|| unsafe { body::<Cq>(cq)?.read(buf, count, sources) })
+    guard_count(|| unsafe { body::<Cq>(cq)?.read::<TRACKED>(buf, count, sources) })
 }
 
-unsafe extern "C" fn sread(
+unsafe extern "C" fn sread<const TRACKED: bool>(
     cq: *mut fid,
     buf: *mut u64,
     count: usize,
@@ -154,11 +174,11 @@ unsafe extern "C" fn sread(
     timeout: c_int,
 ) -> isize {
     // SAFETY: the caller's pointers.
-    unsafe { sreadfrom(cq, buf, count, null_mut(), condition, timeout) }
+    unsafe { sreadfrom::<TRACKED>(cq, buf, count, null_mut(), condition, timeout) }
 }
 
 /// A threshold is a hint, which the manual lets a provider ignore.
-unsafe extern "C" fn sreadfrom(
+unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
     fid: *mut fid,
     buf: *mut u64,
     count: usize,
@@ -173,7 +193,7 @@ unsafe extern "C" fn sreadfrom(
         let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
         let spin = wait::Spin::new();
         loop {
-            let read = readfrom(fid, buf, count, sources);
+            let read = readfrom::<TRACKED>(fid, buf, count, sources);
             if read != again || cq.signalled.swap(false, Ordering::SeqCst) || wait::has_passed(deadline) {
                 return Ok(read);
             }
@@ -208,7 +228,9 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
         let api_version = child.domain.fabric.api_version;
         child.data(|state| {
             let cq = &mut state.objects.cqs[child.index];
-            let (Completion { entry, src }, failure) = cq.read_failure()?;
+            let (completion, failure) = cq.read_failure()?;
+            let Completion { entry, src } =
+                state.objects.tracker.as_mut().map_or(completion, |tracker| tracker.reading(completion));
             *out.cast() = entry;
             ((*out).olen, (*out).err, (*out).prov_errno) =
                 (failure.olen, failure.err, failure.status as c_int);

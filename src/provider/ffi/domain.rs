@@ -22,7 +22,10 @@ static EFA_OPS: Shared<Entry> = Shared(mr::query_mr as Entry);
 
 impl Object for Domain {
     fn close(&self) -> Result<()> {
-        ensure!(Arc::strong_count(&self.0) == 1, libc::EBUSY, "the domain still has open objects");
+        if Arc::strong_count(&self.0) > 1 {
+            self.0.report_leaks();
+            return Err(err!(libc::EBUSY, "the domain still has open objects"));
+        }
         Ok(())
     }
 }

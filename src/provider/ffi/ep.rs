@@ -32,6 +32,10 @@ impl Object for Ep {
 }
 
 impl Ep {
+    fn rights(&self) -> crate::efa::Access {
+        self.child.domain.pd.context.rights()
+    }
+
     pub fn control<R>(&self, call: impl FnOnce(&mut Endpoint, &mut Bindable) -> R) -> R {
         self.child.control(|state| call(&mut state.eps[self.child.index], &mut state.objects))
     }
@@ -176,7 +180,8 @@ unsafe extern "C" fn getopt(
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
         ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
-        let bytes = body::<Ep>(ep)?.control(|endpoint, _| endpoint.options.get(name))?;
+        let ep = body::<Ep>(ep)?;
+        let bytes = ep.control(|endpoint, _| endpoint.options.get(name, ep.rights()))?;
         ensure!(
             copy_out(&bytes, value, len)?,
             FI_ETOOSMALL,
@@ -192,6 +197,6 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, name: c_int, value: *con
         ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
         // SAFETY: the caller's pointers.
         let (ep, value) = unsafe { (body::<Ep>(ep)?, array(value, len)?) };
-        ep.control(|endpoint, _| endpoint.options.set(name, value, endpoint.is_enabled()))
+        ep.control(|endpoint, _| endpoint.options.set(name, value, endpoint.is_enabled(), ep.rights()))
     })
 }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 
 use super::*;
 use crate::efa::Devices;
+use crate::provider::check;
 use crate::provider::domain::{self as inner, Waitable};
 
 pub struct Fabric(pub Arc<inner::Fabric>);
@@ -13,7 +14,10 @@ table!(OPS: fi_ops_fabric { domain: domain::domain, domain2: domain::domain2, eq
 
 impl Object for Fabric {
     fn close(&self) -> Result<()> {
-        ensure!(Arc::strong_count(&self.0) == 1, libc::EBUSY, "the fabric still has a domain or an EQ");
+        if Arc::strong_count(&self.0) > 1 {
+            check::report_leak(&self.0.devices.contexts[0].device, "a fabric", "a domain or an EQ");
+            return Err(err!(libc::EBUSY, "the fabric still has a domain or an EQ"));
+        }
         Ok(())
     }
 }

@@ -6,12 +6,18 @@ use super::*;
 use crate::provider::domain::mr_access;
 
 struct Mr {
-    _mr: crate::efa::Mr,
-    _domain: Arc<Domain>,
+    mr: crate::efa::Mr,
+    domain: Arc<Domain>,
 }
 
 object!(Mr: fid_mr, FI_CLASS_MR {});
-impl Object for Mr {}
+
+impl Object for Mr {
+    fn close(&self) -> Result<()> {
+        self.domain.tell(|tracker| tracker.mr_closed(self.mr.key()));
+        Ok(())
+    }
+}
 
 #[allow(clippy::too_many_arguments)]
 pub unsafe extern "C" fn reg(
@@ -69,10 +75,12 @@ pub unsafe extern "C" fn regattr(
             ensure!((*attr).iov_count == 1, libc::EINVAL, "an MR is one iov");
             let iov = read((*attr).mr_iov, "the iov")?;
             let span = span(iov.iov_base, iov.iov_len)?;
-            let mr = domain.pd.reg_mr(span, span.addr(), mr_access((*attr).access))?;
+            let access = mr_access((*attr).access);
+            let mr = domain.pd.reg_mr(span, span.addr(), access)?;
+            domain.tell(|tracker| tracker.mr_opened(mr.key(), span, access));
             let fid =
                 fid_mr { fid: Mr::fid((*attr).context), mem_desc: mr.key() as usize, key: mr.key().into() };
-            Ok((fid, Mr { _mr: mr, _domain: domain.clone() }))
+            Ok((fid, Mr { mr, domain: domain.clone() }))
         })
     })
 }

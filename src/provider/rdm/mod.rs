@@ -143,7 +143,7 @@ impl Sink for Call<'_> {
         match (wc.kind, WrId::unpack(wc.wr_id)) {
             (WcKind::Sent(..), WrId::Pull { pull }) => self.pulled(pull as usize, wc.status),
             (WcKind::Sent(_, route), id) => self.work_done(id, route, &wc),
-            _ => self.outlets.written(0, &wc),
+            _ => self.outlets.written(None, &wc),
         }
     }
 

@@ -107,7 +107,7 @@ impl Rdm {
             let id = WrId::Inject { tagged: header.flags == TAGGED, psn: header.psn };
             let wr = SendWr::new(id.pack(), Op::Send, WrFlags::INLINE, &tx.sgl);
             engine.post(route, &SendWr { imm: tx.imm(), head: header.as_bytes(), ..wr });
-            return outlets.count(tx.kind, false);
+            return outlets.count(tx.kind);
         }
         let len = tx.sgl.len();
         let awaits_reply = len > MAX_MEDIUM || flags & FI_DELIVERY_COMPLETE != 0;
@@ -168,8 +168,10 @@ impl Rdm {
         let mut wr = SendWr::new(WrId::Rdma { op: token.index }.pack(), op, wr_flags(flags), &local);
         (wr.imm, wr.remote) = (tx.imm().filter(|_| op == Op::Write), tx.remote);
         wr.flags.set(WrFlags::IN_ORDER, options.writes_in_order && op == Op::Write);
-        // The real provider shakes hands first, unless it is told that all peers are alike.
-        wr.flags.set(WrFlags::INTRODUCED, !options.homogeneous_peers);
+        // The real provider shakes hands first, unless it is told that all peers are alike. What
+        // it emulates needs no introduction.
+        let introduced = !options.homogeneous_peers || options.emulates(op, self.pd.context.rights());
+        wr.flags.set(WrFlags::INTRODUCED, introduced);
         engine.post(route, &wr);
     }
 

@@ -244,9 +244,14 @@ impl Injector {
             Some(Victims::Share(share)) => self.dice(place, Dice::FAIL).chance(share),
             None => false,
         };
-        if self.is_dead || fails {
+        // What a protocol above has introduced, it could as well have carried in sends.
+        let is_missing = !flags.contains(WrFlags::INTRODUCED)
+            && ((op == Op::Write && faults.no_write) || (op == Op::Read && faults.no_read));
+        if self.is_dead || is_missing || fails {
             let status = if self.is_dead {
                 Status::QpInternalError
+            } else if is_missing {
+                Status::UnsupportedOp
             } else {
                 faults.status.unwrap_or(Status::Unresponsive)
             };

@@ -1,0 +1,46 @@
+//! Batches of posts with `FI_MORE`, which the device does not start until one comes without it.
+//!
+//! Our adapter starts them at once. So their completions are held back instead, and a program that
+//! waits for one is seen to wait.
+
+use std::time::{Duration, Instant};
+
+use super::Ticket;
+use super::flight::Post;
+use crate::provider::outlets::Ending;
+
+/// A program is stuck once it has polled this long and this often with no post. Either alone could
+/// be the doing of a fast machine, or of a busy one.
+const PATIENCE: Duration = Duration::from_secs(1);
+const POLLS: u32 = 200;
+
+pub struct Batch {
+    pub last: Post,
+    tickets: Vec<Ticket>,
+    pub held: Vec<Ending>,
+    polled_since: Option<Instant>,
+    polls: u32,
+}
+
+impl Batch {
+    /// A new batch, or a longer one.
+    pub fn extend(before: Option<Self>, last: Post, ticket: Ticket) -> Self {
+        let (mut tickets, held) = before.map(|batch| (batch.tickets, batch.held)).unwrap_or_default();
+        tickets.push(ticket);
+        Self { last, tickets, held, polled_since: None, polls: 0 }
+    }
+
+    pub fn has(&self, ticket: Ticket) -> bool {
+        ticket != 0 && self.tickets.contains(&ticket)
+    }
+
+    /// Notes a poll, and says whether the program is stuck.
+    pub fn poll(&mut self) -> bool {
+        // On the device, receives that are not started do no harm until a message needs one.
+        if self.last.is_receive() && self.held.is_empty() {
+            return false;
+        }
+        self.polls = self.polls.saturating_add(1);
+        self.polled_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE && self.polls > POLLS
+    }
+}

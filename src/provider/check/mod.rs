@@ -1,0 +1,308 @@
+//! The misuse checker, and the tracking of operations that it shares with the timeline.
+//!
+//! It judges by what the program can know: an operation is in flight from its post until the
+//! program has read its completion, or a counter that counts it. One that gets no entry in a CQ is
+//! in flight until the adapter ends it.
+//!
+//! A tracked operation's ticket rides in the upper half of its completion flags, through the
+//! protocols and the CQ, and is taken off as the program reads it. So they pay nothing for it.
+
+mod batch;
+mod flight;
+mod regions;
+mod rules;
+mod sample;
+mod trace;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::abi::*;
+use super::cq::{Completion, Cq};
+use super::info::RX_SIZE;
+use super::outlets::Ending;
+use super::request::QUIET;
+use crate::efa::{Access, Device, Misuse, Status, limits};
+use crate::os::Span;
+use batch::Batch;
+pub use flight::Post;
+use flight::{Flight, Flights};
+use rules::Rule;
+
+/// Names an operation in flight. 0 is none.
+pub type Ticket = u32;
+
+/// A ticket as completion flags.
+pub fn stamp(ticket: Ticket) -> u64 {
+    u64::from(ticket) << 32
+}
+
+fn ticket_of(flags: u64) -> Ticket {
+    (flags >> 32) as Ticket
+}
+
+/// Fabric `efa` gives the device a CQ of at least this size, and empties it at every poll.
+const RDM_CQ_SIZE: usize = limits::MAX_SQ_WR + RX_SIZE;
+
+/// Follows the operations of one domain.
+pub struct Tracker {
+    device: Arc<Device>,
+    is_direct: bool,
+    flights: Flights,
+    regions: FxHashMap<u32, (Span<'static>, Access)>,
+    /// For a QP, a posted receive whose memory region has been closed.
+    orphans: FxHashMap<u16, Ticket>,
+    /// By QP, and whether they are of receives.
+    batches: FxHashMap<(u16, bool), Batch>,
+    /// A batch has been reported, so there is no more to learn from holding up the program.
+    spares_batches: bool,
+    /// Silent operations posted since the last poll.
+    unpolled: Vec<Ticket>,
+    /// For a CQ, the entries that the device has been given cause to write since the last poll.
+    due: FxHashMap<usize, usize>,
+}
+
+fn report(device: &Device, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
+    device.misuse(Misuse { operation, qpn, rule: rule.broken, remedy: rule.remedy });
+}
+
+/// `fi_close` has found an object's children open.
+pub fn report_leak(device: &Device, object: &str, children: &str) {
+    report(device, &format_args!("fi_close of {object} with {children}"), None, rules::LEAK);
+}
+
+impl Tracker {
+    pub fn is_needed(device: &Device) -> bool {
+        device.is_checking() || device.timeline.is_some()
+    }
+
+    pub fn new(device: Arc<Device>, is_direct: bool) -> Self {
+        Self {
+            device,
+            is_direct,
+            flights: Flights::default(),
+            regions: FxHashMap::default(),
+            orphans: FxHashMap::default(),
+            batches: FxHashMap::default(),
+            spares_batches: false,
+            unpolled: Vec::new(),
+            due: FxHashMap::default(),
+        }
+    }
+
+    fn report(&self, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
+        report(&self.device, operation, qpn, rule);
+    }
+
+    fn blame(&self, post: &Post, rule: &Rule) {
+        self.report(post, Some(post.qpn), rule);
+    }
+
+    /// Call before a post, which may end the operation at once, and call `posted` after it.
+    pub fn posting(&mut self, post: &Post) -> Ticket {
+        let is_checking = self.device.is_checking();
+        if is_checking {
+            self.check_descriptors(post);
+            if let Some(data) = post.data.filter(|data| *data > u32::MAX.into()) {
+                self.report(&format_args!("{post}, data {data:#x}"), Some(post.qpn), rules::WIDE_DATA);
+            }
+        }
+        // Injects and probes leave nothing of the program's in our hands.
+        let holds_nothing = post.flags & (QUIET | FI_PEEK | FI_DISCARD) != 0;
+        if holds_nothing || !(is_checking || post.is_receive()) {
+            return 0;
+        }
+        self.flights.add(post.clone(), is_checking)
+    }
+
+    /// Gives the endings that were held back for the batch that this post ends.
+    pub fn posted(&mut self, post: Post, ticket: Ticket, is_accepted: bool) -> Vec<Ending> {
+        if is_accepted {
+            self.trace(ticket, None);
+        } else {
+            self.flights.remove(ticket);
+        }
+        if !self.device.is_checking() {
+            return Vec::new();
+        }
+        if self.flights.all.contains_key(&ticket) {
+            self.claim(&post, ticket);
+        }
+        let key = (post.qpn, post.is_receive());
+        let batch = self.batches.remove(&key);
+        // A refused post ends a batch too, and fabric efa queues receives in software.
+        let waits = is_accepted && post.flags & FI_MORE != 0 && (post.is_direct || !post.is_receive());
+        if !waits || self.spares_batches {
+            return batch.map(|batch| batch.held).unwrap_or_default();
+        }
+        self.batches.insert(key, Batch::extend(batch, post, ticket));
+        Vec::new()
+    }
+
+    /// Takes what an accepted operation holds, which no other may.
+    fn claim(&mut self, post: &Post, ticket: Ticket) {
+        // The device may have filled a silent receive since we last looked.
+        let holds_buffers = post.is_receive() && !(post.is_direct && post.is_silent());
+        let holds_context = post.is_direct && post.is_reported();
+        let clashes = [
+            (holds_context.then(|| self.flights.claim_context(ticket)), rules::CONTEXT_IN_USE),
+            (holds_buffers.then(|| self.flights.claim_buffers(ticket)), rules::RECEIVES_OVERLAP),
+        ];
+        for (holder, rule) in clashes {
+            if let Some(holder) = holder.flatten() {
+                let other = &self.flights.all[&holder].post;
+                self.report(&format_args!("{post} (the other is {other})"), Some(post.qpn), rule);
+            }
+        }
+        if post.is_receive() {
+            return;
+        }
+        if post.is_silent() {
+            self.unpolled.push(ticket);
+        }
+        if let (true, Some(cq)) = (post.is_direct, post.cq) {
+            *self.due.entry(cq).or_default() += 1;
+        }
+    }
+
+    /// The adapter has ended an operation. Gives the ending back, unless its batch is still open.
+    pub fn ended(&mut self, ending: Ending) -> Option<Ending> {
+        let Ending { completion: Completion { entry, .. }, failure, qpn, .. } = ending;
+        let (ticket, status) = (ticket_of(entry.flags), failure.map_or(Status::Ok, |failure| failure.status));
+        let batch = self.batches.get_mut(&(qpn, entry.flags & FI_RECV != 0));
+        if let Some(batch) = batch.filter(|batch| batch.has(ticket)) {
+            batch.held.push(ending);
+            return None;
+        }
+        if let (FI_RMA, false, Some(cq)) =
+            (entry.flags & (FI_RMA | FI_READ | FI_WRITE), self.is_direct, ending.cq)
+        {
+            *self.due.entry(cq).or_default() += 1;
+        }
+        self.check_status(&ending, status);
+        let Some(Flight { post, is_orphan, .. }) = self.flights.all.get(&ticket) else { return Some(ending) };
+        let err = failure.map_or(0, |failure| failure.err);
+        let is_cancelled = err == libc::ECANCELED;
+        if *is_orphan && !is_cancelled && (!post.is_silent() || status == Status::InvalidLkey) {
+            self.blame(post, rules::MR_CLOSED);
+        }
+        if !is_last(post, entry.flags) {
+            return Some(ending);
+        }
+        let is_silent = post.is_silent();
+        self.trace(
+            ticket,
+            Some(format_args!(r#""received":{},"status":{},"err":{err}"#, entry.len, status as u8)),
+        );
+        self.flights.all.entry(ticket).and_modify(|flight| flight.has_ended = true);
+        if is_cancelled || is_silent {
+            self.flights.remove(ticket);
+        } else if ending.cq.is_none() {
+            self.retire(ticket);
+        } else if let Some(cntr) = ending.cntr {
+            self.flights.count(cntr, ticket);
+        }
+        Some(ending)
+    }
+
+    /// The mistakes that only the target can see.
+    fn check_status(&self, ending: &Ending, status: Status) {
+        let rule = match status {
+            Status::UnknownPeer => rules::NOT_INSERTED,
+            Status::BadAddress => rules::REMOTE_KEY,
+            _ => return,
+        };
+        let entry = &ending.completion.entry;
+        let was_injected = self.device.plan().faults.status == Some(status);
+        if was_injected || entry.flags & (FI_RMA | FI_ATOMIC) == 0 {
+            return;
+        }
+        match self.flights.all.get(&ticket_of(entry.flags)) {
+            Some(flight) => self.blame(&flight.post, rule),
+            None => {
+                let what = format_args!("{} of {} bytes", flight::noun(entry.flags), entry.len);
+                self.report(&what, Some(ending.qpn), rule);
+            }
+        }
+    }
+
+    fn check_source(&self, Flight { post, sample, .. }: &Flight) {
+        if let Some(at) = sample.first_change() {
+            self.report(&format_args!("{post} (at byte {at})"), Some(post.qpn), rules::SOURCE_CHANGED);
+        }
+    }
+
+    /// The program gets an operation's memory back.
+    fn retire(&mut self, ticket: Ticket) {
+        self.flights.remove(ticket).inspect(|flight| self.check_source(flight));
+    }
+
+    /// The program reads an entry. Gives it as the program is to see it.
+    pub fn reading(&mut self, mut completion: Completion) -> Completion {
+        let flags = &mut completion.entry.flags;
+        let ticket = ticket_of(*flags);
+        *flags ^= stamp(ticket);
+        if self.flights.all.get(&ticket).is_some_and(|flight| is_last(&flight.post, *flags)) {
+            self.retire(ticket);
+        }
+        completion
+    }
+
+    pub fn reading_cntr(&mut self, cntr: usize) {
+        self.due.clear();
+        self.flights.take_counted(cntr).into_iter().for_each(|ticket| self.retire(ticket));
+    }
+
+    /// `qpn` is that of an endpoint that is bound to the CQ.
+    pub fn reading_cq(&mut self, index: usize, cq: &Cq, qpn: Option<u16>) {
+        let due = self.due.remove(&index).unwrap_or(0);
+        let (entries, size) =
+            if self.is_direct { (due.max(cq.len()), cq.size) } else { (due, cq.size.max(RDM_CQ_SIZE)) };
+        if entries > size.next_power_of_two() {
+            let what = format_args!("a read of a CQ of {size} entries, with {entries} due");
+            self.report(&what, qpn, rules::CQ_OVERFLOW);
+        }
+    }
+
+    /// Call after progress. Gives the endings of batches that the program waits for in vain.
+    pub fn polled(&mut self) -> Vec<Ending> {
+        // Once a silent operation has ended, there is no telling which came first.
+        for ticket in std::mem::take(&mut self.unpolled) {
+            self.flights.all.get(&ticket).inspect(|flight| self.check_source(flight));
+        }
+        let stuck: Vec<_> =
+            self.batches.extract_if(|_, batch| batch.poll()).map(|(_, batch)| batch).collect();
+        for batch in &stuck {
+            self.blame(&batch.last, rules::BATCH_OPEN);
+            self.spares_batches = true;
+        }
+        stuck.into_iter().flat_map(|batch| batch.held).collect()
+    }
+
+    /// Whether a blocking call must go on polling, for a batch to be judged.
+    pub fn forbids_sleep(&self) -> bool {
+        self.batches.values().any(|batch| !batch.last.is_receive() || !batch.held.is_empty())
+    }
+
+    /// Closing an endpoint gives back all that its operations hold.
+    pub fn ep_closed(&mut self, qpn: u16) {
+        self.batches.remove(&(qpn, true));
+        self.batches.remove(&(qpn, false)).inspect(|batch| self.blame(&batch.last, rules::BATCH_OPEN));
+        let tickets = self.flights.all.iter().filter(|(_, flight)| flight.post.qpn == qpn);
+        for ticket in tickets.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
+            self.trace(ticket, Some(format_args!(r#""status":{}"#, Status::Flushed as u8)));
+            self.flights.remove(ticket);
+        }
+    }
+
+    pub fn open_regions(&self) -> usize {
+        self.regions.len()
+    }
+}
+
+/// Whether an entry with these flags is an operation's last. A multi-receive has many.
+fn is_last(post: &Post, flags: u64) -> bool {
+    post.flags & FI_MULTI_RECV == 0 || post.is_tagged() || flags & FI_MULTI_RECV != 0
+}

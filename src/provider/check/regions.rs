@@ -1,0 +1,56 @@
+//! The rules about memory regions and their descriptors.
+
+use super::flight::Post;
+use super::{Tracker, rules};
+use crate::efa::{Access, Sgl, limits};
+use crate::os::Span;
+use crate::provider::abi::*;
+
+impl Tracker {
+    pub fn mr_opened(&mut self, key: u32, span: Span<'static>, access: Access) {
+        self.regions.insert(key, (span, access));
+    }
+
+    pub fn mr_closed(&mut self, key: u32) {
+        self.regions.remove(&key);
+        for ticket in self.flights.users_of(key) {
+            self.flights.all.entry(ticket).and_modify(|flight| flight.is_orphan = true);
+            let post = &self.flights.all[&ticket].post;
+            // What is silent may be over, and a program that is shutting down may leave receives
+            // posted. Those are judged by what happens next.
+            match (post.is_silent(), post.is_receive()) {
+                (true, _) => {}
+                (false, true) => drop(self.orphans.insert(post.qpn, ticket)),
+                (false, false) => self.blame(post, rules::MR_CLOSED),
+            }
+        }
+    }
+
+    pub(super) fn check_descriptors(&mut self, post: &Post) {
+        if let Some(orphan) = self.orphans.remove(&post.qpn).and_then(|ticket| self.flights.all.get(&ticket))
+        {
+            self.blame(&orphan.post, rules::MR_CLOSED);
+        }
+        if post.flags & FI_INJECT != 0 {
+            return;
+        }
+        let is_inline = post.kind & FI_SEND != 0 && post.sgl.len() <= limits::MAX_INLINE;
+        for (buffer, key) in post.sgl.entries() {
+            let Some((region, access)) = self.regions.get(&key) else {
+                if key != Sgl::UNKEYED {
+                    self.blame(post, rules::DESCRIPTOR_STALE);
+                } else if post.is_direct && !is_inline {
+                    self.blame(post, rules::DESCRIPTOR_MISSING);
+                }
+                continue;
+            };
+            if region.get(buffer.addr().wrapping_sub(region.addr()) as usize, buffer.len()).is_none() {
+                let what =
+                    format_args!("{post} (the region is {} bytes at {:#x})", region.len(), region.addr());
+                self.report(&what, Some(post.qpn), rules::DESCRIPTOR_SHORT);
+            } else if post.fills() && !access.contains(Access::LOCAL_WRITE) {
+                self.blame(post, rules::DESCRIPTOR_READ_ONLY);
+            }
+        }
+    }
+}
