@@ -1,9 +1,14 @@
-# make             the library and the command, under build; needs only cargo and a C compiler
-# make demo        libfabric's fi_pingpong over softefa
-# make test        the Rust, C and Open MPI 4 tests, on the system's libfabric
-# make test-conda  the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
-# make lint        formatting, clippy, header drift and shellcheck
+# make               the library and the command, under build; needs only cargo and a C compiler
+# make demo          libfabric's fi_pingpong over softefa
+# make test          the Rust, C and Open MPI 4 tests, on the system's libfabric
+# make test-network  the C and MPI tests between network namespaces, with and without loss
+# make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
+# make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
+# make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
+# make lint          formatting, clippy, header drift and shellcheck
 # make clean
+#
+# packaging/install.mk has install, uninstall, dist and test-install.
 
 # PROFILE=dev builds quickly, with debug assertions.
 PROFILE ?= release
@@ -20,7 +25,10 @@ API_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/api/test_*.c))
 FABRIC_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/fabric/test_*.c))
 COMMAND_TESTS := $(wildcard c-tests/command/test_*)
 EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
-SCRIPTS := $(COMMAND_TESTS) $(wildcard c-tests/command/*.sh) .ci/run c-tests/run c-tests/example c-tests/mpi/run c-tests/mpi/fake-ssh $(wildcard scripts/*)
+STRESS_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/stress/test_*.c))
+LINK_TEST := $(TESTS)/network/test_link
+BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale)
+SCRIPTS = $(shell git grep -lE '^(.!/bin/(ba)?sh|. shellcheck shell=)')
 
 PRODUCT := FI_PROVIDER_PATH="$(abspath $(BUILD))/lib/libfabric" \
 	SOFTEFA_LIB="$(abspath $(BUILD))/lib/libsoftefa.so" SOFTEFA="$(abspath $(BUILD))/bin/softefa"
@@ -33,7 +41,14 @@ c_tests = $(foreach test,$(API_TESTS) $(FABRIC_TESTS),'$(strip $(1) $(test))') \
 	$(foreach test,$(FABRIC_TESTS),'$(strip $(1) FI_SOFTEFA_CMA=0 $(test))')
 mpi_tests = $(foreach suite,$(1),'c-tests/mpi/run $(suite)')
 
-.PHONY: all demo test test-conda test-packages check-header lint clean
+# Those that move data, and so can be run over a lossy link or under chaos.
+TRAFFIC_TESTS := $(addprefix $(TESTS)/fabric/test_,atomic cntr cq direct keys msg multi_recv rma rnr tagged)
+between_hosts = $(foreach test,$(2),'$(strip $(1) c-tests/hosts $(test))')
+CLEAR := FI_SOFTEFA_KEY=none
+SEEDS ?= 1
+CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
+
+.PHONY: all demo bench test test-network test-chaos test-conda test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -48,13 +63,32 @@ demo: all
 	@scripts/need-packages libfabric-bin
 	@$(BUILD)/bin/softefa demo
 
-test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(EXAMPLES) $(TESTS)/mpi/counters \
+test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(EXAMPLES) $(TESTS)/mpi/counters \
 		$(TESTS)/mpi/checked-ompi4
 	cargo test
-	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) $(COMMAND_TESTS) \
+	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) $(STRESS_TESTS) $(COMMAND_TESTS) \
 		$(foreach test,$(API_TESTS),'$(VALGRIND) $(test)') \
 		$(foreach example,$(EXAMPLES),'c-tests/example $(example)') \
 		$(call mpi_tests,ompi4-mtl ompi4-btl ompi4-run hpcc netpipe)
+
+# Each loss meets each MTU, and each of those meets both sealed and clear text.
+test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4
+	@$(RUN_TESTS) $(call between_hosts,,$(LINK_TEST) c-tests/network/test_jobs $(FABRIC_TESTS) $(STRESS_TESTS)) \
+		$(call between_hosts,MTU=1500 $(CLEAR),$(TRAFFIC_TESTS) $(TESTS)/fabric/test_dgram) \
+		$(call between_hosts,LOSS=1 $(CLEAR),$(TRAFFIC_TESTS)) \
+		$(call between_hosts,LOSS=1 MTU=1500,$(TRAFFIC_TESTS)) \
+		$(call between_hosts,LOSS=10,$(TRAFFIC_TESTS)) \
+		$(call between_hosts,LOSS=10 MTU=1500 $(CLEAR),$(TRAFFIC_TESTS))
+
+# The C tests break the checker's rules on purpose, so it only watches MPI.
+test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi4
+	@$(RUN_TESTS) $(foreach seed,$(SEEDS),$(foreach test,$(TRAFFIC_TESTS),'$(CHAOS) $(test)') \
+		$(call between_hosts,$(CHAOS),$(TRAFFIC_TESTS)) \
+		$(foreach suite,ompi4-mtl ompi4-btl hpcc,'$(CHAOS) FI_SOFTEFA_CHECK=abort c-tests/mpi/run $(suite)'))
+
+bench: all $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
+	@scripts/need-packages gnuplot-nox
+	@$(PRODUCT) BUILD="$(BUILD)" bench/run $(TABLES)
 
 NEW_LIBFABRIC := LD_LIBRARY_PATH=$(CONDA)/mpich/lib
 
@@ -71,7 +105,7 @@ check-header: all test-packages
 	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/softefa.h
 
 # The build rewrites the header, so a difference afterwards means that the committed one is stale.
-lint: all
+lint: all $(BENCHMARKS) $(BUILD)/bench/barriers
 	@scripts/need-packages shellcheck
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
@@ -88,7 +122,8 @@ $(TESTS)/fabric/harness.o: c-tests/fabric/harness.c c-tests/fabric/harness.h | t
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -c $< -o $@
 
-$(FABRIC_TESTS): $(TESTS)/%: c-tests/%.c $(TESTS)/fabric/harness.o
+$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST): $(TESTS)/%: c-tests/%.c $(TESTS)/fabric/harness.o
+	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) $^ -o $@ -lfabric -lpthread -ldl -lm
 
 # Every function of the header, for the tests to look up with dlsym.
@@ -116,6 +151,14 @@ $(TESTS)/mpi/checked-ompi5 $(TESTS)/mpi/checked-mpich: $(TESTS)/mpi/checked-%: c
 	OMPI_CC="$(CC)" MPICH_CC="$(CC)" $(CONDA)/$*/bin/mpicc $(TEST_CFLAGS) $< -o $@ \
 		-Wl,-rpath,"$(abspath $(CONDA))/$*/lib"
 
+$(BENCHMARKS): $(BUILD)/%: %.c bench/group.h | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) $< -o $@ -lfabric
+
+$(BUILD)/bench/barriers: bench/barriers.c | test-packages
+	@mkdir -p $(@D)
+	OMPI_CC="$(CC)" mpicc.openmpi $(TEST_CFLAGS) $< -o $@
+
 # Two MPIs cannot share an environment.
 $(CONDA)/ompi5/.ready:
 	scripts/conda-env $(@D) libfabric=2.6 openmpi=5 ucx
@@ -124,3 +167,5 @@ $(CONDA)/ompi5/.ready:
 $(CONDA)/mpich/.ready:
 	scripts/conda-env $(@D) libfabric=2.6 mpich=5
 	@touch $@
+
+include packaging/install.mk

@@ -201,7 +201,10 @@ static void expect_counted(void (*traffic)(void))
 
 static void traffic_here(void)
 {
-	move_data(open_provider());
+	struct provider p = open_provider();
+
+	move_data(p);
+	close_provider(p);
 }
 
 static void traffic_in_a_child(void)

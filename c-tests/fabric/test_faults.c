@@ -125,10 +125,13 @@ static bool send_fails(void)
 static bool send_is_refused(void)
 {
 	void *context = new_context();
-	bool refused = false;
+		bool refused = false;
 
+	progress();
+	POST(fi_send(me.ep, "", 1, NULL, me.peer[ranks - 1], context));
 	for (; fi_send(me.ep, "", 1, NULL, me.peer[ranks - 1], context) == -FI_EAGAIN; progress())
 		refused = true;
+	done(context);
 	done(context);
 	return refused;
 }

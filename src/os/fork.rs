@@ -100,8 +100,9 @@ impl Drop for Fd {
     }
 }
 
-/// A global that starts again from its default in a forked child.
-pub struct PerProcess<T>(AtomicPtr<(Process, T)>);
+/// A global that starts again from its default in a forked child. The parent's value is never
+/// dropped there, and keeping its address tells leak checkers that this is meant.
+pub struct PerProcess<T>(AtomicPtr<(Process, T, usize)>);
 
 impl<T: Default + Send + Sync> PerProcess<T> {
     pub const fn new() -> Self {
@@ -112,10 +113,11 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         loop {
             let seen = self.0.load(Ordering::Acquire);
             // SAFETY: null, or a box that is never freed.
-            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(made_by, _)| made_by.is_current()) {
+            if let Some((_, value, _)) = unsafe { seen.as_ref() }.filter(|(made_by, ..)| made_by.is_current())
+            {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((Process::current(), T::default())));
+            let fresh = Box::into_raw(Box::new((Process::current(), T::default(), seen.addr())));
             if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 // SAFETY: no one else has seen it.
                 drop(unsafe { Box::from_raw(fresh) });

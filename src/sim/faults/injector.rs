@@ -19,6 +19,8 @@ use crate::sim::{Addr, Device, Misuse, Op, Status, WrFlags, limits};
 
 /// A queue pair's first operations wait longer, as the program is slow while its pages are cold.
 const EARLY: u64 = 256;
+/// So many injects count as work in hand, as one request that awaits its completion does.
+const BUSY: u32 = 4;
 /// What SRD takes to notice a loss and send again.
 const RETRANSMISSION: Duration = Duration::from_micros(500);
 
@@ -119,6 +121,8 @@ pub struct Injector {
     before: u64,
     busy_until: Instant,
     refusal: Option<Refusal>,
+    /// How full the queue may seem, from the posts since the last poll.
+    backlog: u32,
     /// A thread is blocked on our completions, which is as good as polling.
     is_awaited: bool,
 }
@@ -139,6 +143,7 @@ impl Injector {
             before: 0,
             busy_until: Instant::now(),
             refusal: None,
+            backlog: 0,
             is_awaited: false,
         }
     }
@@ -189,12 +194,13 @@ impl Injector {
     }
 
     pub fn note_poll(&mut self, blocks: bool) {
-        self.is_awaited = blocks;
+        (self.is_awaited, self.backlog) = (blocks, 0);
         self.refusal.iter_mut().for_each(|refusal| refusal.until_poll = None);
     }
 
     pub fn feigns_full(&mut self, needs_polling: bool, device: &Device, qpn: u16) -> bool {
-        if self.refusal.is_none() {
+        // Hardware refuses only with work in hand, or while it first meets a peer.
+        if self.refusal.is_none() && (self.backlog >= BUSY || self.last[0].n == 0) {
             let next = Place { n: self.last[0].n + 1, ..Place::default() };
             let share = if next.n <= EARLY { 0.25 } else { 0.05 };
             self.refusal = self.strikes(next, Chaos::EAGAIN, share).map(|mut dice| Refusal {
@@ -221,7 +227,11 @@ impl Injector {
         } else {
             Place { n: last.n + 1, part: 0, ..*last }
         };
-        self.refusal.take_if(|_| !last.is_control);
+        if !last.is_control {
+            self.refusal = None;
+            self.backlog =
+                self.backlog.saturating_add(if flags.contains(WrFlags::SIGNALED) { BUSY } else { 1 });
+        }
         *last
     }
 

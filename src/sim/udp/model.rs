@@ -177,6 +177,7 @@ impl Host {
         self.transport.outflows[self.flow?].failure
     }
 
+    #[cfg(test)]
     pub fn is_busy(&self) -> bool {
         let flying = self.flow.is_some_and(|flow| !self.transport.outflows[flow].is_idle());
         self.failure().is_none() && (flying || !self.waiting.is_empty())
@@ -280,6 +281,7 @@ impl Pair {
         }
     }
 
+    #[cfg(test)]
     pub fn finish(&mut self) {
         while self.hosts.iter().any(Host::is_busy) {
             assert!(self.now - self.start < 100 * TIMEOUT, "the flows never came to rest");
