@@ -4,13 +4,13 @@
 //! heavy fence, and keeps it until the owner comes back for it.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use parking_lot::{Mutex, MutexGuard};
+use std::sync::atomic::Ordering;
 
 use super::fence;
+use super::sync::{AtomicBool, Mutex, MutexGuard, yield_now};
 
 pub struct Lock<T> {
     owner_inside: AtomicBool,
@@ -25,8 +25,8 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 
 /// The one owner of a lock.
 pub struct Owner<T>(Arc<Lock<T>>);
-/// A guest's holds the turn.
-pub struct Guard<'a, T>(&'a Lock<T>, Option<MutexGuard<'a, ()>>);
+/// A guest's holds the turn. The marker keeps threads from sharing it unless they may share a `T`.
+pub struct Guard<'a, T>(&'a Lock<T>, Option<MutexGuard<'a, ()>>, PhantomData<&'a mut T>);
 
 impl<T> Owner<T> {
     /// Gives the guests' handle too.
@@ -56,7 +56,7 @@ impl<T> Lock<T> {
     pub unsafe fn own(&self, reclaimed: impl FnOnce(&mut T)) -> Guard<'_, T> {
         self.owner_inside.store(true, Ordering::Relaxed);
         fence::light();
-        let mut guard = Guard(self, None);
+        let mut guard = Guard(self, None, PhantomData);
         if self.lent.load(Ordering::Relaxed) {
             self.reclaim();
             reclaimed(&mut guard);
@@ -90,7 +90,7 @@ impl<T> Lock<T> {
                 self.lent.store(false, Ordering::SeqCst);
                 return false;
             }
-            std::thread::yield_now();
+            yield_now();
         }
         true
     }
@@ -100,7 +100,7 @@ impl<T> Lock<T> {
     pub fn enter(&self) -> Guard<'_, T> {
         let turn = self.turn.lock();
         self.borrow(true);
-        Guard(self, Some(turn))
+        Guard(self, Some(turn), PhantomData)
     }
 
     /// Runs `visit` as a guest, unless the owner is inside.
@@ -147,25 +147,5 @@ impl<T> Drop for Guard<'_, T> {
             // Release: "the owner leaves".
             self.0.owner_inside.store(false, Ordering::Release);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn owner_and_guest_never_overlap() {
-        super::fence::register();
-        let (mut owner, guest) = super::Owner::new(0u64);
-        let bump = |n: &mut u64| *n = std::hint::black_box(*n) + 1;
-        let visitor = std::thread::spawn(move || {
-            (0..1000).for_each(|_| bump(&mut guest.enter()));
-            1000 + (0..5000).filter_map(|_| guest.try_visit(bump)).count() as u64
-        });
-        let mut mine = 0;
-        while !visitor.is_finished() {
-            bump(&mut owner.lock(|_| ()));
-            mine += 1;
-        }
-        assert_eq!(*owner.lock(|_| ()), mine + visitor.join().unwrap());
     }
 }

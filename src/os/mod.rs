@@ -10,6 +10,8 @@ pub mod libfabric;
 pub mod mapping;
 #[allow(unsafe_code)]
 pub mod memory;
+#[cfg(test)]
+mod models;
 #[allow(unsafe_code)]
 pub mod process;
 #[allow(unsafe_code)]
@@ -19,6 +21,14 @@ pub mod signal;
 pub mod sys;
 #[allow(unsafe_code)]
 pub mod udp;
+
+/// What `biased` is built of. Its model puts loom's in their place.
+mod sync {
+    pub use std::sync::atomic::AtomicBool;
+    pub use std::thread::yield_now;
+
+    pub use parking_lot::{Mutex, MutexGuard};
+}
 
 pub use memory::{Mmap, Span, View};
 pub use signal::Signal;

@@ -7,6 +7,8 @@
 mod bulk;
 mod consumer;
 mod meet;
+#[cfg(test)]
+mod models;
 mod producer;
 
 use std::os::fd::{AsFd, BorrowedFd};
