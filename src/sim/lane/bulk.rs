@@ -119,8 +119,9 @@ impl Bulk<'_> {
     pub fn verdict(&self) -> u64 {
         match self.record.atomic::<AtomicU32>(ERRNO).load(Ordering::Relaxed) as i32 {
             0 if self.claims().load(Ordering::Relaxed) < STOPPED => 0,
-            0 | libc::ESRCH => Status::RemoteAbort as u64,
+            0 => Status::RemoteAbort as u64,
             libc::EFAULT => Status::BadAddress as u64,
+            // ESRCH too, which a living process gives once its main thread has exited.
             _ => NO_CMA,
         }
     }
