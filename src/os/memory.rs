@@ -165,6 +165,10 @@ impl View<'_> {
         self.0.len
     }
 
+    pub fn addr(self) -> u64 {
+        self.0.addr()
+    }
+
     #[inline(always)]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         View(self.0.slice(offset, len))

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::thread::JoinHandle;
 
-use super::Span;
+use super::{Span, View};
 use crate::error::{Context, Result};
 
 /// Which way bytes go, seen from the span.
@@ -37,6 +37,16 @@ pub fn copy_process(span: Span, flow: Flow, pid: i32, theirs: u64) -> io::Result
         // SAFETY: the kernel checks both ranges, and ours is a span.
         unsafe { call(pid, &local, 1, &remote, 1, 0) }
     })
+}
+
+/// As `Span::write`, but it survives either side being unmapped, unless a sandbox refuses the call.
+pub fn copy_warily(into: Span, from: View) -> io::Result<()> {
+    let thread = rustix::thread::gettid().as_raw_pid();
+    match copy_process(into.slice(0, from.len()), Flow::In, thread, from.addr()) {
+        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => into.write(from),
+        copied => return copied,
+    }
+    Ok(())
 }
 
 /// Copies between `span` and a file. Unlike `memcpy`, it survives the span having been unmapped.

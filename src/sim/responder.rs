@@ -9,7 +9,7 @@ use super::counters::{Counter, Counters};
 use super::pd::{Keys, WINDOW_KEY};
 use super::piece::{Origin, Piece, PieceFlags};
 use super::*;
-use crate::os::{Span, View};
+use crate::os::{Span, View, sys};
 
 /// Sends kept for a program that is not polling, as by the real provider's posted buffers.
 const MAX_HELD: usize = 8192;
@@ -181,6 +181,10 @@ impl Responder {
             _ => self.keys.open(piece.remote, piece.total, needs),
         };
         let (whole, pin) = opened.ok_or(Status::BadAddress)?;
+        if piece.op == Op::Probe {
+            // It moves no byte, so no copy would find the hole.
+            sys::populate(whole, true).map_err(|_| Status::BadAddress)?;
+        }
         Ok(Grant { span: whole.slice(piece.offset, piece.len), _pin: Some(pin) })
     }
 

@@ -236,6 +236,15 @@ impl<S> Executor<'_, S> {
         }
         Ok((span, grant))
     }
+
+    /// While the program is away it runs beside us, and may unmap an MR that `open` has just checked.
+    fn copy(&self, piece: &Piece, into: Span, from: View) -> Result<(), Status> {
+        if self.sink.is_none() && !piece.is_for_a_window() {
+            return sys::copy_warily(into, from).map_err(|_| Status::BadAddress);
+        }
+        into.write(from);
+        Ok(())
+    }
 }
 
 impl<S: Sink> Target for Executor<'_, S> {
@@ -263,20 +272,22 @@ impl<S: Sink> Target for Executor<'_, S> {
                 self.sink.as_deref_mut(),
             );
         }
-        match self.open(from, piece) {
-            Ok((span, _grant)) if piece.flags.contains(PieceFlags::IN_ORDER) => span.write_in_order(data),
-            Ok((span, _grant)) => span.write(data),
-            Err(status) => return status,
-        }
-        self.responder.finish(from, piece, self.events)
+        let written = self.open(from, piece).and_then(|(span, _grant)| {
+            if !piece.flags.contains(PieceFlags::IN_ORDER) {
+                return self.copy(piece, span, data);
+            }
+            span.write_in_order(data);
+            Ok(())
+        });
+        written.err().unwrap_or_else(|| self.responder.finish(from, piece, self.events))
     }
 
     fn read(&mut self, from: &Origin, piece: &Piece, into: Span, again: bool) -> Status {
-        match self.open(from, piece) {
-            Ok((span, _grant)) => into.write(span.view()),
-            Err(status) => return status,
+        match self.open(from, piece).and_then(|(span, _grant)| self.copy(piece, into, span.view())) {
+            Ok(()) if again => Status::Ok,
+            Ok(()) => self.responder.finish(from, piece, self.events),
+            Err(status) => status,
         }
-        if again { Status::Ok } else { self.responder.finish(from, piece, self.events) }
     }
 
     fn manage(&mut self, request: &[u8; MAD_SIZE]) -> Option<[u8; MAD_SIZE]> {
