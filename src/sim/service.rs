@@ -171,7 +171,8 @@ impl Client {
 
     /// True if the program has the engine.
     fn step(&mut self, now: Instant, tick: bool) -> bool {
-        let wanted = if self.engine.is_lent() {
+        let was_lent = self.engine.is_lent();
+        let wanted = if was_lent {
             self.attention.load(Ordering::SeqCst) != 0 || self.due.is_some_and(|at| at <= now)
         } else {
             self.due = None;
@@ -182,7 +183,8 @@ impl Client {
             self.due =
                 self.engine.try_visit(|engine| serve(engine, &self.attention, &*self.listener)).flatten();
         }
-        !self.engine.is_lent()
+        // An engine that was lent only just now may have missed its attention, so it needs a tick too.
+        !(was_lent && self.engine.is_lent())
     }
 }
 
@@ -226,7 +228,8 @@ extern "C" fn linger_at_exit() {
             let clients = service.shared.clients.lock();
             let figures = clients.iter().filter_map(|(_, client)| {
                 client.attention.fetch_or(attention::SWEEP, Ordering::SeqCst);
-                client.engine.try_visit(|engine| engine.delivering()).flatten()
+                // Another thread may be in it, and then it may have work left.
+                client.engine.try_visit(|engine| engine.delivering()).unwrap_or(Some(0))
             });
             let figure = figures.reduce(u64::wrapping_add);
             service.wake();
