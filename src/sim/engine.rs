@@ -15,7 +15,7 @@ use super::responder::Responder;
 use super::roster::Record;
 use super::udp::{Executor, Port};
 use super::*;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::os::fork::Fd;
 use crate::os::{Span, fence};
 
@@ -227,6 +227,10 @@ impl Engine {
         self.responder.sated = sated;
     }
 
+    pub(super) fn is_sated(&self) -> bool {
+        self.responder.sated
+    }
+
     /// Stops receiving, and ends all work as flushed. See `is_flushed`.
     pub fn flush(&mut self) {
         self.responder.flush(&mut self.events);
@@ -298,8 +302,12 @@ impl Engine {
     /// Looks at every link, ends those that are finished, and sorts the hot from the cold.
     #[inline(never)]
     pub(super) fn sweep<S: Sink>(&mut self, mut sink: Option<&mut S>) -> bool {
-        if self.accept_again.is_some_and(|at| at <= Instant::now()) {
+        if let Some(due) = self.accept_again.filter(|at| *at <= Instant::now()) {
+            // Those that have a socket already come first for the descriptors that are free.
+            let waiting: Vec<_> = self.callers.iter().map(|(caller, _)| caller).collect();
+            waiting.into_iter().for_each(|caller| self.greet(caller));
             self.accept();
+            self.accept_again.take_if(|at| *at == due);
         }
         self.follow_faults();
         let mut worked = self.poll_port(sink.as_deref_mut(), true);
@@ -342,26 +350,30 @@ impl Engine {
     }
 
     fn accept(&mut self) {
-        let failed_before = self.accept_again.take().is_some();
         let mut accept_all = || {
             while let Some(socket) = self.door.accept()? {
                 watch(self.poller.as_fd(), &socket, Token::Caller(self.callers.vacant_key()))?;
                 self.callers.insert(socket);
             }
-            Ok::<_, crate::error::Error>(())
+            Ok::<_, Error>(())
         };
         if let Err(error) = accept_all() {
-            if !failed_before {
-                log::error!("{error}; trying again until it works");
-            }
-            self.accept_again = Some(Instant::now() + ACCEPT_INTERVAL);
+            self.accept_later(&error);
+        }
+    }
+
+    fn accept_later(&mut self, error: &Error) {
+        if self.accept_again.replace(Instant::now() + ACCEPT_INTERVAL).is_none() {
+            log::error!("{error}; trying again until it works");
         }
     }
 
     fn greet(&mut self, caller: usize) {
         let Some(greeting) = self.callers.get(caller).map(Socket::greeting) else { return };
-        if greeting.as_ref().is_err_and(|error| error.errno == libc::EAGAIN) {
-            return;
+        match &greeting {
+            Err(error) if error.errno == libc::EAGAIN => return,
+            Err(error) if error.errno == libc::EMFILE => return self.accept_later(error),
+            _ => {}
         }
         let (socket, stream) = (self.callers.remove(caller), self.inbound.vacant_key());
         unwatch(self.poller.as_fd(), &socket);

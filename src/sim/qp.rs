@@ -75,6 +75,10 @@ impl Qp {
     pub fn park(&mut self) {
         let mut engine = self.engine.lock(|engine| resume(engine, &self.attention, &self.service));
         engine.note_waiting();
+        if engine.is_sated() {
+            // The service thread would refuse every send, even the one that the program waits for.
+            return self.listener.notify(engine.events());
+        }
         let unfinished = service::serve(&mut engine, &self.attention, &*self.listener).is_some();
         engine.lend();
         if unfinished {
@@ -85,6 +89,7 @@ impl Qp {
 
     /// Gives peers a bounded time to take what was posted, serving them meanwhile.
     pub fn linger(&mut self) {
+        self.engine().set_sated(false);
         service::linger(|| {
             self.park();
             self.engine().delivering()

@@ -134,15 +134,17 @@ impl Socket {
         sent.map(drop).context("cannot pass the lane")
     }
 
-    /// The caller's greeting and lane, or `EAGAIN` if they have not come yet.
+    /// The caller's greeting and lane, or `EAGAIN` if they have not come yet. After `EMFILE` they
+    /// are still there.
     pub fn greeting(&self) -> Result<(Greeting, Fd)> {
         let mut greeting = Greeting::new_zeroed();
         let file = Fd::open(|| {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             let into = &mut [IoSliceMut::new(greeting.as_mut_bytes())];
-            let got =
-                net::recvmsg(&self.fd, into, &mut control, RecvFlags::CMSG_CLOEXEC).context("no greeting")?;
+            // Taking it with no descriptor free would lose the lane, and the sends in it.
+            let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
+            let got = net::recvmsg(&self.fd, into, &mut control, flags).context("no greeting")?;
             ensure!(got.bytes > 0, libc::ECONNRESET, "it left without a greeting");
             let theirs = greeting.version;
             ensure!(
@@ -154,10 +156,11 @@ impl Socket {
                 RecvAncillaryMessage::ScmRights(mut files) => files.next(),
                 _ => None,
             });
-            file.ok_or_else(|| {
-                err!(libc::EMFILE, "its lane did not arrive; is this process out of descriptors?")
-            })
+            let truncated = got.flags.contains(net::ReturnFlags::CTRUNC);
+            file.ok_or(if truncated { Errno::MFILE } else { Errno::PROTO })
+                .context("cannot take a peer's lane")
         })?;
+        net::recv(&self.fd, &mut [0], RecvFlags::empty()).context("no greeting")?;
         let sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let whole = sealed && fs::fstat(&file).is_ok_and(|stat| stat.st_size == LANE_BYTES as i64);
         ensure!(whole, libc::EPROTO, "its lane is not a sealed file of the right size");
@@ -177,14 +180,20 @@ impl Socket {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 _ => self.hung_up = true,
             }
-            break;
+            return;
         }
+        // A hang-up behind so many rings will not be announced again.
+        self.hung_up |= self.is_closed().unwrap_or(false);
+    }
+
+    fn is_closed(&self) -> io::Result<bool> {
+        let mut hang_up = [PollFd::new(&self.fd, PollFlags::empty())];
+        Ok(rustix::io::retry_on_intr(|| poll(&mut hang_up, Some(&Timespec::default())))? != 0)
     }
 
     /// Cross-memory attach with the peer, unless it has died, when its PID may be another's.
     pub fn copy(&self, span: Span, flow: Flow, theirs: u64) -> io::Result<()> {
-        let mut hang_up = [PollFd::new(&self.fd, PollFlags::empty())];
-        if rustix::io::retry_on_intr(|| poll(&mut hang_up, Some(&Timespec::default())))? != 0 {
+        if self.is_closed()? {
             return Err(Errno::SRCH.into());
         }
         sys::copy_process(span, flow, self.pid, theirs)
@@ -194,5 +203,23 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hang_up_is_seen_behind_many_rings() {
+        let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
+        let [mut near, far] =
+            [near, far].map(|fd| Socket::new(Fd::open(|| Ok::<_, ()>(fd)).unwrap()).unwrap());
+        (0..200).for_each(|_| far.ring());
+        near.drain();
+        assert!(!near.hung_up);
+        drop(far);
+        near.drain();
+        assert!(near.hung_up);
     }
 }

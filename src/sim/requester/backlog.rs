@@ -50,6 +50,12 @@ impl Backlog {
             && self.detours.as_ref().is_none_or(|detours| detours.deadline().is_none())
     }
 
+    /// Whether a send may skip the queue. While the peer refuses, none may: the send queue must fill.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.ready.is_empty() && self.stalled.is_empty()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let detour = self.detours.as_ref().and_then(|detours| detours.deadline());
         self.timed.first().map(|(at, _)| *at).into_iter().chain(self.probe_at).chain(detour).min()

@@ -69,6 +69,12 @@ impl Path {
                 libc::EAGAIN | libc::ETOOMANYREFS => {
                     self.link = Link::Waiting(Instant::now() + CONNECT_INTERVAL)
                 }
+                // Nobody would hear of a reply that failed, and its peer would wait for ever.
+                libc::EMFILE | libc::ENFILE if !self.has_own_work_only(shared) => {
+                    static SAID: std::sync::Once = std::sync::Once::new();
+                    SAID.call_once(|| log::error!("cannot reach {dest} yet: {error}"));
+                    self.link = Link::Waiting(Instant::now() + CONNECT_INTERVAL)
+                }
                 libc::ECONNREFUSED | libc::ECONNRESET | libc::EPIPE | libc::EACCES => {
                     log::warn!("no queue pair at {dest}: {error}");
                     self.fate = Some(Status::BadDestQpn);
@@ -79,6 +85,12 @@ impl Path {
                 }
             },
         }
+    }
+
+    /// Whether it has work, and all of it is the program's.
+    fn has_own_work_only(&self, shared: &Shared) -> bool {
+        let is_own = |part: &Part| !shared.wqes.slab[part.wqe].flags.contains(WrFlags::CONTROL);
+        !self.backlog.is_empty() && self.backlog.ready.iter().all(is_own)
     }
 
     pub fn never_connected(&self) -> bool {
@@ -120,7 +132,7 @@ impl Path {
         fill: impl FnOnce(Span),
     ) -> bool {
         let Link::Lane(lane) = &mut self.link else { return false };
-        self.backlog.ready.is_empty()
+        self.backlog.is_clear()
             && lane.send(piece_flags(flags, imm.is_some()), imm.unwrap_or(0), len, part, fill)
     }
 
