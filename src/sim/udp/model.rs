@@ -31,11 +31,17 @@ pub struct Recorder {
     pub drops: usize,
     pub resent: usize,
     mtu: usize,
+    /// Whether packets over the MTU are to be expected, since a peer asks for them.
+    fragments: bool,
 }
 
 impl Wire for Recorder {
     fn send(&mut self, _: SocketAddrV4, bytes: &[u8], segment: usize) {
-        assert!(segment + 28 <= self.mtu && bytes.len().div_ceil(segment) <= 64 && bytes.len() <= 65_507);
+        assert!(
+            (segment + 28 <= self.mtu || self.fragments)
+                && bytes.len().div_ceil(segment) <= 64
+                && bytes.len() <= 65_507
+        );
         self.packets.extend(bytes.chunks(segment).map(<[u8]>::to_vec));
     }
 
@@ -302,6 +308,7 @@ pub fn fuzz(mut input: &[u8]) {
     while let Some((len, rest)) = input.split_first_chunk() {
         let (packet, rest) = rest.split_at(usize::from(u16::from_le_bytes(*len)).min(rest.len()));
         let (mut packet, host) = (packet.to_vec(), &mut pair.hosts[0]);
+        host.transport.outbox.wire.fragments = true;
         // No fuzzer could guess a flow's name.
         let inflow = host.transport.inflows.iter().next().map_or(0, |(_, inflow)| inflow.id);
         let name = if packet.get(1) == Some(&packet::DATA) { inflow } else { host.transport.outflows[0].id };

@@ -97,9 +97,13 @@ impl<W: Wire> Outbox<W> {
         &mut self.bytes[self.end - size..self.end]
     }
 
+    pub fn is_filling(&self) -> bool {
+        self.end > self.done
+    }
+
     /// Whether a frame would join the packet being filled.
     pub fn has_room(&self, session: &Session, size: usize) -> bool {
-        self.end > self.done && self.end - self.done - size_of::<Header>() + size <= session.room()
+        self.is_filling() && self.end - self.done - size_of::<Header>() + size <= session.room()
     }
 
     /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
@@ -123,7 +127,7 @@ impl<W: Wire> Outbox<W> {
     }
 
     pub fn finish(&mut self, session: &Session) {
-        if self.end > self.done {
+        if self.is_filling() {
             self.seal(&session.sealing, session.pn, size_of::<Header>());
         }
     }

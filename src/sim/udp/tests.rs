@@ -239,3 +239,14 @@ fn a_restarted_peer_is_not_taken_for_the_old_one() {
         assert!(pair.hosts[1].target.moved.is_empty() && pair.now - restarted < TIMEOUT / 10);
     }
 }
+
+#[test]
+fn reads_asked_for_before_the_mtu_shrank_are_still_served() {
+    let mut pair = Pair::new(secrets(true), 9001, QpType::Srd, Weather::default(), 0);
+    pair.hosts[0].post(0, Op::Send, 8, false);
+    pair.finish();
+    pair.hosts[1].transport.inflows[0].session.packet_size = 1472;
+    pair.hosts[0].post(1, Op::Read, 50_000, false);
+    pair.finish();
+    assert_eq!((pair.hosts[0].initiator.moved[&1], pair.hosts[0].initiator.corrupt), (50_000, false));
+}

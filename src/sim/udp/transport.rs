@@ -131,7 +131,7 @@ impl<W: Wire> Transport<W> {
         outflow.transmit(now, buffers, &mut self.outbox);
         if let Some(session) = &mut outflow.session {
             // The last packet can carry what we owe the same peer.
-            if self.outbox.has_room(session, 0)
+            if self.outbox.is_filling()
                 && let Some(at) =
                     self.owing.iter().position(|inflow| self.inflows[*inflow].session.to == session.to)
             {
@@ -216,7 +216,7 @@ impl<W: Wire> Transport<W> {
         if inflow.ack_due.is_some() && !owed {
             self.owing.push(flow);
         }
-        if self.outbox.has_room(&inflow.session, 0) {
+        if self.outbox.is_filling() {
             // Behind the data of reads, it shows which of them were lost.
             self.send_ack(flow, false, now);
         }
