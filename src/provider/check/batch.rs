@@ -5,8 +5,11 @@
 
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
+
 use super::Ticket;
 use super::flight::Post;
+use crate::efa::limits;
 use crate::provider::outlets::Ending;
 
 /// A program is stuck once it has polled this long and this often with no post. Either alone could
@@ -16,7 +19,8 @@ const POLLS: u32 = 200;
 
 pub struct Batch {
     pub last: Post,
-    tickets: Vec<Ticket>,
+    tickets: FxHashSet<Ticket>,
+    posts: usize,
     pub held: Vec<Ending>,
     polled_since: Option<Instant>,
     polls: u32,
@@ -25,9 +29,15 @@ pub struct Batch {
 impl Batch {
     /// A new batch, or a longer one.
     pub fn extend(before: Option<Self>, last: Post, ticket: Ticket) -> Self {
-        let (mut tickets, held) = before.map(|batch| (batch.tickets, batch.held)).unwrap_or_default();
-        tickets.push(ticket);
-        Self { last, tickets, held, polled_since: None, polls: 0 }
+        let (mut tickets, posts, held) =
+            before.map(|batch| (batch.tickets, batch.posts, batch.held)).unwrap_or_default();
+        tickets.insert(ticket);
+        Self { last, tickets, posts: posts + 1, held, polled_since: None, polls: 0 }
+    }
+
+    /// The device's queue would refuse the next post, and so start these.
+    pub fn is_full(&self) -> bool {
+        self.posts >= limits::MAX_SQ_WR
     }
 
     pub fn has(&self, ticket: Ticket) -> bool {

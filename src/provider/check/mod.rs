@@ -134,7 +134,7 @@ impl Tracker {
         let batch = self.batches.remove(&key);
         // A refused post ends a batch too, and fabric efa queues receives in software.
         let waits = is_accepted && post.flags & FI_MORE != 0 && (post.is_direct || !post.is_receive());
-        if !waits || self.spares_batches {
+        if !waits || self.spares_batches || batch.as_ref().is_some_and(Batch::is_full) {
             return batch.map(|batch| batch.held).unwrap_or_default();
         }
         self.batches.insert(key, Batch::extend(batch, post, ticket));
