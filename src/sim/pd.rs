@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
@@ -111,8 +110,8 @@ impl Pd {
     pub fn deregister(&self, region: &Region) {
         self.regions.write().remove(&region.key);
         region.state.fetch_or(CLOSED, Ordering::Relaxed);
-        while region.is_pinned() {
-            std::thread::sleep(Duration::from_micros(50));
+        if region.is_pinned() {
+            super::service::outwait_peers(|| !region.is_pinned());
         }
     }
 

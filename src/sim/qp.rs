@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant};
 
 use super::counters::Admin;
 use super::service::{self, Client, Service, attention};
@@ -113,11 +112,12 @@ impl Drop for Qp {
         self.service.remove(self.client);
         let mut engine = self.engine.lock(|_| ());
         engine.flush();
-        let started = Instant::now();
-        while !engine.is_flushed() {
-            std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(10)));
-            engine.serve_sockets();
-            engine.flush();
+        if !engine.is_flushed() {
+            service::outwait_peers(|| {
+                engine.serve_sockets();
+                engine.flush();
+                engine.is_flushed()
+            });
         }
     }
 }

@@ -120,7 +120,7 @@ impl Responder {
         } else if (self.sated || events.held() >= MAX_HELD) && !from.gone {
             Status::Rnr
         } else {
-            events.push(Event::Held { stream, src, imm, data: data.to_vec() });
+            events.hold(stream, src, imm, data);
             Status::Ok
         };
         if status.is_ok() {

@@ -220,6 +220,17 @@ pub fn linger(mut delivering: impl FnMut() -> Option<u64>) {
     }
 }
 
+/// Waits, without bound, until no peer can touch some memory: a stopped one would copy on when resumed.
+pub fn outwait_peers(mut is_free: impl FnMut() -> bool) {
+    let (started, mut said) = (Instant::now(), false);
+    while !is_free() {
+        if started.elapsed() > LINGER[1] && !std::mem::replace(&mut said, true) {
+            log::error!("closing waits for a peer that is in the middle of a transfer. Is it stopped?");
+        }
+        std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(10)));
+    }
+}
+
 /// A program may exit straight after an inject that is still queued here.
 extern "C" fn linger_at_exit() {
     let _ = crate::error::contain(|| {

@@ -139,7 +139,7 @@ pub enum Event {
         stream: Stream,
         src: Addr,
         imm: Option<u32>,
-        data: Vec<u8>,
+        bytes: std::ops::Range<usize>,
     },
     /// Nothing more comes on this stream.
     Closed(Stream),
@@ -172,13 +172,28 @@ impl Sink for Vec<Wc> {
 pub struct Events {
     queue: std::collections::VecDeque<Event>,
     held: usize,
+    /// Those of the held messages, end to end.
+    bytes: Vec<u8>,
 }
 
 impl Events {
+    /// Held bytes take one of two sizes of buffer. The allocator gives the larger its own mapping,
+    /// which goes back to the system when freed; the service thread's heap would not.
+    const ROOM: [usize; 2] = [256 << 10, 64 << 20];
+
     #[inline]
     pub fn push(&mut self, event: Event) {
-        self.held += usize::from(matches!(event, Event::Held { .. }));
         self.queue.push_back(event);
+    }
+
+    /// Keeps a copy of a message.
+    pub fn hold(&mut self, stream: Stream, src: Addr, imm: Option<u32>, data: View) {
+        let room = Self::ROOM[usize::from(self.bytes.len() + data.len() > Self::ROOM[0])];
+        self.bytes.reserve(room.saturating_sub(self.bytes.len()));
+        let bytes = self.bytes.len()..self.bytes.len() + data.len();
+        data.append_to(&mut self.bytes);
+        self.held += 1;
+        self.push(Event::Held { stream, src, imm, bytes });
     }
 
     pub fn len(&self) -> usize {
@@ -207,19 +222,18 @@ impl Events {
         while let Some(event) = self.queue.pop_front() {
             match event {
                 Event::Done(wc) => sink.done(wc),
-                Event::Held { stream, src, imm, data } => {
-                    sink.message(Message {
-                        stream,
-                        src,
-                        imm,
-                        data: data.as_slice().into(),
-                        refusable: false,
-                    });
+                Event::Held { stream, src, imm, bytes } => {
+                    let data = self.bytes[bytes].into();
+                    sink.message(Message { stream, src, imm, data, refusable: false });
                 }
                 Event::Closed(stream) => sink.closed(stream),
                 Event::Lost(route, status) => sink.lost(route, status),
             }
         }
         self.held = 0;
+        self.bytes.clear();
+        if self.bytes.capacity() > Self::ROOM[0] {
+            self.bytes = Vec::new();
+        }
     }
 }
