@@ -21,6 +21,7 @@ enum verdict { PASSED, FAILED, SKIPPED };
 /* What the parent and the ranks of a case share. */
 static struct board {
 	atomic_int verdict;
+	atomic_bool concluded; /* perhaps by a rank's child */
 	char why[512];
 	uint8_t broadcast[256];
 	struct {
@@ -44,6 +45,7 @@ static _Noreturn void conclude(enum verdict verdict, const char *why)
 		for (;;)
 			pause();
 	snprintf(board->why, sizeof board->why, "%s", why);
+	board->concluded = true;
 	_exit(1);
 }
 
@@ -759,7 +761,7 @@ FILE *fopen(const char *path, const char *mode)
 	return next(strcmp(path, "/proc/kallsyms") ? path : "/dev/null", mode);
 }
 
-static void enter_namespace(void)
+void enter_host(int host)
 {
 	const char *list = setting("TEST_NETNS", NULL);
 	char names[2][128], path[160];
@@ -768,7 +770,7 @@ static void enter_namespace(void)
 		return;
 	if (sscanf(list, "%127[^,],%127s", names[0], names[1]) != 2)
 		fail("TEST_NETNS takes two names, as in A,B");
-	snprintf(path, sizeof path, "/run/netns/%s", names[rank % 2]);
+	snprintf(path, sizeof path, "/run/netns/%s", names[host % 2]);
 
 	int fd = open(path, O_RDONLY | O_CLOEXEC);
 
@@ -784,7 +786,7 @@ static _Noreturn void run_rank(const struct test_case *test, pid_t parent)
 	/* Some libraries under libfabric catch crashes and leave backtrace files behind. */
 	for (int number = 1; number < SIGSYS; number++)
 		signal(number, SIG_DFL);
-	enter_namespace();
+	enter_host(rank);
 	test->run();
 
 	note("finishing");
@@ -833,6 +835,8 @@ static void supervise(pid_t *pids)
 			}
 			board->rank[r].barriers = INT_MAX;
 		}
+		if (board->concluded)
+			return;
 		if (live && seconds(CLOCK_MONOTONIC) > deadline) {
 			give_up("timed out");
 			return;

@@ -135,6 +135,8 @@ void barrier_asleep(void);
 void broadcast(int root, void *value, size_t size);
 /* Kills this rank. The others pass their next barrier only once it is gone. */
 _Noreturn void die(void);
+/* Moves this thread to the host of that rank, if TEST_NETNS is set. */
+void enter_host(int host);
 double seconds(clockid_t clock);
 /* What `action` prints on the standard error. */
 const char *stderr_of(void action(void));

@@ -1,0 +1,206 @@
+/* Peers that are killed or stopped at any moment. */
+#include "traffic.h"
+
+#include <pthread.h>
+#include <sys/statvfs.h>
+
+/* The kernel does the killing, so it may come in the middle of a copy. */
+static void chatter_until_killed(void)
+{
+	struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+	struct itimerspec when = {.it_value.tv_nsec = 1 + rand() % (1000000 << rand() % 6)};
+	timer_t timer;
+
+	OK(timer_create(CLOCK_MONOTONIC, &event, &timer));
+	OK(timer_settime(timer, 0, &when, NULL));
+	chatter();
+}
+
+/*
+ * A host reports about one closed port a second, and an idle flow asks every eighth of the timeout.
+ * At that pace the rounds would take too long.
+ */
+static void hasten_bad_news(void)
+{
+	if (!between_hosts())
+		return;
+	setting("TIMEOUT", "1s");
+	enter_host(GUEST);
+
+	int limits = open("/proc/sys/net/ipv4/icmp_ratemask", O_WRONLY);
+
+	EQUAL(write(limits, "0", 1), 1);
+	close(limits);
+	enter_host(HOST);
+}
+
+static void killed_at_random(void)
+{
+	int held = 0;
+
+	hasten_bad_news();
+	open_node();
+
+	struct card *bystander = invite(BYSTANDER, NULL, echo);
+
+	for (int round = 0; round < rounds(50, 1000); round++) {
+		note("round %d", round);
+		srand(round);
+		traffic.tag++;
+
+		struct card *guest = invite(GUEST, NULL, chatter_until_killed);
+
+		traffic.window = guest->window;
+		while (!has_ended(guest))
+			churn(&traffic, KINDS);
+
+		double died = now();
+
+		wind_up(&traffic);
+		CHECK(between_hosts() || now() - died < 2);
+		CHECK(await(SEND(GUEST, own.memory, MIB)).err);
+		exercise(BYSTANDER, bystander);
+		discard_unexpected();
+		dismiss(GUEST, guest);
+		if (!round)
+			held = descriptors();
+	}
+	CHECK(traffic.successes && traffic.failures);
+	/* The last guest's three may not have been closed yet. */
+	CHECK(descriptors() <= held + 3);
+}
+
+static void killed_while_we_sleep(void)
+{
+	struct fi_cq_tagged_entry entry;
+
+	hasten_bad_news();
+	open_node();
+	for (int round = 0; round < rounds(20, 200); round++) {
+		srand(round);
+
+		struct card *guest = invite(GUEST, NULL, chatter_until_killed);
+		void *unwanted = SEND(GUEST, own.memory, MIB);
+
+		if (!has_completed(unwanted))
+			EQUAL(fi_cq_sread(me.cq, &entry, 1, NULL, -1), -FI_EAVAIL);
+		CHECK(await(unwanted).err);
+		dismiss(GUEST, guest);
+	}
+}
+
+static void stopped_at_random(void)
+{
+	open_node();
+
+	struct card *bystander = invite(BYSTANDER, NULL, echo), *guest = invite(GUEST, NULL, chatter);
+
+	traffic.window = guest->window;
+	for (int round = 0; round < rounds(30, 300); round++) {
+		for (long until = traffic.successes + 1 + rand() % 50; traffic.successes < until;)
+			churn(&traffic, KINDS);
+		stop(guest);
+		churn(&traffic, KINDS);
+		exercise(BYSTANDER, bystander);
+		OK(kill(guest->pid, SIGCONT));
+	}
+	part_from(guest, &traffic);
+}
+
+static void stopped_past_the_timeout(void)
+{
+	needs_one_host("between hosts, silence past the timeout is an error");
+	setting("TIMEOUT", "10ms");
+	open_node();
+
+	/* It has not even met us. */
+	struct card *guest = invite(GUEST, NULL, echo);
+	uint8_t *in = buffer(MIB, BLANK);
+
+	stop(guest);
+
+	void *read = READ(GUEST, in, MIB, guest->window);
+
+	linger(1.2);
+	CHECK(!has_completed(read));
+	OK(kill(guest->pid, SIGCONT));
+	done(read);
+	verify_buffer(in, MIB, WINDOW_SEED);
+	exercise(GUEST, guest);
+}
+
+static void *echo_thread(void *unused)
+{
+	echo();
+	return unused;
+}
+
+static void echo_then_lose_main_thread(void)
+{
+	OK(pthread_create(&(pthread_t){0}, NULL, echo_thread, NULL));
+	while (shared->step < 2)
+		usleep(1000);
+	pthread_exit(NULL);
+}
+
+/* Such a process lives on, but cross-memory attach no longer finds it. */
+static void main_thread_exits(void)
+{
+	open_node();
+
+	struct card *guest = invite(GUEST, NULL, echo_then_lose_main_thread);
+
+	exercise(GUEST, guest);
+	guest->step = 2;
+	while (resident(guest->pid))
+		progress();
+	exercise(GUEST, guest);
+}
+
+static void job(void)
+{
+	OK(setpgid(0, 0));
+
+	struct card *guest = invite(BYSTANDER, NULL, echo);
+
+	/* One host has both. */
+	CHECK(qpn_of(own.address) < 2 && qpn_of(guest->address) < 2);
+	exercise(BYSTANDER, guest);
+	shared->step = 2;
+	for (;;)
+		bounce(BYSTANDER, rand() % WINDOW);
+}
+
+static void restarted(void)
+{
+	struct statvfs first, space;
+
+	isolate("");
+	OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
+	for (int round = 0; round < rounds(10, 100); round++) {
+		note("round %d", round);
+
+		struct card *guest = invite(GUEST, NULL, job);
+
+		reach(guest, 2);
+		usleep(rand() % 5000);
+		/* Stopped first, so that neither lives to complain of the other's death. */
+		OK(killpg(guest->pid, SIGSTOP));
+		OK(killpg(guest->pid, SIGKILL));
+		reap(guest->pid);
+		CHECK(wait(NULL) > 0);
+		EQUAL(entries_in("/dev/shm"), 1);
+		OK(statvfs("/dev/shm", round ? &space : &first));
+		CHECK(!round || space.f_bfree == first.f_bfree);
+	}
+}
+
+const struct test_case cases[] = {
+	CASE(killed_at_random, 1),
+	CASE(killed_while_we_sleep, 1),
+	CASE(stopped_at_random, 1),
+	CASE(stopped_past_the_timeout, 1),
+	CASE(main_thread_exits, 1),
+	CASE(restarted, 1),
+	{0},
+};
