@@ -4,8 +4,10 @@
 //! symbol version, so one build serves every release and the C API works without it.
 
 use std::cell::UnsafeCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::sync::OnceLock;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{LazyLock, Once, OnceLock};
 
 use super::*;
 use crate::settings::{self, Settings};
@@ -95,38 +97,76 @@ fn log_to_libfabric(record: &log::Record) {
     }
 }
 
+/// What the environment said when libfabric read it. Programs may change it afterwards.
+struct Invitation {
+    name: &'static str,
+    stands: bool,
+}
+
+static INVITATION: LazyLock<Invitation> = LazyLock::new(|| {
+    const FILE: &str = "libsoftefa-fi.so";
+    let name = if Settings::from_env_lossy().as_efa { "efa" } else { "softefa" };
+    let variable = |name| std::env::var_os(name).unwrap_or_default();
+    // A leading ^ makes the whole list one of providers to leave out.
+    let providers = variable("FI_PROVIDER").to_string_lossy().into_owned();
+    let named = !providers.starts_with('^') && lists(&providers, name);
+    // A leading @ sets the order of preference, and a + marks a plugin's own path.
+    let path = variable("FI_PROVIDER_PATH");
+    let path = path.as_bytes().strip_prefix(b"@").unwrap_or(path.as_bytes());
+    let on_path = path.split(|byte| *byte == b':').any(|entry| match entry {
+        [] => false,
+        [b'+', file @ ..] => file.ends_with(FILE.as_bytes()),
+        directory => Path::new(OsStr::from_bytes(directory)).join(FILE).exists(),
+    });
+    Invitation { name, stands: named || on_path }
+});
+
+fn lists(providers: &str, name: &str) -> bool {
+    providers.split([',', ';']).any(|provider| provider.eq_ignore_ascii_case(name))
+}
+
+/// Open MPI and others take any provider that they are offered, so being installed is not enough.
+pub fn is_asked_for(prov_name: Option<&str>) -> bool {
+    INVITATION.stands || prov_name.is_some_and(|providers| lists(providers, INVITATION.name))
+}
+
+fn define_parameters(core: &Core) {
+    // Parameters are named after their provider, and ours are always FI_SOFTEFA_*.
+    static NAMESAKE: Shared<fi_provider> = Shared(fi_provider {
+        version: 0,
+        fi_version: API_VERSION,
+        context: [0; 4],
+        name: c"softefa".as_ptr(),
+        getinfo: std::ptr::null(),
+        fabric: std::ptr::null(),
+        cleanup: std::ptr::null(),
+    });
+    for setting in settings::TABLE {
+        let (name, help) = (c_string(setting.name.to_lowercase()), c_string(setting.help));
+        // SAFETY: C strings, which the core copies.
+        unsafe {
+            (core.param_define)(&NAMESAKE.0, name.as_ptr(), FI_PARAM_STRING, c"%s".as_ptr(), help.as_ptr())
+        };
+    }
+}
+
 /// Runs in every libfabric program that can see the plugin, so it only describes us.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
     let describe = || {
-        let (core, provider) = (core().inspect_err(|error| crate::logging::print(error))?, PROVIDER.0.get());
-        // Parameters are named after their provider, and ours are always FI_SOFTEFA_*.
-        static NAMESAKE: Shared<fi_provider> = Shared(fi_provider {
-            version: 0,
-            fi_version: API_VERSION,
-            context: [0; 4],
-            name: c"softefa".as_ptr(),
-            getinfo: std::ptr::null(),
-            fabric: std::ptr::null(),
-            cleanup: std::ptr::null(),
-        });
-        for setting in settings::TABLE {
-            let (name, help) = (c_string(setting.name.to_lowercase()), c_string(setting.help));
-            // SAFETY: C strings, which the core copies.
-            unsafe {
-                (core.param_define)(
-                    &NAMESAKE.0,
-                    name.as_ptr(),
-                    FI_PARAM_STRING,
-                    c"%s".as_ptr(),
-                    help.as_ptr(),
-                )
-            };
-        }
+        let (asked, provider) = (is_asked_for(None), PROVIDER.0.get());
+        let core = core().inspect_err(|error| {
+            if asked {
+                crate::logging::print(error)
+            }
+        })?;
+        // libfabric calls again for each further folder that has a link to this file.
+        static DEFINED: Once = Once::new();
+        DEFINED.call_once(|| define_parameters(core));
         // SAFETY: the core calls us under its lock, before it has the pointer.
         unsafe {
             (*provider).fi_version = API_VERSION.max(core.version);
-            if Settings::from_env_lossy().as_efa {
+            if INVITATION.name == "efa" {
                 ((*provider).name, (*provider).version) = (c"efa".as_ptr(), VERSION_AS_EFA);
             }
         }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use zerocopy::IntoBytes;
 
-use super::core::core;
+use super::core::{core, is_asked_for};
 use super::*;
 use crate::efa::{Context, Devices};
 use crate::provider::av::RawAddr;
@@ -134,6 +134,12 @@ pub unsafe extern "C" fn getinfo(
         if flags & FI_PROV_ATTR_ONLY != 0 {
             return write(out, (core()?.dupinfo)(std::ptr::null()));
         }
+        let fabric = hints.as_ref().and_then(|hints| hints.fabric_attr.as_ref());
+        ensure!(
+            is_asked_for(fabric.and_then(|fabric| text(fabric.prov_name)).as_deref()),
+            libc::ENODATA,
+            "softefa is not named by FI_PROVIDER or prov_name, nor found through FI_PROVIDER_PATH"
+        );
         // The core reduces every failure to "no data", so the cause is said here.
         let devices = Devices::open().inspect_err(|error| match error.errno {
             libc::ENODEV => log::info!("{error}"),
