@@ -53,10 +53,11 @@ CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
 all:
-	cargo build --profile $(PROFILE)
+	SOFTEFA_PLUGIN_APART=1 cargo build --profile $(PROFILE)
 	@mkdir -p $(BUILD)/lib/libfabric $(BUILD)/bin
 	install -C "$(TARGET)/libsoftefa.so" $(BUILD)/lib/libsoftefa.so
 	install -C "$(TARGET)/softefa" $(BUILD)/bin/softefa
+	ln -sf libsoftefa.so $(BUILD)/lib/libsoftefa.so.0
 	ln -sf ../libsoftefa.so $(BUILD)/lib/libfabric/libsoftefa-fi.so
 
 demo: all

@@ -5,8 +5,8 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 
 use super::host::Which;
-use super::launch::{self, Launcher, Options};
-use super::{output, supervisor};
+use super::launch::{Launcher, Options};
+use super::{output, plugin, supervisor};
 use crate::error::{Context, Result};
 use crate::os::libfabric::{self, Libfabric};
 use crate::os::sys::{self, Flow};
@@ -112,9 +112,12 @@ fn probe(specimen: u64) -> Result<()> {
 }
 
 fn plugin(library: Option<Libfabric>) -> Value {
-    let path = match launch::plugin() {
+    let path = match plugin::find() {
         Ok(path) => path,
-        Err(error) => return failed("plugin", error, "keep bin/softefa and lib/ side by side, as in build/"),
+        Err(error) if error.errno == libc::ENOPKG => {
+            return failed("plugin", error, "keep bin/softefa and lib/ side by side, as in build/");
+        }
+        Err(error) => return failed("plugin", error, "give softefa a directory that it can write to"),
     };
     if let Err(why) = libfabric::symbol(&path, c"fi_prov_ini") {
         return failed("plugin", why, "rebuild it on this machine with `make`");

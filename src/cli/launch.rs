@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{host, mpi, output};
+use super::{host, mpi, output, plugin};
 use crate::efa::Faults;
 use crate::error::{Context, Result};
 use crate::os::sys;
@@ -110,28 +110,6 @@ pub fn faults(settings: &Settings) -> Result<Faults> {
     settings.faults.parse().map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))
 }
 
-/// The plugin, under a name that libfabric loads.
-pub fn plugin() -> Result<PathBuf> {
-    const NAME: &str = "libsoftefa-fi.so";
-    let command = std::env::current_exe().context("cannot find the softefa command itself")?;
-    let beside = command.parent().unwrap_or(&command);
-    let installed = beside.parent().unwrap_or(beside).join("lib/libfabric").join(NAME);
-    if installed.exists() {
-        return Ok(installed);
-    }
-    ensure!(
-        beside.join("libsoftefa.so").exists(),
-        libc::ENOPKG,
-        "there is no plugin at {installed:?}, and no libsoftefa.so in {beside:?}; `make` builds it"
-    );
-    // cargo cannot give a library a name that ends in -fi.so.
-    let link = beside.join(NAME);
-    match std::os::unix::fs::symlink("libsoftefa.so", &link) {
-        Err(_) if link.exists() => Ok(link),
-        made => made.context(format_args!("cannot make the link {link:?}")).map(|()| link),
-    }
-}
-
 /// Fails as starting the program would, but before anything has been changed.
 pub fn find_program(name: &OsStr) -> Result<()> {
     let places: Vec<PathBuf> = match std::env::var_os("PATH") {
@@ -163,7 +141,7 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(settings: &Settings) -> Result<Self> {
         let provider = if settings.as_efa { "efa" } else { "softefa" };
-        let plugin = plugin()?;
+        let plugin = plugin::find()?;
         let mut search = OsString::from(plugin.parent().unwrap_or(&plugin));
         ensure!(
             !search.as_encoded_bytes().contains(&b':'),

@@ -4,12 +4,14 @@ mod demo;
 mod discover;
 mod doctor;
 mod fault;
+mod generate;
 mod host;
 mod hunt;
 mod launch;
 mod list;
 mod mpi;
 mod output;
+mod plugin;
 mod query;
 mod run;
 mod supervisor;
@@ -67,7 +69,15 @@ fn time(text: &str) -> Result<Duration, &'static str> {
         .ok_or("takes a time from 10ms to 24h, such as 500ms, 30s or 2m")
 }
 
-pub fn main() -> ExitCode {
+/// `plugin` is the library's file, if the command carries it, and otherwise empty.
+pub fn main(plugin: &'static [u8]) -> ExitCode {
+    plugin::carry(plugin);
+    // For `make install` alone. Completions would offer it if clap knew of it, even as hidden.
+    if let [_, flag, what] = &Vec::from_iter(std::env::args_os())[..]
+        && flag == "--generate"
+    {
+        return conclude(generate::run(&what.to_string_lossy()));
+    }
     let Cli { json, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         // clap would echo a bad argument to the terminal as it is.
@@ -77,7 +87,7 @@ pub fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
-    let outcome = match command {
+    conclude(match command {
         Command::Run(args) => return run::run(args),
         Command::Hunt(args) => return hunt::run(args, json),
         Command::Fault(args) => fault::run(args, json),
@@ -89,7 +99,10 @@ pub fn main() -> ExitCode {
         Command::Top(args) => top::run(args, json),
         Command::Query(args) => query::run(args, json),
         Command::Discover(args) => discover::run(args, json),
-    };
+    })
+}
+
+fn conclude(outcome: crate::error::Result<()>) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as in `softefa counters | head`.
