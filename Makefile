@@ -119,11 +119,13 @@ clean:
 
 include/softefa.h: all ;
 
-$(TESTS)/fabric/harness.o: c-tests/fabric/harness.c c-tests/fabric/harness.h | test-packages
+HARNESS := $(patsubst c-tests/%.c,$(TESTS)/%.o,$(wildcard c-tests/fabric/harness/*.c))
+
+$(HARNESS): $(TESTS)/%.o: c-tests/%.c c-tests/fabric/harness.h c-tests/fabric/harness/internal.h | test-packages
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -c $< -o $@
 
-$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST): $(TESTS)/%: c-tests/%.c $(TESTS)/fabric/harness.o
+$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST): $(TESTS)/%: c-tests/%.c $(HARNESS)
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) $^ -o $@ -lfabric -lpthread -ldl -lm
 
