@@ -195,7 +195,8 @@ impl Injector {
 
     pub fn note_poll(&mut self, blocks: bool) {
         (self.is_awaited, self.backlog) = (blocks, 0);
-        self.refusal.iter_mut().for_each(|refusal| refusal.until_poll = None);
+        // A poll may take the last completion, and some programs retry only when they get one.
+        self.refusal.iter_mut().for_each(|refusal| *refusal = Refusal { left: 0, until_poll: None });
     }
 
     pub fn feigns_full(&mut self, needs_polling: bool, device: &Device, qpn: u16) -> bool {

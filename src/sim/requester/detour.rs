@@ -45,6 +45,8 @@ pub struct Detours {
     line_end: Option<Instant>,
     /// The serial numbers of requests that do not yield, and have not landed.
     moving: BTreeSet<u64>,
+    /// The work requests that yield, by serial number, until the timeline says to which.
+    untold: BTreeMap<u64, usize>,
     newest_posted: u64,
     /// The newest of the program's requests to have landed, in words.
     newest_landed: (u64, String),
@@ -143,6 +145,13 @@ impl Detours {
         self.newest_posted = serial;
         if yields.is_none() {
             self.moving.insert(serial);
+            // Told now, as the harm that it does may end the program at once.
+            for (_, earlier) in self.untold.extract_if(.., |_, _| !place.is_control) {
+                let later = wqes.slab[index].describe(place);
+                wqes.trace_fault(earlier, "reorder", format_args!("was held for {later} to overtake it"));
+            }
+        } else if wqes.timeline.is_some() {
+            self.untold.insert(serial, index);
         }
         let line_end = self.line_end.insert(self.line_end.map_or(now, |end| end.max(now)).max(now + in_line));
         let (at, step) = Self::first_step(*line_end + aside, yields);
@@ -200,7 +209,8 @@ impl Detours {
             } else if !gapped && self.newest_posted > serial {
                 (mark.script.gap, true)
             } else {
-                if let (true, other) = (self.newest_landed.0 > serial, &self.newest_landed.1) {
+                let is_news = self.untold.remove(&serial).is_some() || mark.has_landed;
+                if let (true, other) = (is_news && self.newest_landed.0 > serial, &self.newest_landed.1) {
                     let (fault, what) = if mark.has_landed {
                         ("completions", "completed after")
                     } else {
