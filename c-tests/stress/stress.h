@@ -71,6 +71,24 @@ static inline void needs_one_host(const char *why)
 		skip(why);
 }
 
+/*
+ * A host reports about one closed port a second, and an idle flow asks every eighth of the timeout.
+ * At that pace the rounds would take too long.
+ */
+static inline void hasten_bad_news(void)
+{
+	if (!between_hosts())
+		return;
+	setting("TIMEOUT", "1s");
+	enter_host(GUEST);
+
+	int limits = open("/proc/sys/net/ipv4/icmp_ratemask", O_WRONLY);
+
+	EQUAL(write(limits, "0", 1), 1);
+	close(limits);
+	enter_host(HOST);
+}
+
 static inline void private_shm(const char *options)
 {
 	if (unshare(CLONE_NEWNS))

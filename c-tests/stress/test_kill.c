@@ -16,24 +16,6 @@ static void chatter_until_killed(void)
 	chatter();
 }
 
-/*
- * A host reports about one closed port a second, and an idle flow asks every eighth of the timeout.
- * At that pace the rounds would take too long.
- */
-static void hasten_bad_news(void)
-{
-	if (!between_hosts())
-		return;
-	setting("TIMEOUT", "1s");
-	enter_host(GUEST);
-
-	int limits = open("/proc/sys/net/ipv4/icmp_ratemask", O_WRONLY);
-
-	EQUAL(write(limits, "0", 1), 1);
-	close(limits);
-	enter_host(HOST);
-}
-
 static void killed_at_random(void)
 {
 	int held = 0;

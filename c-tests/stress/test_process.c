@@ -79,6 +79,7 @@ static void handlers_and_timers(void)
 	sigset_t mask;
 
 	is_ours = true;
+	hasten_bad_news();
 	/* Libraries under libfabric install handlers as it starts. */
 	OK(fi_getinfo(API, NULL, NULL, FI_PROV_ATTR_ONLY, NULL, &(struct fi_info *){0}));
 	for (size_t i = 0; i < COUNT(numbers); i++)
