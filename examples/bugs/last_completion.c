@@ -14,11 +14,8 @@ int main(void)
 		int pending = 0;
 
 		for (int i = 0; rank == 0 && i < BLOCKS; i++, pending++) {
-			struct iovec local = {memset(blocks[i], round, SIZE), SIZE};
-			struct fi_rma_iov target = {remote(blocks[i]), SIZE, key};
-			struct fi_msg_rma write = {&local, &desc, 1, peer, &target, 1, &contexts[i], 0};
-
-			POST(fi_writemsg(ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+			memset(blocks[i], round, SIZE);
+			write_to_peer(blocks[i], SIZE, &contexts[i]);
 		}
 		while (pending) {
 			void *context = next_completion().op_context;

@@ -108,6 +108,16 @@ static inline uint64_t remote(const volatile void *place)
 	return (uintptr_t)place - (info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? 0 : (uintptr_t)memory);
 }
 
+/* Starts a write to the same place at the peer. Its completion means that the bytes are there. */
+static inline void write_to_peer(void *place, size_t len, void *context)
+{
+	struct iovec local = {place, len};
+	struct fi_rma_iov target = {remote(place), len, key};
+	struct fi_msg_rma write = {&local, &desc, 1, peer, &target, 1, context, 0};
+
+	POST(fi_writemsg(ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+}
+
 static inline void expect(const char *bytes, size_t len, char value)
 {
 	for (size_t at = 0; at < len; at++) {

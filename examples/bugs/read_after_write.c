@@ -13,12 +13,10 @@ int main(void)
 
 	start(EFA, &m, sizeof m);
 	for (int round = 1; rank == 0 && round <= ROUNDS; round++) {
-		struct iovec local = {memset(m.record, round, SIZE), SIZE};
-		struct fi_rma_iov target = {remote(m.record), SIZE, key};
-		struct fi_msg_rma write = {&local, &desc, 1, peer, &target, 1, &contexts[0], 0};
 		int pending = 2;
 
-		POST(fi_writemsg(ep, &write, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+		memset(m.record, round, SIZE);
+		write_to_peer(m.record, SIZE, &contexts[0]);
 #ifdef FIXED
 		next_completion();
 		pending--;

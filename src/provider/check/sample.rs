@@ -12,7 +12,10 @@ pub struct Sample(Vec<(usize, Span<'static>, Vec<u8>)>);
 
 /// The program may have passed a wild pointer, or have unmapped the buffer since.
 fn read(span: Span) -> Option<Vec<u8>> {
-    sys::populate(span, false).ok().map(|()| span.view().to_vec())
+    sys::populate(span, false).ok()?;
+    let mut bytes = vec![0; span.len()];
+    Span::from(&mut bytes[..]).write(span.view());
+    Some(bytes)
 }
 
 impl Sample {
