@@ -4,7 +4,8 @@
 # make test-network  the C and MPI tests between network namespaces, with and without loss
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
-# make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
+# make soak          ten minutes of mixed traffic, with flat memory and descriptor counts
+# make bench          the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
 # make lint          formatting, clippy, header drift and shellcheck
 # make clean
 #
@@ -26,6 +27,7 @@ FABRIC_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/fabric/test
 COMMAND_TESTS := $(wildcard c-tests/command/test_*)
 EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 STRESS_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/stress/test_*.c))
+SOAK := $(TESTS)/stress/soak
 LINK_TEST := $(TESTS)/network/test_link
 BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale)
 SCRIPTS = $(shell git grep -lE '^(.!/bin/(ba)?sh|. shellcheck shell=)')
@@ -48,7 +50,7 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all demo bench test test-network test-chaos test-conda test-packages check-header lint clean
+.PHONY: all demo bench soak test test-network test-chaos test-conda test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -87,6 +89,9 @@ test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi
 		$(call between_hosts,$(CHAOS),$(TRAFFIC_TESTS)) \
 		$(foreach suite,ompi4-mtl ompi4-btl hpcc,'$(CHAOS) FI_SOFTEFA_CHECK=abort c-tests/mpi/run $(suite)'))
 
+soak: all $(SOAK)
+	$(PRODUCT) $(SOAK) 600
+
 bench: all $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
 	@scripts/need-packages gnuplot-nox
 	@$(PRODUCT) BUILD="$(BUILD)" bench/run $(TABLES)
@@ -106,7 +111,7 @@ check-header: all test-packages
 	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/softefa.h
 
 # The build rewrites the header, so a difference afterwards means that the committed one is stale.
-lint: all $(BENCHMARKS) $(BUILD)/bench/barriers
+lint: all $(SOAK) $(BENCHMARKS) $(BUILD)/bench/barriers
 	@scripts/need-packages shellcheck
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
@@ -125,9 +130,10 @@ $(HARNESS): $(TESTS)/%.o: c-tests/%.c c-tests/fabric/harness.h c-tests/fabric/ha
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -c $< -o $@
 
-$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST): $(TESTS)/%: c-tests/%.c $(HARNESS)
+$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(SOAK): $(TESTS)/%: c-tests/%.c $(HARNESS) \
+		$(wildcard c-tests/fabric/*.h c-tests/stress/*.h) include/softefa.h
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) $^ -o $@ -lfabric -lpthread -ldl -lm
+	$(CC) $(TEST_CFLAGS) $< $(HARNESS) -o $@ -lfabric -lpthread -ldl -lm
 
 # Every function of the header, for the tests to look up with dlsym.
 $(TESTS)/functions.h: include/softefa.h

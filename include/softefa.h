@@ -19,6 +19,211 @@
 #include <stdint.h>
 
 /**
+ * efa_wc.opcode: a send, with or without immediate data.
+ */
+#define EFA_WC_SEND 0
+
+/**
+ * An RDMA write, with or without immediate data.
+ */
+#define EFA_WC_RDMA_WRITE 1
+
+/**
+ * An RDMA read.
+ */
+#define EFA_WC_RDMA_READ 2
+
+/**
+ * A receive that a send filled, or that failed.
+ */
+#define EFA_WC_RECV 128
+
+/**
+ * A peer's RDMA write with immediate data.
+ */
+#define EFA_WC_RECV_RDMA_WITH_IMM 129
+
+/**
+ * efa_wc.flags: imm_data is set.
+ */
+#define EFA_WC_WITH_IMM 1
+
+/**
+ * No receive was used up, and wr_id is 0.
+ */
+#define EFA_WC_UNSOLICITED 2
+
+/**
+ * efa_wc.src_ah: the PD has no AH for the sender.
+ */
+#define EFA_AH_NONE 65535
+
+/**
+ * efa_wc.status: EFA's own numbers. efa_status_text describes each.
+ */
+#define EFA_STATUS_OK 0
+
+#define EFA_STATUS_FLUSHED 1
+
+#define EFA_STATUS_LOCAL_QP_INTERNAL_ERROR 2
+
+#define EFA_STATUS_LOCAL_UNSUPPORTED_OP 3
+
+#define EFA_STATUS_LOCAL_INVALID_AH 4
+
+#define EFA_STATUS_LOCAL_INVALID_LKEY 5
+
+#define EFA_STATUS_LOCAL_BAD_LENGTH 6
+
+#define EFA_STATUS_REMOTE_BAD_ADDRESS 7
+
+#define EFA_STATUS_REMOTE_ABORT 8
+
+#define EFA_STATUS_REMOTE_BAD_DEST_QPN 9
+
+#define EFA_STATUS_REMOTE_RNR 10
+
+#define EFA_STATUS_REMOTE_BAD_LENGTH 11
+
+#define EFA_STATUS_REMOTE_BAD_STATUS 12
+
+#define EFA_STATUS_LOCAL_UNRESP_REMOTE 13
+
+#define EFA_STATUS_REMOTE_UNKNOWN_PEER 14
+
+#define EFA_STATUS_LOCAL_UNREACH_REMOTE 15
+
+#define EFA_STATUS_REMOTE_FEATURE_MISMATCH 18
+
+/**
+ * efa_device_attr.caps: the device has RDMA read.
+ */
+#define EFA_DEVICE_RDMA_READ 1
+
+/**
+ * It has RDMA write.
+ */
+#define EFA_DEVICE_RDMA_WRITE 2
+
+/**
+ * efa_device_attr.condition: the port is down.
+ */
+#define EFA_DEVICE_PORT_DOWN 1
+
+/**
+ * The device has had a fatal error.
+ */
+#define EFA_DEVICE_FATAL 2
+
+/**
+ * efa_event.event_type: a QP in SQD has finished the sends that it had started.
+ */
+#define EFA_EVENT_SQ_DRAINED 1
+
+/**
+ * A QP has gone to ERR by itself.
+ */
+#define EFA_EVENT_QP_FATAL 2
+
+/**
+ * A CQ had no room for a completion. Its QPs go to ERR.
+ */
+#define EFA_EVENT_CQ_OVERFLOW 3
+
+/**
+ * The port has gone down.
+ */
+#define EFA_EVENT_PORT_DOWN 4
+
+/**
+ * The port is up again.
+ */
+#define EFA_EVENT_PORT_UP 5
+
+/**
+ * The device has failed. Its QPs go to ERR, and nothing can be made on it until it is opened anew.
+ */
+#define EFA_EVENT_DEVICE_FATAL 6
+
+/**
+ * The bytes of every MAD.
+ */
+#define EFA_MAD_SIZE 256
+
+/**
+ * Ask the subnet administrator (SA) about the target, and not the target itself.
+ */
+#define EFA_MAD_THROUGH_SA 1
+
+/**
+ * What efa_mad_get can ask a node.
+ */
+#define EFA_MAD_NODE_INFO 1
+
+#define EFA_MAD_NODE_DESCRIPTION 2
+
+#define EFA_MAD_PORT_INFO 3
+
+#define EFA_MAD_PORT_COUNTERS 4
+
+#define EFA_MAD_PORT_COUNTERS_EXT 5
+
+/**
+ * What it always asks the SA.
+ */
+#define EFA_MAD_NODE_RECORD 6
+
+#define EFA_MAD_PATH_RECORD 7
+
+/**
+ * Makes it, or gives -EEXIST.
+ */
+#define EFA_MAPPING_CREATE_NEW 1
+
+/**
+ * Opens it, or gives -ENOENT.
+ */
+#define EFA_MAPPING_OPEN 2
+
+/**
+ * Opens it or makes it, whatever other processes are doing to the name.
+ */
+#define EFA_MAPPING_OPEN_OR_CREATE 3
+
+/**
+ * Files only: empties it or makes it.
+ */
+#define EFA_MAPPING_CREATE 4
+
+/**
+ * Files only: empties it, or gives -ENOENT.
+ */
+#define EFA_MAPPING_TRUNCATE 5
+
+/**
+ * Files only: opens it or makes it, and maps `capacity` new bytes at its end.
+ */
+#define EFA_MAPPING_APPEND 6
+
+/**
+ * The access of a mapping, or of a view.
+ */
+#define EFA_MAP_READ_WRITE 16
+
+#define EFA_MAP_READ 17
+
+#define EFA_MAP_WRITE 18
+
+/**
+ * Stores stay in the view, and never reach the file.
+ */
+#define EFA_MAP_COPY_ON_WRITE 19
+
+#define EFA_MAP_READ_EXECUTE 20
+
+#define EFA_MAP_READ_WRITE_EXECUTE 21
+
+/**
  * The adapter may write: needed for receives, and for the local side of an RDMA read.
  */
 #define EFA_ACCESS_LOCAL_WRITE 1
@@ -34,14 +239,133 @@
 #define EFA_ACCESS_REMOTE_READ 4
 
 /**
+ * efa_send_wr.opcode.
+ */
+#define EFA_WR_SEND 0
+
+#define EFA_WR_SEND_WITH_IMM 1
+
+#define EFA_WR_RDMA_READ 2
+
+#define EFA_WR_RDMA_WRITE 3
+
+#define EFA_WR_RDMA_WRITE_WITH_IMM 4
+
+/**
+ * efa_send_wr.flags, for a send of up to max_inline_data bytes: the call copies them, and needs no lkey.
+ */
+#define EFA_SEND_INLINE 1
+
+/**
+ * QP types. Reliable and unordered: sends, and RDMA.
+ */
+#define EFA_QPT_SRD 1
+
+/**
+ * Unreliable: sends only, which land 40 bytes into their receives.
+ */
+#define EFA_QPT_UD 2
+
+/**
+ * efa_qp_init_attr.flags, for SRD: a peer's write with immediate data uses up no receive.
+ */
+#define EFA_QP_UNSOLICITED_WRITE_RECV 1
+
+/**
+ * QP states.
+ */
+#define EFA_QPS_RESET 0
+
+#define EFA_QPS_INIT 1
+
+#define EFA_QPS_RTR 2
+
+#define EFA_QPS_RTS 3
+
+#define EFA_QPS_SQD 4
+
+#define EFA_QPS_SQE 5
+
+#define EFA_QPS_ERR 6
+
+/**
+ * The mask of efa_modify_qp: one bit for each field of efa_qp_attr that it can set.
+ */
+#define EFA_QP_STATE 1
+
+#define EFA_QP_CUR_STATE 2
+
+#define EFA_QP_PKEY_INDEX 4
+
+#define EFA_QP_PORT 8
+
+#define EFA_QP_QKEY 16
+
+#define EFA_QP_SQ_PSN 32
+
+#define EFA_QP_RNR_RETRY 64
+
+#define EFA_QP_EN_SQD_ASYNC_NOTIFY 128
+
+/**
+ * efa_qp_trace.flags: the QP has had more peers than its record holds.
+ */
+#define EFA_TRACE_MORE_PEERS 1
+
+/**
+ * The store is a producer index: how many staged requests, since the bind, are to be launched.
+ * Without this flag, any store but 0 launches all that are staged.
+ */
+#define EFA_VAR_TLP 1
+
+/**
+ * Room enough for any export.
+ */
+#define EFA_VAR_EXPORT_MAX 64
+
+/**
  * An address handle: the way to one device.
  */
 struct efa_ah;
 
 /**
+ * A completion channel: a descriptor that tells of armed CQs.
+ */
+struct efa_channel;
+
+/**
  * An open device.
  */
 struct efa_context;
+
+/**
+ * A completion queue.
+ */
+struct efa_cq;
+
+/**
+ * A way to send management datagrams (MADs) from a device's port.
+ */
+struct efa_mad_channel;
+
+/**
+ * Memory that processes can share: named shared memory, or a file. It needs no device.
+ *
+ * Its calls tell their failures apart:
+ *   -EDOM          the capacity is not positive
+ *   -ERANGE        the capacity is below the file's size
+ *   -ENODATA       the file is empty, and the capacity is 0
+ *   -EOVERFLOW     the capacity is beyond the address space
+ *   -ENOENT        not found
+ *   -EEXIST        it exists already
+ *   -ENAMETOOLONG  the name or path is too long
+ *   -EOPNOTSUPP    a bad mode or access, or a pair that does not go together
+ *   -EACCES        access denied
+ *   -ENXIO         could not open, for another reason (but -EMFILE or -ENFILE if out of descriptors)
+ *   -ENOMEM        could not map
+ *   -ENOSPC        no room in /dev/shm or the file system
+ */
+struct efa_mapping;
 
 /**
  * Registered memory.
@@ -52,6 +376,71 @@ struct efa_mr;
  * A protection domain: the keys and address handles that its queue pairs may use.
  */
 struct efa_pd;
+
+/**
+ * A queue pair.
+ */
+struct efa_qp;
+
+/**
+ * A handle on a doorbell page.
+ */
+struct efa_var;
+
+/**
+ * Part of a mapping, in this process's address space.
+ */
+struct efa_view;
+
+/**
+ * What a CQ is made with.
+ */
+struct efa_cq_init_attr {
+  /**
+   * Exactly how many completions it holds: 1 to max_cqe.
+   */
+  uint32_t cqe;
+  /**
+   * None is defined yet.
+   */
+  uint32_t flags;
+  /**
+   * May be NULL.
+   */
+  struct efa_channel *channel;
+  /**
+   * Given back in events.
+   */
+  uint64_t user_data;
+};
+
+/**
+ * A work completion.
+ */
+struct efa_wc {
+  uint64_t wr_id;
+  uint32_t status;
+  uint32_t opcode;
+  uint32_t flags;
+  /**
+   * 0 on failure. On UD, a receive's includes the 40 bytes before the payload.
+   */
+  uint32_t byte_len;
+  uint32_t imm_data;
+  uint32_t qp_num;
+  /**
+   * For what was received: the sender's QP number.
+   */
+  uint32_t src_qp_num;
+  /**
+   * The number of our AH for the sender, or EFA_AH_NONE.
+   */
+  uint32_t src_ah;
+  /**
+   * The sender's GID if there is no such AH, and else zeros.
+   */
+  uint8_t src_gid[16];
+};
 
 /**
  * A device's identity and limits. The limits hold for all of a host's processes together.
@@ -83,6 +472,257 @@ struct efa_device_attr {
   uint64_t max_mr_size;
   uint8_t gid[16];
   char name[32];
+  uint32_t caps;
+  /**
+   * What is wrong with it now: 0 if nothing.
+   */
+  uint32_t condition;
+  /**
+   * Doorbell pages, for each user.
+   */
+  uint32_t max_var;
+  uint32_t reserved;
+};
+
+/**
+ * An asynchronous event. Fields that do not apply are 0.
+ */
+struct efa_event {
+  uint32_t event_type;
+  uint32_t qp_num;
+  struct efa_qp *qp;
+  struct efa_cq *cq;
+  /**
+   * What the QP or the CQ was made with.
+   */
+  uint64_t user_data;
+};
+
+/**
+ * Called for one event at a time, on a thread of the library's. It may make any call of this API.
+ */
+typedef void (*efa_event_handler)(const struct efa_event *event, void *arg);
+
+/**
+ * A channel's target is a route or a GID. With neither, it has none.
+ */
+struct efa_mad_channel_attr {
+  /**
+   * A directed route: "0" is the port itself, "0,1" the switch, and "0,1,N" device N - 1.
+   */
+  const char *route;
+  /**
+   * 16 bytes, of a device on this host or another.
+   */
+  const uint8_t *gid;
+  /**
+   * Where the SA is, likewise. With neither, it is the local one.
+   */
+  const char *sa_route;
+  const uint8_t *sa_gid;
+  /**
+   * 0 or EFA_MAD_THROUGH_SA.
+   */
+  uint32_t flags;
+  /**
+   * How long each try waits for its reply. 0 means 1000.
+   */
+  uint32_t timeout_ms;
+  /**
+   * How many times a request is sent, at most. 0 means 3.
+   */
+  uint32_t tries;
+  /**
+   * To standard error: 1 for a line for each try, 2 for a dump of each MAD as well.
+   */
+  uint32_t trace;
+};
+
+/**
+ * What opening a mapping came to.
+ */
+struct efa_mapping_attr {
+  uint64_t capacity;
+  /**
+   * Where the mapping begins in its file: 0, but for EFA_MAPPING_APPEND.
+   */
+  uint64_t file_offset;
+  /**
+   * The mapping's own descriptor, to hand to another process. Do not close it.
+   */
+  int32_t fd;
+  /**
+   * 1 if this open made the memory or the file.
+   */
+  uint32_t created;
+};
+
+/**
+ * A local buffer. This struct never grows.
+ */
+struct efa_sge {
+  uint64_t addr;
+  uint32_t length;
+  uint32_t lkey;
+};
+
+/**
+ * A request for the send queue. Every one ends in a completion.
+ */
+struct efa_send_wr {
+  uint64_t wr_id;
+  uint32_t opcode;
+  uint32_t flags;
+  const struct efa_sge *sg_list;
+  uint32_t num_sge;
+  uint32_t imm_data;
+  /**
+   * With the next two, the destination.
+   */
+  struct efa_ah *ah;
+  uint32_t remote_qp_num;
+  uint32_t remote_qkey;
+  /**
+   * With rkey, the peer's side of an RDMA.
+   */
+  uint64_t remote_addr;
+  uint32_t rkey;
+  /**
+   * Must be 0.
+   */
+  uint32_t reserved;
+};
+
+/**
+ * A request for the receive queue.
+ */
+struct efa_recv_wr {
+  uint64_t wr_id;
+  const struct efa_sge *sg_list;
+  uint32_t num_sge;
+  /**
+   * Must be 0.
+   */
+  uint32_t reserved;
+};
+
+/**
+ * What a QP is made with.
+ */
+struct efa_qp_init_attr {
+  uint32_t qp_type;
+  uint32_t flags;
+  struct efa_cq *send_cq;
+  /**
+   * May be send_cq.
+   */
+  struct efa_cq *recv_cq;
+  /**
+   * Rounded up to a power of two.
+   */
+  uint32_t max_send_wr;
+  uint32_t max_recv_wr;
+  /**
+   * 0 means 1.
+   */
+  uint32_t max_send_sge;
+  /**
+   * 0 means 1.
+   */
+  uint32_t max_recv_sge;
+  /**
+   * Given back in events.
+   */
+  uint64_t user_data;
+};
+
+/**
+ * A QP's attributes.
+ */
+struct efa_qp_attr {
+  uint32_t qp_state;
+  /**
+   * The move fails unless the QP is in this state.
+   */
+  uint32_t cur_qp_state;
+  /**
+   * Always 0.
+   */
+  uint32_t pkey_index;
+  /**
+   * Always 1.
+   */
+  uint32_t port_num;
+  /**
+   * Senders must name it.
+   */
+  uint32_t qkey;
+  uint32_t sq_psn;
+  /**
+   * How often a send that finds no receive is tried again: 0 to 6, or 7, the default, for ever.
+   */
+  uint32_t rnr_retry;
+  /**
+   * 0 on the move to SQD forgoes the drained event. A query gives 0.
+   */
+  uint32_t en_sqd_async_notify;
+  /**
+   * From here on, only a query uses them. In SQD: sends that had started are still in flight.
+   */
+  uint32_t sq_draining;
+  uint32_t qp_type;
+  uint32_t max_send_wr;
+  uint32_t max_recv_wr;
+  uint32_t max_send_sge;
+  uint32_t max_recv_sge;
+};
+
+/**
+ * A QP's trace record.
+ */
+struct efa_qp_trace {
+  /**
+   * Nanoseconds since the epoch.
+   */
+  uint64_t created_ns;
+  /**
+   * The owner, in its own PID namespace.
+   */
+  uint32_t pid;
+  uint32_t qp_num;
+  uint32_t qp_type;
+  uint32_t qp_state;
+  /**
+   * 0 if it has none.
+   */
+  uint32_t udp_port;
+  uint32_t flags;
+  uint8_t gid[16];
+};
+
+/**
+ * A QP that another has sent to or heard from.
+ */
+struct efa_qp_peer {
+  uint8_t gid[16];
+  uint32_t qp_num;
+  /**
+   * 0 for a peer on this host, which takes the local path.
+   */
+  uint32_t udp_port;
+};
+
+/**
+ * A doorbell page. The doorbell is its first 32 bits.
+ */
+struct efa_var_attr {
+  uint32_t page_id;
+  uint32_t flags;
+  /**
+   * With mmap_off, what to give mmap, with MAP_SHARED and efa_cmd_fd.
+   */
+  uint64_t length;
+  uint64_t mmap_off;
 };
 
 #ifdef __cplusplus
@@ -93,6 +733,59 @@ extern "C" {
  * Why this thread's last failed call failed, or "" if none has. Valid until its next failure.
  */
 const char *efa_last_error(void);
+
+/**
+ * Makes a channel, which any number of the context's CQs may share.
+ */
+int efa_create_channel(struct efa_context *ctx, struct efa_channel **channel);
+
+/**
+ * Returns a descriptor that is readable while the channel has an event. Do not read or close it.
+ */
+int efa_channel_fd(struct efa_channel *channel);
+
+/**
+ * Takes the channel's oldest event, and gives its CQ and, unless `user_data` is NULL, that CQ's
+ * user data. Waits for `timeout_ms`, or for ever if that is negative, and then gives -EAGAIN.
+ */
+int efa_get_cq_event(struct efa_channel *channel,
+                     int timeout_ms,
+                     struct efa_cq **cq,
+                     uint64_t *user_data);
+
+/**
+ * Gives -EBUSY while a CQ has the channel, or a thread waits on it.
+ */
+int efa_destroy_channel(struct efa_channel *channel);
+
+/**
+ * Makes a CQ. Gives -ENOMEM at the device's limit.
+ */
+int efa_create_cq(struct efa_context *ctx,
+                  const struct efa_cq_init_attr *attr,
+                  size_t size,
+                  struct efa_cq **cq);
+
+/**
+ * Gives -EBUSY while a QP has the CQ. Its unread events go with it.
+ */
+int efa_destroy_cq(struct efa_cq *cq);
+
+/**
+ * Asks for one event on the CQ's channel, as soon as the CQ is not empty: at once, if it is not now.
+ */
+int efa_arm_cq(struct efa_cq *cq);
+
+/**
+ * A completion status in words. The text is never NULL and never freed.
+ */
+const char *efa_status_text(uint32_t status);
+
+/**
+ * Takes up to `count` completions, of `size` bytes each, and returns how many. It never waits.
+ * A CQ that overflowed gives what it held, and then -EOVERFLOW.
+ */
+int efa_poll_cq(struct efa_cq *cq, struct efa_wc *wcs, size_t count, size_t size);
 
 /**
  * Opens a context on every device. Calls are counted, and the libfabric provider may use the
@@ -129,6 +822,141 @@ int efa_query_device(struct efa_context *ctx, struct efa_device_attr *attr, size
 int efa_read_counter(struct efa_context *ctx, const char *name, uint64_t *value);
 
 /**
+ * Returns a descriptor that is readable while efa_get_event has an event. Do not read or close it.
+ */
+int efa_event_fd(struct efa_context *ctx);
+
+/**
+ * Takes the oldest event that no handler is set for. Waits for `timeout_ms`, or for ever if that
+ * is negative, and then gives -EAGAIN.
+ */
+int efa_get_event(struct efa_context *ctx, int timeout_ms, struct efa_event *event, size_t size);
+
+/**
+ * Sends the context's events, unread ones too, to `handler`; or with NULL, to efa_get_event again.
+ * When this returns, the handler before is not running, unless it is the caller.
+ */
+int efa_set_event_handler(struct efa_context *ctx, efa_event_handler handler, void *arg);
+
+/**
+ * Replaces this process's faults on the device with a list as FI_SOFTEFA_FAULTS takes it, such as
+ * "port=down", "fatal" or "none". When this returns, the events that are due have been raised.
+ */
+int efa_set_faults(struct efa_context *ctx, const char *list);
+
+/**
+ * Opens a channel on the device's port. It asks for the paths to a GID and to the SA now, and
+ * gives -EHOSTUNREACH if there is none, or -ETIMEDOUT. A failure leaves nothing open.
+ */
+int efa_open_mad_channel(struct efa_context *ctx,
+                         const struct efa_mad_channel_attr *attr,
+                         size_t size,
+                         struct efa_mad_channel **channel);
+
+/**
+ * Gives -EBUSY while another thread waits for a reply on it.
+ */
+int efa_close_mad_channel(struct efa_mad_channel *channel);
+
+/**
+ * Gets one EFA_MAD_* attribute of the target, and puts the whole reply in `reply`, of EFA_MAD_SIZE
+ * bytes. Through the SA, that is a NodeRecord or a PortInfoRecord. `port` picks one of the switch's,
+ * and 0 is the node's own. Gives -ETIMEDOUT, -EDESTADDRREQ if there is no target, or -EREMOTEIO for
+ * a status other than 0, which efa_last_error() names.
+ */
+int efa_mad_get(struct efa_mad_channel *channel,
+                uint32_t attribute,
+                uint32_t port,
+                uint8_t *reply);
+
+/**
+ * Sends a MAD of your own making, and gives 0 when any reply comes: read its status. A
+ * directed-route MAD follows its route. Another goes to `dlid`, or if that is 0, to the SA or the
+ * target, as its class says. `request` and `reply` may be the same EFA_MAD_SIZE bytes.
+ */
+int efa_mad_transact(struct efa_mad_channel *channel,
+                     uint16_t dlid,
+                     const uint8_t *request,
+                     uint8_t *reply);
+
+/**
+ * Reads a field of a MAD by the name that a dump gives it, such as "status" or "port_guid". Gives
+ * -ENOENT if this MAD has none such, and -EOVERFLOW for a GID or a description.
+ */
+int efa_mad_field(const uint8_t *mad, const char *name, uint64_t *value);
+
+/**
+ * Opens this user's shared memory called `name`, as shm_open names it, with an EFA_MAPPING_* mode
+ * and an EFA_MAP_* access. New memory is zeros. Memory that exists is opened whole, and grown if
+ * it is smaller than `capacity`, which may be 0 for EFA_MAPPING_OPEN only.
+ */
+int efa_open_mapping(const char *name,
+                     uint32_t mode,
+                     uint32_t access,
+                     int64_t capacity,
+                     struct efa_mapping **mapping);
+
+/**
+ * As efa_open_mapping, for a file. A capacity of 0 means the file's size, and a larger one grows
+ * the file. A failure leaves no new file behind.
+ */
+int efa_open_file_mapping(const char *path,
+                          uint32_t mode,
+                          uint32_t access,
+                          int64_t capacity,
+                          struct efa_mapping **mapping);
+
+/**
+ * As efa_open_file_mapping, for a file that is open. `fd` stays the caller's to close.
+ */
+int efa_open_fd_mapping(int fd, uint32_t access, int64_t capacity, struct efa_mapping **mapping);
+
+/**
+ * Fills *attr, of `size` bytes.
+ */
+int efa_query_mapping(struct efa_mapping *mapping, struct efa_mapping_attr *attr, size_t size);
+
+/**
+ * Whether the mapping's descriptor stays open across exec. At first it does not.
+ */
+int efa_set_mapping_inherit(struct efa_mapping *mapping, int inherit);
+
+/**
+ * Gives -EBUSY while the mapping has a view. Its name or file stays.
+ */
+int efa_close_mapping(struct efa_mapping *mapping);
+
+/**
+ * Removes a name of shared memory. The memory lives until its last user closes it.
+ */
+int efa_unlink_mapping(const char *name);
+
+/**
+ * Maps `size` bytes from any byte `offset`, or the rest if `size` is 0. `access` is an EFA_MAP_*
+ * within the mapping's own, or 0 for the same. Gives -EINVAL for a range outside the mapping.
+ */
+int efa_map_view(struct efa_mapping *mapping,
+                 uint64_t offset,
+                 size_t size,
+                 uint32_t access,
+                 struct efa_view **view);
+
+/**
+ * The view's first byte, and its size unless `size` is NULL.
+ */
+int efa_view_memory(struct efa_view *view, void **addr, size_t *size);
+
+/**
+ * Waits until the view's stores have reached the file's storage. Other views see them without this.
+ */
+int efa_flush_view(struct efa_view *view);
+
+/**
+ * Deregister any MR within the view first.
+ */
+int efa_unmap_view(struct efa_view *view);
+
+/**
  * Makes a new PD. Gives -ENOMEM at the device's limit.
  */
 int efa_alloc_pd(struct efa_context *ctx, struct efa_pd **pd);
@@ -141,7 +969,7 @@ int efa_dealloc_pd(struct efa_pd *pd);
 /**
  * Registers memory, with EFA_ACCESS_* rights. Peers call its first byte `iova`, which is usually
  * its address; local SGEs always use addresses. Gives -EFAULT unless it is all mapped with those
- * rights, and -EOPNOTSUPP for another flag.
+ * rights, and -EOPNOTSUPP for another flag or for a remote right that the device lacks.
  */
 int efa_reg_mr(struct efa_pd *pd,
                void *addr,
@@ -176,6 +1004,120 @@ int efa_ah_num(struct efa_ah *ah);
  * Gives -EBUSY while a work request that names it has not been polled.
  */
 int efa_destroy_ah(struct efa_ah *ah);
+
+/**
+ * Posts `count` requests of `size` bytes each: all of them, or on failure none. Gives -EINVAL
+ * outside RTS and SQD, and -ENOMEM if the queue lacks room, which polling completions makes.
+ */
+int efa_post_send(struct efa_qp *qp, const struct efa_send_wr *wrs, size_t count, size_t size);
+
+/**
+ * As efa_post_send, but the requests wait for a store to the QP's doorbell page. Their buffers are
+ * not read before it, unless they are inline.
+ */
+int efa_stage_send(struct efa_qp *qp, const struct efa_send_wr *wrs, size_t count, size_t size);
+
+/**
+ * Posts `count` receives of `size` bytes each: all of them, or on failure none. Gives -EINVAL in
+ * RESET and ERR, and -ENOMEM if the queue lacks room.
+ */
+int efa_post_recv(struct efa_qp *qp, const struct efa_recv_wr *wrs, size_t count, size_t size);
+
+/**
+ * Makes a QP, in RESET. Gives -ENOMEM at the device's limit. A failure leaves nothing behind.
+ */
+int efa_create_qp(struct efa_pd *pd,
+                  const struct efa_qp_init_attr *attr,
+                  size_t size,
+                  struct efa_qp **qp);
+
+/**
+ * Cancels the QP's work and removes its completions and unread events. It waits for a handler that
+ * is running for the QP, and for the flush, as a move to RESET does.
+ */
+int efa_destroy_qp(struct efa_qp *qp);
+
+/**
+ * Returns the QP's number, from 0 to max_qp - 1.
+ */
+int efa_qp_num(struct efa_qp *qp);
+
+/**
+ * Sets the attributes in `mask`. A move that does not exist, or a missing or misplaced attribute,
+ * gives -EINVAL and changes nothing. A move to RESET or ERR waits, through signals too, until the
+ * flush is complete: after that, no buffer of the QP's work is touched.
+ */
+int efa_modify_qp(struct efa_qp *qp, const struct efa_qp_attr *attr, size_t size, uint32_t mask);
+
+/**
+ * Fills *attr, of `size` bytes.
+ */
+int efa_query_qp(struct efa_qp *qp, struct efa_qp_attr *attr, size_t size);
+
+/**
+ * Reads the record of a QP of any of this user's processes on the host. Gives -ENOENT if the
+ * device has no such QP.
+ */
+int efa_query_qp_trace(struct efa_context *ctx,
+                       uint32_t qp_num,
+                       struct efa_qp_trace *trace,
+                       size_t size);
+
+/**
+ * Fills in up to `count` of the peers in that record, of `size` bytes each, and returns how many
+ * the record holds.
+ */
+int efa_query_qp_peers(struct efa_context *ctx,
+                       uint32_t qp_num,
+                       struct efa_qp_peer *peers,
+                       size_t count,
+                       size_t size);
+
+/**
+ * Returns the context's command descriptor, through which doorbell pages are mapped. Do not close it.
+ */
+int efa_cmd_fd(struct efa_context *ctx);
+
+/**
+ * Makes a page of zeros, with flags 0 or EFA_VAR_TLP. Gives -EOPNOTSUPP for other flags, and
+ * -ENOMEM at the device's limit.
+ */
+int efa_alloc_var(struct efa_context *ctx, uint32_t flags, struct efa_var **var);
+
+/**
+ * Closes one handle, allocated or imported. The page lives until its last, in any process.
+ * Gives -EBUSY while a QP is bound through this handle.
+ */
+int efa_free_var(struct efa_var *var);
+
+/**
+ * Fills *attr, of `size` bytes.
+ */
+int efa_query_var(struct efa_var *var, struct efa_var_attr *attr, size_t size);
+
+/**
+ * Writes opaque bytes for efa_import_var, and returns how many. Gives -ERANGE if `size` is too small.
+ */
+int efa_export_var(struct efa_var *var,
+                   void *bytes,
+                   size_t size);
+
+/**
+ * Makes another handle on an exported page, in any of this user's processes on the host. Gives
+ * -EINVAL for damaged bytes, -ESTALE once the page is gone, and -EXDEV on the wrong device.
+ */
+int efa_import_var(struct efa_context *ctx, const void *bytes, size_t length, struct efa_var **var);
+
+/**
+ * Makes the page the QP's doorbell, and sets the doorbell to 0. Gives -EBUSY if either is bound already.
+ */
+int efa_bind_var(struct efa_qp *qp,
+                 struct efa_var *var);
+
+/**
+ * Parts a QP from its page, as destroying the QP does. Gives -EBUSY while requests are staged.
+ */
+int efa_unbind_var(struct efa_qp *qp);
 
 #ifdef __cplusplus
 }  // extern "C"

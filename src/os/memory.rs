@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
 pub struct View<'a>(Span<'a>);
 
 /// Bytes that may be read and written.

@@ -1,9 +1,11 @@
 //! System calls that have no safe wrapper elsewhere.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::OnceLock;
 use std::thread::JoinHandle;
 
+use super::fork::{Fd, PerProcess};
 use super::{Span, View};
 use crate::error::{Context, Result};
 
@@ -84,6 +86,32 @@ pub fn populate(span: Span, writable: bool) -> io::Result<()> {
             || (libc::madvise(start, 0, advice) != 0 && libc::msync(start, len, libc::MS_ASYNC) == 0)
     };
     if usable || span.is_empty() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
+}
+
+/// How many bytes at the start of the span are plain memory that allows the access. It takes no
+/// page walk, unlike `populate`, but finds nothing before Linux 6.11 or in a file's mapping.
+pub fn plainly_mapped(span: Span, writable: bool) -> usize {
+    /// The start of the kernel's `procmap_query`.
+    #[derive(Default)]
+    #[repr(C)]
+    struct Query {
+        size: u64,
+        needs: u64,
+        addr: u64,
+        start: u64,
+        end: u64,
+        flags_page_size_offset: [u64; 3],
+        inode: u64,
+    }
+    const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
+    static MAPS: PerProcess<OnceLock<Option<Fd>>> = PerProcess::new();
+    let open = || Fd::open(|| std::fs::File::open("/proc/self/maps").map(Into::into)).ok();
+    let Some(maps) = MAPS.get().get_or_init(open) else { return 0 };
+    let (size, needs) = (size_of::<Query>() as u64, 1 << u32::from(writable));
+    let mut query = Query { size, needs, addr: span.addr(), ..Query::default() };
+    // SAFETY: the kernel reads and writes only `size` bytes.
+    let found = unsafe { libc::ioctl(maps.as_fd().as_raw_fd(), PROCMAP_QUERY, &raw mut query) } == 0;
+    if found && query.inode == 0 { span.len().min((query.end - span.addr()) as usize) } else { 0 }
 }
 
 /// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::View;
 use super::fork::Fd;
 
 /// Asked of the kernel, which gives less unless `net.core.rmem_max` is raised or we are root.
@@ -93,23 +94,37 @@ impl Socket {
         sockopt::socket_recv_buffer_size(self).unwrap_or(0) / 2
     }
 
-    /// Sends `bytes` as datagrams of `segment` bytes, in one call.
-    pub fn send(&self, to: SocketAddrV4, bytes: &[u8], segment: usize) -> io::Result<()> {
+    /// Sends one datagram. This is the quickest way.
+    pub fn send_one(&self, to: SocketAddrV4, bytes: &[u8]) -> io::Result<()> {
+        Ok(net::sendto(self, bytes, net::SendFlags::empty(), &to).map(drop)?)
+    }
+
+    /// Sends the bytes of all the parts as datagrams of `segment` bytes, in one call.
+    pub fn send(&self, to: SocketAddrV4, parts: &[View], segment: usize) -> io::Result<()> {
         let (mut to, mut control) = (to_c(to), [0u64; 4]);
-        let mut iov = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        let mut message = header(&mut to, &mut iov, &mut control);
-        // SAFETY: the header points at live buffers, and the control message fits its own.
+        let mut message = header(&mut to, parts.as_ptr().cast_mut().cast(), parts.len(), &mut control);
+        let is_run = parts.iter().map(|part| part.len()).sum::<usize>() > segment;
+        // SAFETY: a view is laid out as an iovec, which the kernel checks and only reads, and the
+        // control message fits its buffer.
         unsafe {
             let cmsg = libc::CMSG_FIRSTHDR(&message);
             ((*cmsg).cmsg_level, (*cmsg).cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
             (*cmsg).cmsg_len = libc::CMSG_LEN(2) as _;
             libc::CMSG_DATA(cmsg).cast::<u16>().write(segment as u16);
-            message.msg_controllen = if bytes.len() > segment { libc::CMSG_SPACE(2) as _ } else { 0 };
-            if libc::sendmsg(self.as_fd().as_raw_fd(), &message, 0) < 0 {
-                return Err(io::Error::last_os_error());
-            }
+            message.msg_controllen = if is_run { libc::CMSG_SPACE(2) as _ } else { 0 };
+            self.call(libc::SYS_sendmsg, &mut message, 0).map(drop)
         }
-        Ok(())
+    }
+
+    /// Not through libc's wrappers, where a thread could be cancelled inside our locks.
+    ///
+    /// # Safety
+    /// The header points at buffers that suit the call.
+    unsafe fn call(&self, number: libc::c_long, message: &mut libc::msghdr, flags: i32) -> io::Result<usize> {
+        // SAFETY: the caller's promise.
+        let result =
+            unsafe { libc::syscall(number, self.as_fd().as_raw_fd(), std::ptr::from_mut(message), flags) };
+        usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
     pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
@@ -124,11 +139,10 @@ impl Socket {
     fn receive_with(&self, into: &mut [u8], flags: i32) -> io::Result<Datagrams> {
         let (mut peer, mut control) = (to_c(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)), [0u64; 12]);
         let mut iov = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-        let mut message = header(&mut peer, &mut iov, &mut control);
+        let mut message = header(&mut peer, &raw mut iov, 1, &mut control);
         // SAFETY: the header points at live buffers, and each control message is read as its type says.
         unsafe {
-            let len = usize::try_from(libc::recvmsg(self.as_fd().as_raw_fd(), &mut message, flags))
-                .map_err(|_| io::Error::last_os_error())?;
+            let len = self.call(libc::SYS_recvmsg, &mut message, flags)?;
             let mut found = Datagrams { peer: from_c(&peer), len, segment: len, error: (0, 0) };
             let mut cmsg = libc::CMSG_FIRSTHDR(&message);
             while !cmsg.is_null() {
@@ -148,11 +162,16 @@ impl Socket {
     }
 }
 
-fn header(peer: &mut libc::sockaddr_in, iov: &mut libc::iovec, control: &mut [u64]) -> libc::msghdr {
+fn header(
+    peer: &mut libc::sockaddr_in,
+    iov: *mut libc::iovec,
+    count: usize,
+    control: &mut [u64],
+) -> libc::msghdr {
     // SAFETY: all zeros is an empty header.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
     (message.msg_name, message.msg_namelen) = (std::ptr::from_mut(peer).cast(), size_of_val(peer) as _);
-    (message.msg_iov, message.msg_iovlen) = (iov, 1);
+    (message.msg_iov, message.msg_iovlen) = (iov, count as _);
     (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control) as _);
     message
 }

@@ -35,7 +35,7 @@ pub enum Token {
 }
 
 impl Token {
-    pub fn pack(self) -> epoll::EventData {
+    fn pack(self) -> epoll::EventData {
         let (kind, index) = match self {
             Self::Door => (0, 0),
             Self::Caller(index) => (1, index),
@@ -285,7 +285,7 @@ impl Engine {
     #[inline(never)]
     fn poll_port<S: Sink>(&mut self, sink: Option<&mut S>, sweeping: bool) -> bool {
         let Self { responder, events, record, device, .. } = self;
-        let mut target = Executor { responder, events, sink, record, device, mapped: Default::default() };
+        let mut target = Executor { responder, events, sink, record, device, opened: Default::default() };
         self.requester.poll_port(&mut target, sweeping)
     }
 

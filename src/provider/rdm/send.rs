@@ -125,7 +125,9 @@ impl Rdm {
         }
         header.flags |= if awaits_reply { WANTS_REPLY } else { 0 };
         header.kind = if len > MAX_MEDIUM { kind::OFFER } else { kind::FIRST };
-        let mut head = [header.as_bytes(), Intro { len: len as u64, token }.as_bytes()].concat();
+        let mut head = Vec::with_capacity(size_of::<Header>() + PART_START);
+        head.extend(header.as_bytes());
+        head.extend(Intro { len: len as u64, token }.as_bytes());
         if len > MAX_MEDIUM {
             for (key, (span, _)) in op.windows.iter_mut().zip(tx.sgl.entries()) {
                 *key = engine.expose(dest, span).rkey;
@@ -139,12 +141,15 @@ impl Rdm {
                 SendWr { head: &head, local: Sgl::NONE, ..wr },
             );
         }
-        let first = tx.sgl.range(0, MAX_EAGER - size_of::<Intro>());
+        // Packets of one size go out together on a network, and whole cache lines copy quickest.
+        let each = len.div_ceil(len.div_ceil(MAX_PART).max(1)).next_multiple_of(64).max(64);
+        let first = tx.sgl.range(0, each);
+        head.resize(size_of::<Header>() + PART_START, 0);
         post_packet(engine, route, token, header.psn, SendWr { head: &head, local: &first, ..wr });
-        for offset in (first.len()..len).step_by(MAX_EAGER) {
+        for offset in (first.len()..len).step_by(each) {
             let header = Header { psn: engine.next_psn(route), kind: kind::NEXT, ..header };
-            let next =
-                SendWr { head: header.as_bytes(), local: &tx.sgl.range(offset, MAX_EAGER), imm: None, ..wr };
+            head[..size_of::<Header>()].copy_from_slice(header.as_bytes());
+            let next = SendWr { head: &head, local: &tx.sgl.range(offset, each), imm: None, ..wr };
             post_packet(
                 engine,
                 route,

@@ -94,8 +94,9 @@ impl Call<'_> {
 
     /// Acts on the packet whose turn it is. False refuses it.
     fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool {
+        let part = body.skip(PART_START.min(body.len()));
         if header.kind == kind::NEXT {
-            self.assemble(packet.stream, body);
+            self.assemble(packet.stream, part);
             return true;
         }
         self.abandon_assembly(packet.stream);
@@ -114,7 +115,7 @@ impl Call<'_> {
         let envelope =
             envelope(header, packet, len as usize, (header.flags & WANTS_REPLY != 0).then_some(token));
         let executed = match header.kind {
-            kind::FIRST if envelope.len <= MAX_MEDIUM => Some(self.first_arrived(envelope, body, packet)),
+            kind::FIRST if envelope.len <= MAX_MEDIUM => Some(self.first_arrived(envelope, part, packet)),
             kind::OFFER => windows(body, len)
                 .map(|windows| self.arrived(envelope, Body::Windows(windows), packet.refusable)),
             kind::ATOMIC => self.atomic_arrived(envelope, body).map(|()| true),

@@ -21,9 +21,9 @@ const_assert_eq!(size_of::<Header>(), 16);
 pub mod kind {
     /// A whole message.
     pub const EAGER: u16 = 1;
-    /// An [`Intro`](super::Intro), and the start of a message.
+    /// An [`Intro`](super::Intro), padding up to [`PART_START`](super::PART_START), and the start of a message.
     pub const FIRST: u16 = 2;
-    /// More of that message.
+    /// The same, with more of that message.
     pub const NEXT: u16 = 3;
     /// An `Intro`, and [`Window`](super::Window)s from which to read the message.
     pub const OFFER: u16 = 4;
@@ -80,6 +80,9 @@ pub struct Reply {
 }
 
 pub const MAX_EAGER: usize = MAX_SEND - size_of::<Header>();
+/// Where the bytes of `FIRST` and `NEXT` begin, after the header. On a lane, that is a cache line's start.
+pub const PART_START: usize = 32;
+pub const MAX_PART: usize = (MAX_EAGER - PART_START) / 64 * 64;
 /// Longer messages wait for a receive, and are then read by RDMA.
 pub const MAX_MEDIUM: usize = 64 << 10;
 const_assert!(

@@ -19,7 +19,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use consumer::Consumer;
 pub use meet::{Door, Socket};
-pub use producer::{GROWTH_BUDGET, Producer};
+pub use producer::{GROWTH_BUDGET, Producer, WORTH_CLAIMING};
 
 use super::limits;
 use crate::os::{Mmap, Span, fence};

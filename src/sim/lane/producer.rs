@@ -14,6 +14,9 @@ use crate::sim::{Addr, Op, QpType, Remote, Status};
 /// How far all the lanes of one queue pair may grow beyond their smallest size, together.
 pub const GROWTH_BUDGET: usize = 3 * (RING - SMALLEST_RING);
 
+/// Smaller sends are written about as quickly without `prepare`.
+pub const WORTH_CLAIMING: usize = 256;
+
 /// A record whose outcome the requester awaits.
 struct Flight {
     pos: u64,
@@ -49,6 +52,8 @@ pub struct Producer {
     /// Whether we can copy too, once tried.
     helps: Option<bool>,
     broken: bool,
+    /// The length of the last send, until `prepare` has seen it.
+    last_len: usize,
 }
 
 impl Producer {
@@ -84,6 +89,7 @@ impl Producer {
             cma,
             helps: None,
             broken: false,
+            last_len: 0,
         })
     }
 
@@ -177,14 +183,38 @@ impl Producer {
         if !self.has_room(record_size(len)) {
             return false;
         }
+        // Before the copy, or it would wait for all of that to leave the store buffer.
+        if let Some(part) = part {
+            self.flights.push_back(Flight { pos: self.pos, part, fetches: false, bulk: None });
+        }
         fill(self.lane.record(self.pos).slice(BODY, len));
-        let pos = self.pos;
         let flags = flags.bits() | if part.is_some() { ANSWER } else { 0 };
         self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
-        if let Some(part) = part {
-            self.flights.push_back(Flight { pos, part, fetches: false, bulk: None });
+        // For the send after next, should this be a burst of small ones.
+        if self.pos + 2 * LINE as u64 <= self.room_until {
+            self.lane.record(self.pos).claim_line(2 * LINE);
         }
+        self.last_len = len;
         true
+    }
+
+    /// Call when the program turns to waiting. Takes over the cache lines for a send like the last,
+    /// which the consumer holds from the lap before, so that writing it need not wait for them.
+    #[inline]
+    pub fn prepare(&mut self) {
+        // A stream has no idle moment to do it in.
+        if self.last_len >= WORTH_CLAIMING && self.flights.len() <= 1 {
+            let size = record_size(std::mem::take(&mut self.last_len));
+            // Where the ring wraps, the send goes to its start.
+            let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
+                room if room < size && next_lap(self.retired) == next_lap(self.pos) => {
+                    (0, offset(self.retired))
+                }
+                room => (self.pos, room),
+            };
+            // The consumer is polling the first line.
+            (LINE..size.min(room)).step_by(LINE).for_each(|at| self.lane.record(pos).claim_line(at));
+        }
     }
 
     /// Starts as much of a piece as suits the lane, and says how much. `None` if it is full.

@@ -14,11 +14,11 @@ use slab::Slab;
 
 use super::counters::{Counter, Counters};
 use super::faults::Injector;
-use super::lane::GROWTH_BUDGET;
-use super::pd::Keys;
+use super::lane::{GROWTH_BUDGET, WORTH_CLAIMING};
+use super::pd::{Keys, Pins};
 use super::piece::{Part, Payload};
 use super::roster::Record;
-use super::udp::{Buffers, Executor, Port};
+use super::udp::{Buffers, Executor, Port, Room};
 use super::*;
 use crate::os::fork::Fd;
 use crate::os::{Span, View};
@@ -53,19 +53,28 @@ pub struct Shared {
 struct Memory<'a>(&'a Wqes, &'a mut Keys);
 
 impl Memory<'_> {
-    fn touch(&mut self, part: Part, copy: impl FnOnce(&Wqe)) -> Status {
+    fn touch(&mut self, part: Part, copy: impl FnOnce(&Wqe, Pins)) -> Status {
         let wqe = &self.0.slab[part.wqe];
-        self.1.pin(&wqe.local, wqe.needs()).map(|_pins| copy(wqe)).err().unwrap_or_default()
+        self.1.pin(&wqe.local, wqe.needs()).map(|pins| copy(wqe, pins)).err().unwrap_or_default()
     }
 }
 
 impl Buffers for Memory<'_> {
-    fn fetch(&mut self, part: Part, into: Span) -> Status {
-        self.touch(part, |wqe| wqe.payload().gather(part.offset, into))
+    fn fetch(&mut self, part: Part, room: Room) -> Status {
+        self.touch(part, |wqe, [pin, ..]| {
+            let copied = wqe.copied.len().saturating_sub(part.offset).min(part.len);
+            let rest = wqe.local.first().get(part.offset.saturating_sub(wqe.copied.len()), part.len - copied);
+            let lent = rest.filter(|span| room.would_borrow(span.len()));
+            wqe.payload()
+                .gather(part.offset, room.span.slice(0, if lent.is_some() { copied } else { part.len }));
+            if let Some(span) = lent {
+                room.lend(span, pin);
+            }
+        })
     }
 
     fn place(&mut self, part: Part, data: View) -> Status {
-        self.touch(part, |wqe| wqe.local.scatter(part.offset, data))
+        self.touch(part, |wqe, _pins| wqe.local.scatter(part.offset, data))
     }
 }
 
@@ -235,6 +244,10 @@ impl Requester {
         if sent {
             path.psn = psn.wrapping_add(1);
             self.shared.wqes.counters.add_send(Counter::SendWrs, Counter::SendBytes, len);
+            if len >= WORTH_CLAIMING {
+                // So that the next poll prepares the lane for another.
+                self.watch(route.index);
+            }
         }
         sent
     }

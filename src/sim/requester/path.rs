@@ -178,6 +178,7 @@ impl Path {
                 if !self.backlog.ready.is_empty() && lane.grow(&mut shared.growth_budget) {
                     return self.start(shared, events) | worked;
                 }
+                lane.prepare();
                 lane.help() | worked
             }
             Link::Udp(flow) => {
@@ -228,8 +229,9 @@ impl Path {
         let mut started = false;
         while let Some(part) = self.backlog.ready.front_mut() {
             let (index, wqe) = (part.wqe, &mut shared.wqes.slab[part.wqe]);
-            let pins =
-                shared.keys.pin(&wqe.local, wqe.needs()).inspect_err(|status| wqe.status.note(*status));
+            // A flow checks the keys each time that it comes for the bytes.
+            let local = if matches!(self.link, Link::Udp(_)) { Sgl::NONE } else { &wqe.local };
+            let pins = shared.keys.pin(local, wqe.needs()).inspect_err(|status| wqe.status.note(*status));
             let (Ok(pins), Status::Ok) = (pins, wqe.status) else {
                 self.backlog.ready.pop_front();
                 self.backlog.part_ended(index, shared, events);
@@ -315,12 +317,11 @@ impl Path {
 /// Sends what a flow has been given. Just after a post, it may wait for more.
 #[inline(never)]
 fn pump(flow: usize, shared: &mut Shared, after_post: bool) {
-    let (Some(port), now) = (&mut shared.port, Instant::now()) else { return };
+    let Some(port) = &mut shared.port else { return };
+    let now = if after_post || !port.is_warm() { Instant::now() } else { port.now };
     let outflow = &mut port.transport.outflows[flow];
-    let (goes, is_idle) = (!after_post || outflow.posted(now), outflow.is_idle());
-    if !after_post {
-        outflow.polled();
-    }
+    let (goes, is_idle) =
+        (if after_post { outflow.posted(now) } else { outflow.polled(now) }, outflow.is_idle());
     if !is_idle {
         port.warm_up();
     }

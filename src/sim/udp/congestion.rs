@@ -16,11 +16,13 @@ pub struct Window {
 
 impl Window {
     const INITIAL: usize = 128 << 10;
+    /// It fills 25 Gb/s over 300 µs. More would only push what is queued out of the caches.
+    const MOST: usize = 1 << 20;
     /// Four of the largest packets. With fewer small ones, most losses would need a timeout.
     const LEAST: usize = 36 << 10;
 
     pub fn new(packet: usize, most: usize) -> Self {
-        let most = most.max(Self::LEAST);
+        let most = most.clamp(Self::LEAST, Self::MOST);
         Self { size: Self::INITIAL.min(most), threshold: most, packet, most, recovery: 0, acked: 0 }
     }
 

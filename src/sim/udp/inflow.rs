@@ -17,7 +17,7 @@ use crate::sim::{Op, Status};
 const URGENT_DELAY: Duration = Duration::from_micros(4);
 pub const LAZY_DELAY: Duration = Duration::from_micros(200);
 /// This much is acknowledged at once, to keep the sender's window open.
-const ACK_EVERY: usize = 32 << 10;
+const ACK_EVERY: usize = 256 << 10;
 /// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
 const MAX_RUNS: usize = 380;
 /// No send has as many.
@@ -143,8 +143,8 @@ impl Inflow {
         outbox: &mut Outbox<W>,
     ) -> u8 {
         let head = Head::new(frame::READ_DATA, 0, piece.len, 0, seq);
-        let into = outbox.frame(&mut self.session, 0, &[head.as_bytes()], piece.len);
-        let status = target.read(&self.origin, piece, into.into(), again);
+        let room = outbox.frame(&mut self.session, 0, &[head.as_bytes()], piece.len);
+        let status = target.read(&self.origin, piece, room, again);
         if !status.is_ok() {
             outbox.retract(size_of::<Head>() + piece.len);
             return status as u8;

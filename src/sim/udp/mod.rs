@@ -20,16 +20,17 @@ mod transport;
 mod wire;
 
 pub use network::Network;
+pub use outbox::Room;
 pub use port::{Executor, Port};
 pub use transport::Transport;
 
 use super::piece::{Origin, Part, Piece};
 use super::{Addr, Status, Stream};
-use crate::os::{Span, View};
+use crate::os::View;
 
 /// The initiator's memory. The link keeps no copy, and asks again for what it sends again.
 pub trait Buffers {
-    fn fetch(&mut self, part: Part, into: Span) -> Status;
+    fn fetch(&mut self, part: Part, room: Room) -> Status;
     /// Stores what a read brought.
     fn place(&mut self, part: Part, data: View) -> Status;
 }
@@ -42,6 +43,6 @@ pub trait Target {
     /// A send, a write or a probe. Each comes once.
     fn execute(&mut self, from: &Origin, piece: &Piece, data: View) -> Status;
     /// A read comes `again` if its answer was lost.
-    fn read(&mut self, from: &Origin, piece: &Piece, into: Span, again: bool) -> Status;
+    fn read(&mut self, from: &Origin, piece: &Piece, room: Room, again: bool) -> Status;
     fn manage(&mut self, request: &[u8; wire::MAD_SIZE]) -> Option<[u8; wire::MAD_SIZE]>;
 }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-use super::outbox::Wire;
+use super::outbox::{Room, Run, Wire};
 use super::seal::{Reject, Secret};
 use super::wire::{Header, MAD_SIZE, WINDOW, packet};
 use super::{Buffers, Network, Target, Transport};
-use crate::os::{Span, View};
+use crate::os::View;
 use crate::sim::counters::Counter;
 use crate::sim::piece::{Origin, Part, Piece, PieceFlags};
 use crate::sim::*;
@@ -36,7 +36,8 @@ pub struct Recorder {
 }
 
 impl Wire for Recorder {
-    fn send(&mut self, _: SocketAddrV4, bytes: &[u8], segment: usize) {
+    fn send(&mut self, _: SocketAddrV4, run: Run) {
+        let (bytes, segment) = (run.plain().expect("the ledger lends nothing"), run.segment);
         assert!(
             (segment + 28 <= self.mtu || self.fragments)
                 && bytes.len().div_ceil(segment) <= 64
@@ -79,8 +80,8 @@ impl Ledger {
 }
 
 impl Buffers for Ledger {
-    fn fetch(&mut self, part: Part, into: Span) -> Status {
-        into.write(pattern(part.wqe, part.offset, part.len).as_slice().into());
+    fn fetch(&mut self, part: Part, room: Room) -> Status {
+        room.span.write(pattern(part.wqe, part.offset, part.len).as_slice().into());
         Status::Ok
     }
 
@@ -113,13 +114,13 @@ impl Target for Ledger {
         )
     }
 
-    fn read(&mut self, _: &Origin, piece: &Piece, into: Span, _: bool) -> Status {
+    fn read(&mut self, _: &Origin, piece: &Piece, room: Room, _: bool) -> Status {
         if piece.imm == REFUSED {
             return Status::Rnr;
         }
         self.fetch(
             Part { wqe: piece.remote.rkey as usize, offset: piece.offset % (1 << 40), len: piece.len },
-            into,
+            room,
         )
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use zerocopy::IntoBytes;
 
-use super::outbox::{Outbox, Wire};
+use super::outbox::{Outbox, Run, Wire};
 use super::seal::{Secret, random_salt};
 use super::wire::{MAD_SIZE, Management, packet};
 use crate::error::{Context, Result};
@@ -97,12 +97,18 @@ fn secret(settings: &Settings, warns: bool) -> Result<Secret> {
     Ok(Secret::new(&bytes))
 }
 
+pub fn send(socket: &udp::Socket, to: SocketAddrV4, run: Run) -> std::io::Result<()> {
+    match run.plain().filter(|_| run.is_one_packet()) {
+        Some(bytes) => socket.send_one(to, bytes),
+        None => socket.send(to, &run.parts(), run.segment),
+    }
+}
+
 /// A socket for queries alone.
 impl Wire for udp::Socket {
-    fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize) {
+    fn send(&mut self, to: SocketAddrV4, run: Run) {
         // The refusal of the port before this one fails the first try.
-        let _ = udp::Socket::send(self, to, bytes, segment)
-            .or_else(|_| udp::Socket::send(self, to, bytes, segment));
+        let _ = send(self, to, run).or_else(|_| send(self, to, run));
     }
 
     fn mtu(&mut self, to: SocketAddrV4) -> usize {

@@ -6,16 +6,84 @@ use zerocopy::IntoBytes;
 
 use super::seal::{Key, Reject, Secret, Seen, random_salt};
 use super::wire::{Frames, Header, IP_AND_UDP, PACKET_SIZES, Salt, TAG_SIZE, packet};
+use crate::os::{Span, View};
+use crate::sim::Pin;
 use crate::sim::counters::Counter;
 
 /// The kernel's limits on one call.
 pub const MAX_RUN: usize = 65_535 - IP_AND_UDP;
 const MAX_SEGMENTS: usize = 64;
+/// Less than this is quicker to copy than to gather.
+const WORTH_LENDING: usize = 1024;
+
+/// Memory that stands in for the outbox's own bytes from `at` on.
+struct Loan {
+    at: usize,
+    span: Span<'static>,
+    _pin: Option<Pin>,
+}
+
+/// Packets of `segment` bytes, though the last may be shorter.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    bytes: &'a [u8],
+    start: usize,
+    loans: &'a [Loan],
+    pub segment: usize,
+}
+
+impl<'a> Run<'a> {
+    pub fn is_one_packet(self) -> bool {
+        self.bytes.len() - self.start <= self.segment
+    }
+
+    /// All its bytes, if none is lent.
+    pub fn plain(self) -> Option<&'a [u8]> {
+        self.loans.is_empty().then(|| &self.bytes[self.start..])
+    }
+
+    pub fn parts(self) -> Vec<View<'a>> {
+        let (mut parts, mut at) = (Vec::with_capacity(2 * self.loans.len() + 1), self.start);
+        for loan in self.loans {
+            parts.extend([self.bytes[at..loan.at].into(), loan.span.view()]);
+            at = loan.at + loan.span.len();
+        }
+        parts.push(self.bytes[at..].into());
+        parts
+    }
+
+    pub fn packets(self) -> impl Iterator<Item = Self> {
+        (self.start..self.bytes.len()).step_by(self.segment).map(move |start| {
+            let end = self.bytes.len().min(start + self.segment);
+            let before = |edge| self.loans.partition_point(|loan| loan.at < edge);
+            Self { bytes: &self.bytes[..end], start, loans: &self.loans[before(start)..before(end)], ..self }
+        })
+    }
+}
+
+/// Where a frame's payload goes.
+pub struct Room<'a> {
+    pub span: Span<'a>,
+    /// `None` if the packet is to be sealed, which happens in place.
+    loans: Option<&'a mut Vec<Loan>>,
+    end: usize,
+}
+
+impl Room<'_> {
+    pub fn would_borrow(&self, len: usize) -> bool {
+        self.loans.is_some() && len >= WORTH_LENDING
+    }
+
+    /// Has the kernel take the payload's last bytes from where they lie, before the outbox's next flush.
+    pub fn lend(self, span: Span<'static>, pin: Option<Pin>) {
+        let loan = Loan { at: self.end - span.len(), span, _pin: pin };
+        self.loans.expect("the room would borrow").push(loan);
+    }
+}
 
 /// The world outside a transport.
 pub trait Wire {
-    /// `bytes` are packets of `segment` bytes, though the last may be shorter.
-    fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize);
+    fn send(&mut self, to: SocketAddrV4, run: Run);
     fn mtu(&mut self, to: SocketAddrV4) -> usize;
     fn count(&mut self, counter: Counter, amount: usize);
 }
@@ -76,16 +144,21 @@ pub struct Outbox<W> {
     end: usize,
     segment: usize,
     to: SocketAddrV4,
+    loans: Vec<Loan>,
 }
 
 impl<W: Wire> Outbox<W> {
     pub fn new(wire: W) -> Self {
         let (bytes, to) = (vec![0; 2 * MAX_RUN].into(), SocketAddrV4::new(0.into(), 0));
-        Self { wire, bytes, start: 0, done: 0, end: 0, segment: 0, to }
+        Self { wire, bytes, start: 0, done: 0, end: 0, segment: 0, to, loans: Vec::new() }
     }
 
-    fn begin(&mut self, to: SocketAddrV4, header: Header) {
-        if to != self.to || self.done + 2 * PACKET_SIZES[1] > self.bytes.len() {
+    /// The packet will hold `least` bytes after its header, or more.
+    fn begin(&mut self, to: SocketAddrV4, header: Header, least: usize) {
+        if to != self.to
+            || !self.joins(size_of::<Header>() + least)
+            || self.done + 2 * PACKET_SIZES[1] > self.bytes.len()
+        {
             self.flush();
         }
         self.to = to;
@@ -104,18 +177,27 @@ impl<W: Wire> Outbox<W> {
     /// Whether a frame would join the packet being filled.
     pub fn has_room(&self, session: &Session, size: usize) -> bool {
         self.is_filling() && self.end - self.done - size_of::<Header>() + size <= session.room()
+            // A packet that completes a run must not outgrow it.
+            && (self.done == self.start || self.end - self.done + session.sealing.tag_size() != self.segment)
     }
 
     /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
     /// before anything goes to another session.
-    pub fn frame(&mut self, session: &mut Session, floor: u32, parts: &[&[u8]], len: usize) -> &mut [u8] {
-        if !self.has_room(session, parts.iter().map(|part| part.len()).sum::<usize>() + len) {
+    pub fn frame(&mut self, session: &mut Session, floor: u32, parts: &[&[u8]], len: usize) -> Room<'_> {
+        let size = parts.iter().map(|part| part.len()).sum::<usize>() + len;
+        if !self.has_room(session, size) {
             self.finish(session);
             session.pn += 1;
-            self.begin(session.to, Header::new(session.kind, session.pn, session.theirs, floor));
+            self.begin(
+                session.to,
+                Header::new(session.kind, session.pn, session.theirs, floor),
+                size + session.sealing.tag_size(),
+            );
         }
         parts.iter().for_each(|part| self.extend(part.len()).copy_from_slice(part));
-        self.extend(len)
+        self.end += len;
+        let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), self.end);
+        Room { span, loans: (session.sealing.tag_size() == 0).then_some(&mut self.loans), end }
     }
 
     /// Takes the last frame back.
@@ -132,15 +214,21 @@ impl<W: Wire> Outbox<W> {
         }
     }
 
+    /// Whether a packet of this size can go in one call with those before it.
+    fn joins(&self, size: usize) -> bool {
+        let run = self.done - self.start;
+        run > 0
+            && size <= self.segment
+            && run.is_multiple_of(self.segment)
+            && run / self.segment < MAX_SEGMENTS
+            && run + size <= MAX_RUN
+    }
+
     fn seal(&mut self, key: &Key, pn: u64, clear: usize) {
         self.end += key.tag_size();
         key.seal(pn, &mut self.bytes[self.done..self.end], clear);
-        let (run, size) = (self.done - self.start, self.end - self.done);
-        let joins = size <= self.segment
-            && run.is_multiple_of(self.segment)
-            && run / self.segment < MAX_SEGMENTS
-            && run + size <= MAX_RUN;
-        if run == 0 || !joins {
+        let size = self.end - self.done;
+        if !self.joins(size) {
             self.send_run();
             self.segment = size;
         }
@@ -151,14 +239,17 @@ impl<W: Wire> Outbox<W> {
     pub fn lone(&mut self, secret: &Secret, to: SocketAddrV4, kind: u8, flow: u64, body: &[u8]) {
         debug_assert!(size_of::<(Header, Salt)>() + body.len() + TAG_SIZE <= PACKET_SIZES[0]);
         let salt = random_salt();
-        self.begin(to, Header::new(kind, 0, flow, 0));
+        self.begin(to, Header::new(kind, 0, flow, 0), body.len());
         [&salt, body].iter().for_each(|part| self.extend(part.len()).copy_from_slice(part));
         self.seal(&secret.key(kind, [&salt, &[]]), 0, size_of::<(Header, Salt)>());
     }
 
     fn send_run(&mut self) {
         if self.done > self.start {
-            self.wire.send(self.to, &self.bytes[self.start..self.done], self.segment);
+            let lent = self.loans.partition_point(|loan| loan.at < self.done);
+            let (bytes, loans) = (&self.bytes[..self.done], &self.loans[..lent]);
+            self.wire.send(self.to, Run { bytes, start: self.start, loans, segment: self.segment });
+            self.loans.drain(..lent);
             self.start = self.done;
         }
     }

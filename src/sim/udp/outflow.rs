@@ -35,7 +35,6 @@ struct Entry {
     wqe: usize,
     /// Among its send's fragments.
     index: u8,
-    urgent: bool,
     state: State,
 }
 
@@ -83,10 +82,12 @@ pub struct Outflow {
     flying: VecDeque<(u32, u64)>,
     flying_bytes: usize,
     lost: VecDeque<u32>,
-    /// The window filled. It stays shut until there is room for a run of packets, not just for one.
+    /// The window filled. It stays shut until there is room for a few runs of packets, not just for one.
     is_shut: bool,
-    /// Frames that ask for their verdict without delay.
-    urgent: usize,
+    /// Somebody waits for a verdict, and the peer has not been told to hurry.
+    wants_ack: bool,
+    /// It has been, and something is still in flight.
+    asked: bool,
     window: Window,
     rtt: Rtt,
     timed: Option<(u64, Instant)>,
@@ -99,7 +100,11 @@ pub struct Outflow {
     sent_at: Instant,
     heard_at: Instant,
     posts: u32,
+    /// More posts are likely to follow what is sent now.
+    in_burst: bool,
     owes_floor: bool,
+    /// The deadline, unless something has happened since it was worked out.
+    quiet_until: Option<Instant>,
 }
 
 impl Outflow {
@@ -120,7 +125,8 @@ impl Outflow {
             flying_bytes: 0,
             lost: VecDeque::new(),
             is_shut: false,
-            urgent: 0,
+            wants_ack: false,
+            asked: false,
             window: Window::new(0, 0),
             rtt: Rtt::default(),
             timed: None,
@@ -131,7 +137,9 @@ impl Outflow {
             sent_at: now,
             heard_at: now,
             posts: 0,
+            in_burst: false,
             owes_floor: false,
+            quiet_until: None,
         }
     }
 
@@ -151,9 +159,9 @@ impl Outflow {
     }
 
     /// Takes a packet's worth of a piece, and says how much. `None` if the window is full.
-    pub fn start(&mut self, piece: &Piece, wqe: usize, urgent: bool) -> Option<usize> {
+    pub fn start(&mut self, piece: &Piece, wqe: usize, awaited: bool) -> Option<usize> {
         let room = self.session.as_ref()?.room() - size_of::<Head>();
-        let slack = if self.is_shut { (self.window.size / 2).min(MAX_RUN) } else { 0 };
+        let slack = if self.is_shut { (self.window.size / 2).min(4 * MAX_RUN) } else { 0 };
         self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
             || self.entries.len() + 16 > WINDOW;
         // A send's fragments must be neighbours, which they stay if none has to wait.
@@ -167,10 +175,10 @@ impl Outflow {
             _ => piece.front(room - size_of::<Rdma>()),
         };
         let index = self.entries.back().filter(|_| goes_on).map_or(0, |before| before.index + 1);
-        let urgent = urgent && piece.offset + piece.len == piece.total;
-        let entry = Entry { piece, wqe, index, urgent, state: State::New };
+        self.wants_ack |= awaited && piece.offset + piece.len == piece.total;
+        let entry = Entry { piece, wqe, index, state: State::New };
         (self.new, self.new_bytes) = (self.new + 1, self.new_bytes + entry.cost());
-        self.urgent += usize::from(urgent);
+
         self.entries.push_back(entry);
         Some(piece.len)
     }
@@ -178,13 +186,19 @@ impl Outflow {
     /// Call after a post. Whether to send now, rather than at the next poll with what follows it.
     pub fn posted(&mut self, now: Instant) -> bool {
         self.posts += 1;
-        let fills_a_run =
-            self.session.as_ref().is_some_and(|session| self.new_bytes + session.packet_size > MAX_RUN);
-        self.posts <= PROMPT_POSTS || fills_a_run || now >= self.sent_at + BURST_GAP
+        self.in_burst = self.entries.back().is_some_and(|last| self.new_bytes + last.cost() > MAX_RUN);
+        self.posts <= PROMPT_POSTS || self.in_burst || now >= self.sent_at + BURST_GAP
     }
 
-    pub fn polled(&mut self) {
-        self.posts = 0;
+    /// Call at each poll. Whether there is anything to pump.
+    #[inline]
+    pub fn polled(&mut self, now: Instant) -> bool {
+        (self.posts, self.in_burst) = (0, false);
+        let has_work = self.new > 0 || !self.lost.is_empty() || self.owes_floor || self.wants_ack;
+        if self.quiet_until.is_none() && !has_work {
+            self.quiet_until = self.deadline();
+        }
+        has_work || self.quiet_until.is_some_and(|at| at <= now)
     }
 
     /// Puts what may go into the outbox, and leaves the last packet open.
@@ -198,8 +212,11 @@ impl Outflow {
             };
             self.send(seq, now, buffers, outbox);
         }
-        if std::mem::take(&mut self.owes_floor) {
-            self.signal(frame::PING, 0, outbox);
+        // The request to hurry goes with the last frame, or if there was none, by itself.
+        let hurry = !self.in_burst && std::mem::take(&mut self.wants_ack) && self.flying_bytes > 0;
+        if std::mem::take(&mut self.owes_floor) || hurry {
+            self.signal(frame::PING, if hurry { frame::URGENT } else { 0 }, outbox);
+            self.asked |= hurry;
         }
     }
 
@@ -230,15 +247,15 @@ impl Outflow {
             Op::Read => (frame::READ, rdma.as_bytes()),
             Op::Probe => (frame::PROBE, rdma.as_bytes()),
         };
-        // Nothing more can go until this one is answered.
-        let holds_up = entry.state == State::Lost || (self.is_shut && self.new == 0);
-        if holds_up && !std::mem::replace(&mut entry.urgent, true) {
-            self.urgent += 1;
-        }
-        let flags = piece.flags.bits() | if entry.urgent { frame::URGENT } else { 0 };
+        // Nothing more can go until these are answered.
+        self.wants_ack |= entry.state == State::Lost || self.is_shut;
+        let is_last = self.new == 0 && self.lost.is_empty() && !self.in_burst;
+        let urgent = is_last && std::mem::take(&mut self.wants_ack);
+        self.asked |= urgent || piece.op == Op::Read;
+        let flags = piece.flags.bits() | if urgent { frame::URGENT } else { 0 };
         let head = Head::new(kind, flags, piece.len, place, piece.imm);
-        let into = outbox.frame(session, self.floor, &[head.as_bytes(), more], len);
-        let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.part(), into.into()) };
+        let room = outbox.frame(session, self.floor, &[head.as_bytes(), more], len);
+        let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.part(), room) };
         entry.state = State::Flying;
         self.flying_bytes += entry.cost();
         if !status.is_ok() {
@@ -267,11 +284,11 @@ impl Outflow {
 
     fn settle(&mut self, seq: u32, status: Status) {
         let Some(entry) = self.entry(seq) else { return };
-        let (part, cost, urgent) = (entry.part(), entry.cost(), entry.urgent);
+        let (part, cost) = (entry.part(), entry.cost());
         if std::mem::replace(&mut entry.state, State::Settled) == State::Flying {
             self.flying_bytes -= cost;
         }
-        self.urgent -= usize::from(urgent);
+
         self.outcomes.push_back((part, status));
         while self.entries.pop_front_if(|entry| entry.state == State::Settled).is_some() {
             self.floor = self.floor.wrapping_add(1);
@@ -279,8 +296,9 @@ impl Outflow {
     }
 
     fn heard(&mut self, now: Instant) {
-        (self.heard_at, self.probes) = (now, 0);
+        (self.heard_at, self.probes, self.quiet_until) = (now, 0, None);
         self.silent_since = (self.flying_bytes > 0).then_some(now);
+        self.asked &= self.flying_bytes > 0;
     }
 
     pub fn frame_arrived(&mut self, frame: Frame, now: Instant, buffers: &mut impl Buffers) {
@@ -353,7 +371,7 @@ impl Outflow {
             // Even an idle flow asks, since the program may be waiting for the peer's next move.
             return self.heard_at + (self.timeout / 8).min(Duration::from_secs(1));
         }
-        let wait = self.rtt.patience() + if self.urgent > 0 { Duration::ZERO } else { 2 * LAZY_DELAY };
+        let wait = self.rtt.patience() + if self.asked { Duration::ZERO } else { 2 * LAZY_DELAY };
         self.sent_at.max(self.heard_at)
             + wait.saturating_mul(1 << self.probes.min(16)).min(self.longest_wait())
     }
@@ -364,10 +382,12 @@ impl Outflow {
 
     /// Runs the clock. It may leave a packet open.
     pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
+        self.quiet_until = None;
         if let Some((pn, _)) = self.doubt.take_if(|(_, at)| *at <= now) {
             self.declare_lost(pn);
         }
-        if now < self.probe_at() || self.failure.is_some() {
+        // On a quiet flow, what is about to be sent will do for a probe.
+        if (self.new > 0 && self.silent_since.is_none()) || now < self.probe_at() || self.failure.is_some() {
             return Due::Nothing;
         }
         let since = *self.silent_since.get_or_insert(now);

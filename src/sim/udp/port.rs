@@ -1,15 +1,14 @@
 //! A queue pair's UDP port: its transport, joined to a socket, the clock and the responder.
 
 use std::net::SocketAddrV4;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::event::epoll;
-
 use super::inflow::LAZY_DELAY;
-use super::network::wall_clock;
-use super::outbox::Wire;
+use super::network::{self, wall_clock};
+use super::outbox::{Room, Run, Wire};
 use super::seal::Reject;
 use super::wire::{MAD_SIZE, VERSION};
 use super::{Buffers, Network, Target, Transport};
@@ -27,11 +26,11 @@ use crate::sim::*;
 /// After so many sweeps without a packet, polls stop asking the socket, and epoll watches it.
 const WARM_SWEEPS: u8 = 16;
 /// Receive calls in one poll, and in one sweep.
-const BATCH: [usize; 2] = [4, 128];
+const BATCH: [usize; 2] = [4, 64];
 /// After a datagram shorter than this, a poll returns, since the program may be waiting for it.
 const BULKY: usize = 1200;
 /// How far ahead of a piece its MR is checked for being still mapped.
-const CHECK_AHEAD: usize = 128 << 10;
+const CHECK_AHEAD: usize = 62 << 10;
 
 pub struct Line {
     socket: udp::Socket,
@@ -43,16 +42,16 @@ pub struct Line {
 
 impl Wire for Line {
     /// What cannot be sent is as good as lost on the way.
-    fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize) {
-        let send = |bytes, troubled: &mut bool| {
+    fn send(&mut self, to: SocketAddrV4, run: Run) {
+        let send = |run, troubled: &mut bool| {
             // An error that another destination earned fails one call.
-            self.socket.send(to, bytes, segment).or_else(|_| {
+            network::send(&self.socket, to, run).or_else(|_| {
                 *troubled = true;
-                self.socket.send(to, bytes, segment)
+                network::send(&self.socket, to, run)
             })
         };
-        if self.offload && bytes.len() > segment {
-            match send(bytes, &mut self.troubled).map_err(|error| error.raw_os_error()) {
+        if self.offload && !run.is_one_packet() {
+            match send(run, &mut self.troubled).map_err(|error| error.raw_os_error()) {
                 // The kernel or the interface cannot segment.
                 Err(Some(libc::EIO | libc::ENOPROTOOPT)) => self.offload = false,
                 // The path's MTU has shrunk, and only single packets are fragmented.
@@ -60,7 +59,7 @@ impl Wire for Line {
                 _ => return,
             }
         }
-        bytes.chunks(segment).for_each(|packet| drop(send(packet, &mut self.troubled)));
+        run.packets().for_each(|packet| drop(send(packet, &mut self.troubled)));
     }
 
     fn mtu(&mut self, to: SocketAddrV4) -> usize {
@@ -75,6 +74,8 @@ impl Wire for Line {
 pub struct Port {
     pub transport: Transport<Line>,
     pub number: u16,
+    /// When the last poll looked. It serves for the rest of that poll.
+    pub now: Instant,
     poller: Arc<Fd>,
     buffer: Box<[u8]>,
     /// Sweeps left before it goes cold. While it is warm epoll ignores the socket, so that packets
@@ -95,7 +96,7 @@ impl Port {
     ) -> Result<Box<Self>> {
         let at = network.socket_of(addr.gid, addr.qpn);
         let socket = udp::Socket::bind(at).context(format_args!("cannot open UDP port {at}"))?;
-        epoll::add(&*poller, &socket, Token::Port.pack(), Self::INTEREST).context("cannot watch a socket")?;
+        engine::watch(poller.as_fd(), &socket, Token::Port)?;
         let (capacity, line) = (socket.capacity(), Line { socket, counters, offload: true, troubled: false });
         let transport =
             Transport::new(network.clone(), addr, kind, line, capacity, (Instant::now(), wall_clock()));
@@ -103,6 +104,7 @@ impl Port {
         Ok(Box::new(Self {
             transport,
             number: at.port(),
+            now: Instant::now(),
             poller,
             buffer,
             warmth: 0,
@@ -110,8 +112,6 @@ impl Port {
             complained: false,
         }))
     }
-
-    const INTEREST: epoll::EventFlags = epoll::EventFlags::IN.union(epoll::EventFlags::ONESHOT);
 
     #[inline(always)]
     pub fn is_warm(&self) -> bool {
@@ -123,17 +123,18 @@ impl Port {
     }
 
     pub fn socket_ready(&mut self) {
-        self.watched = false;
+        if std::mem::take(&mut self.watched) {
+            // Even a disarmed watch would cost every packet a callback.
+            engine::unwatch(self.poller.as_fd(), &self.transport.outbox.wire.socket);
+        }
         self.transport.outbox.wire.troubled = true;
         self.warm_up();
     }
 
     /// Leaves the socket to epoll. A packet that is already there makes it fire.
     pub fn watch(&mut self) {
-        if !std::mem::replace(&mut self.watched, true) {
-            let socket = self.transport.outbox.wire.socket.as_fd();
-            let _ = epoll::modify(&*self.poller, socket, Token::Port.pack(), Self::INTEREST);
-        }
+        let socket = &self.transport.outbox.wire.socket;
+        self.watched = self.watched || engine::watch(self.poller.as_fd(), socket, Token::Port).is_ok();
     }
 
     /// Takes what has arrived, and acknowledges. True if there was anything.
@@ -167,6 +168,7 @@ impl Port {
             }
             self.transport.acknowledge(now, now);
         }
+        self.now = now;
         if worked {
             self.warm_up();
         } else if std::mem::take(&mut self.transport.outbox.wire.troubled) {
@@ -215,26 +217,38 @@ pub struct Executor<'a, S> {
     pub sink: Option<&'a mut S>,
     pub record: &'a Record,
     pub device: &'a Device,
-    /// Addresses that were found mapped during this poll, and whether for writing.
-    pub mapped: (std::ops::Range<u64>, bool),
+    pub opened: Opened,
+}
+
+/// The memory of the requests met in one poll, which stays open until its packets have left.
+#[derive(Default)]
+pub struct Opened {
+    grants: Vec<Grant>,
+    /// What the last of them is for, and the part of it that was found mapped.
+    request: Option<(Stream, Op, u64, u32, usize)>,
+    mapped: Range<usize>,
 }
 
 impl<S> Executor<'_, S> {
     /// Opens a piece's memory, unless the program has unmapped it.
-    fn open(&mut self, from: &Origin, piece: &Piece) -> Result<(Span<'static>, Grant), Status> {
-        let ahead = (piece.total - piece.offset).min(CHECK_AHEAD.max(piece.len));
-        let grant = self.responder.open(from, &Piece { len: ahead, ..*piece })?;
-        let (span, writes) = (grant.span.slice(0, piece.len), piece.op != Op::Read);
-        let (known, known_writable) = &self.mapped;
-        let checked = known.start <= span.addr()
-            && span.addr() + span.len() as u64 <= known.end
-            && *known_writable == writes;
-
-        if !checked && !span.is_empty() && !piece.is_for_a_window() {
-            sys::populate(grant.span, writes).map_err(|_| Status::BadAddress)?;
-            self.mapped = (span.addr()..span.addr() + ahead as u64, writes);
+    fn open(&mut self, from: &Origin, piece: &Piece) -> Result<Span<'static>, Status> {
+        let Opened { grants, request, mapped } = &mut self.opened;
+        let this = Some((from.stream, piece.op, piece.remote.addr, piece.remote.rkey, piece.total));
+        if *request != this {
+            grants.push(self.responder.open(from, &Piece { offset: 0, len: piece.total, ..*piece })?);
+            (*request, *mapped) = (this, if piece.is_for_a_window() { 0..piece.total } else { 0..0 });
         }
-        Ok((span, grant))
+        let whole = grants.last().map_or(Span::EMPTY, |grant| grant.span);
+        if piece.len > 0 && (piece.offset < mapped.start || piece.offset + piece.len > mapped.end) {
+            let (rest, writes) = (whole.skip(piece.offset), piece.op != Op::Read);
+            let mut len = sys::plainly_mapped(rest, writes);
+            if len < piece.len {
+                len = rest.len().min(CHECK_AHEAD);
+                sys::populate(rest.slice(0, len), writes).map_err(|_| Status::BadAddress)?;
+            }
+            *mapped = piece.offset..piece.offset + len;
+        }
+        Ok(whole.slice(piece.offset, piece.len))
     }
 
     /// While the program is away it runs beside us, and may unmap an MR that `open` has just checked.
@@ -272,7 +286,7 @@ impl<S: Sink> Target for Executor<'_, S> {
                 self.sink.as_deref_mut(),
             );
         }
-        let written = self.open(from, piece).and_then(|(span, _grant)| {
+        let written = self.open(from, piece).and_then(|span| {
             if !piece.flags.contains(PieceFlags::IN_ORDER) {
                 return self.copy(piece, span, data);
             }
@@ -282,8 +296,15 @@ impl<S: Sink> Target for Executor<'_, S> {
         written.err().unwrap_or_else(|| self.responder.finish(from, piece, self.events))
     }
 
-    fn read(&mut self, from: &Origin, piece: &Piece, into: Span, again: bool) -> Status {
-        match self.open(from, piece).and_then(|(span, _grant)| self.copy(piece, into, span.view())) {
+    fn read(&mut self, from: &Origin, piece: &Piece, room: Room, again: bool) -> Status {
+        let served = self.open(from, piece).and_then(|span| {
+            if !room.would_borrow(span.len()) {
+                return self.copy(piece, room.span, span.view());
+            }
+            room.lend(span, None);
+            Ok(())
+        });
+        match served {
             Ok(()) if again => Status::Ok,
             Ok(()) => self.responder.finish(from, piece, self.events),
             Err(status) => status,
