@@ -12,7 +12,7 @@ use crate::sim::piece::{Outcome, Part, Payload, Piece, PieceFlags};
 use crate::sim::{Addr, Op, QpType, Remote, Status};
 
 /// How far all the lanes of one queue pair may grow beyond their smallest size, together.
-pub const GROWTH_BUDGET: usize = 3 * (RING - SMALLEST_RING);
+pub const GROWTH_BUDGET: usize = 2 * (RING - SMALLEST_RING);
 
 /// Smaller sends are written about as quickly without `prepare`.
 pub const WORTH_CLAIMING: usize = 256;
