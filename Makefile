@@ -50,7 +50,7 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all demo bench soak test test-network test-chaos test-conda test-packages check-header lint clean
+.PHONY: all prepare debug-builds demo bench soak test test-network test-chaos test-conda test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -101,6 +101,13 @@ NEW_LIBFABRIC := LD_LIBRARY_PATH=$(CONDA)/mpich/lib
 test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters checked-ompi5 checked-mpich)
 	@$(RUN_TESTS) '$(NEW_LIBFABRIC) scripts/check-fi-info 2.6' $(call c_tests,$(NEW_LIBFABRIC)) \
 		$(call mpi_tests,ompi5-mtl ompi5-btl ompi5-run mpich mpich-run)
+
+# The slow steps of all the above, which `make -j` can overlap.
+prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
+
+debug-builds:
+	cargo clippy --all-targets -- -D warnings
+	cargo test --no-run
 
 test-packages:
 	@scripts/need-packages g++ libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev hpcc \
@@ -173,7 +180,7 @@ $(CONDA)/ompi5/.ready:
 	scripts/conda-env $(@D) libfabric=2.6 openmpi=5 ucx
 	@touch $@
 
-$(CONDA)/mpich/.ready:
+$(CONDA)/mpich/.ready: | $(CONDA)/ompi5/.ready
 	scripts/conda-env $(@D) libfabric=2.6 mpich=5
 	@touch $@
 

@@ -80,8 +80,8 @@ static void an_internal_error_is_fatal_to_its_qp(void)
 	struct rlimit usual = limit_descriptors(0);
 
 	OK(post_op(&a, b.at, EFA_WR_SEND, 1, 8));
-	OK(setrlimit(RLIMIT_NOFILE, &usual));
 	CHECK(EXPECT_EVENT(&a, QP_FATAL).qp == a.qp);
+	OK(setrlimit(RLIMIT_NOFILE, &usual));
 	EXPECT(&a, 1, LOCAL_QP_INTERNAL_ERROR);
 	CHECK(state_of(&a) == EFA_QPS_ERR && state_of(&b) == EFA_QPS_RTS);
 	OK(move_to(&a, EFA_QPS_RESET));

@@ -114,6 +114,15 @@ pub fn plainly_mapped(span: Span, writable: bool) -> usize {
     if found && query.inode == 0 { span.len().min((query.end - span.addr()) as usize) } else { 0 }
 }
 
+/// The tokens of up to 64 descriptors that an epoll has ready now. Through libc, since valgrind
+/// takes an unused argument of rustix's call for uninitialised memory, in our users' programs too.
+pub fn ready(poller: BorrowedFd) -> impl ExactSizeIterator<Item = u64> + use<> {
+    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    // SAFETY: the array and its length agree.
+    let count = unsafe { libc::epoll_wait(poller.as_raw_fd(), events.as_mut_ptr(), events.len() as i32, 0) };
+    events.into_iter().take(count.max(0) as usize).map(|event| event.u64)
+}
+
 /// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.
 pub fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };

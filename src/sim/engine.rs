@@ -1,11 +1,10 @@
 //! A queue pair's working parts, and the order in which they are run.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 use slab::Slab;
 
 use super::counters::Counters;
@@ -17,7 +16,7 @@ use super::udp::{Executor, Port};
 use super::*;
 use crate::error::{Context, Error, Result};
 use crate::os::fork::Fd;
-use crate::os::{Span, fence};
+use crate::os::{Span, fence, sys};
 
 /// Bytes of one lane executed in one poll, and in one sweep. The latter is more than a lane holds.
 const POLL_BATCH: usize = 32 << 10;
@@ -46,9 +45,9 @@ impl Token {
         epoll::EventData::new_u64((index as u64) << 8 | kind)
     }
 
-    fn unpack(data: epoll::EventData) -> Self {
-        let index = (data.u64() >> 8) as usize;
-        match data.u64() as u8 {
+    fn unpack(data: u64) -> Self {
+        let index = (data >> 8) as usize;
+        match data as u8 {
             0 => Self::Door,
             1 => Self::Caller(index),
             2 => Self::Stream(index),
@@ -332,11 +331,13 @@ impl Engine {
 
     /// Sees to new peers, doorbells and hang-ups. A sweep must follow.
     pub(super) fn serve_sockets(&mut self) {
-        let mut space = [MaybeUninit::uninit(); 64];
-        let now = Some(&Timespec { tv_sec: 0, tv_nsec: 0 });
-        while let Ok((ready @ [_, ..], _)) = epoll::wait(&*self.poller, &mut space, now) {
-            for event in &*ready {
-                match Token::unpack(event.data) {
+        loop {
+            let ready = sys::ready(self.poller.as_fd());
+            if ready.len() == 0 {
+                return;
+            }
+            for token in ready {
+                match Token::unpack(token) {
                     Token::Door => self.accept(),
                     Token::Caller(index) => self.greet(index),
                     Token::Stream(stream) => {

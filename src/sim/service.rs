@@ -4,7 +4,6 @@
 //! it takes the engine over, asks peers to ring the doorbell, and sleeps until they do. With every
 //! queue pair taken over there are no ticks, so an idle process uses no CPU.
 
-use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Once, Weak};
@@ -12,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 use slab::Slab;
 
 use super::{Engine, Listener};
@@ -126,16 +125,15 @@ impl Shared {
 
     fn run(&self) {
         let (mut deadline, mut next_tick, mut spare_ticks) = (None, Instant::now(), 0u32);
-        let mut space = [MaybeUninit::uninit(); 64];
+
         while !self.stop.load(Ordering::SeqCst) {
             // epoll's own timeout counts in milliseconds.
             let any_ready = wait_readable(self.poller.as_fd(), deadline);
             let mut clients = self.clients.lock();
-            if any_ready
-                && let Ok((ready, _)) = epoll::wait(&self.poller, &mut space, Some(&Timespec::default()))
-            {
+            if any_ready {
+                let ready = sys::ready(self.poller.as_fd());
                 self.wake.clear();
-                for client in ready.iter().filter_map(|event| clients.get(event.data.u64() as usize)) {
+                for client in ready.filter_map(|token| clients.get(token as usize)) {
                     client.attention.fetch_or(attention::SOCKETS, Ordering::SeqCst);
                 }
             }
