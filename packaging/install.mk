@@ -24,6 +24,7 @@ dist: all
 	@scripts/need-packages dpkg-dev
 	@BUILD="$(BUILD)" VERSION="$(VERSION)" packaging/dist "$(DIST)"
 
+# One job, which leaves cargo the network that it needs to reach its registry.
 test-install: all test-packages
 	@scripts/need-packages dpkg-dev git groff-base pkgconf
-	@PROFILE=$(PROFILE) TEST_TIMEOUT=$${TEST_TIMEOUT:-600} $(RUN_TESTS) c-tests/install/run
+	@PROFILE=$(PROFILE) TEST_JOBS=1 TEST_TIMEOUT=$${TEST_TIMEOUT:-600} $(RUN_TESTS) c-tests/install/run

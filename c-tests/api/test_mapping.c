@@ -541,6 +541,9 @@ static void a_view_registers_with_its_own_rights(void)
 	OK(api.efa_reg_mr(pd, writable.bytes, writable.size, 0, EFA_ACCESS_LOCAL_WRITE, &mr));
 	OK(api.efa_reg_mr(pd, readable.bytes, readable.size, 0, EFA_ACCESS_REMOTE_READ, &mr));
 	EQUAL(api.efa_reg_mr(pd, readable.bytes, readable.size, 0, EFA_ACCESS_LOCAL_WRITE, &mr), -EFAULT);
+	EQUAL(api.efa_unmap_view(readable.handle), -EBUSY);
+	OK(api.efa_dereg_mr(mr));
+	OK(api.efa_unmap_view(readable.handle));
 }
 
 enum { RDMA_SIZE = 300000, RDMA_OFFSET = 4099 };

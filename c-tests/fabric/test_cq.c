@@ -138,6 +138,21 @@ static void error_data_fits_the_callers_buffer(void)
 	verify(room + 4, GUARD, BLANK);
 }
 
+/* A program that expects only FI_ENOMSG may pass an entry that it never set. */
+static void plain_errors_follow_no_pointer(void)
+{
+	struct fi_cq_err_entry error = {.err_data = (void *)8, .err_data_size = 4096};
+
+	START();
+
+	void *context = RECV(ANY_RANK, NULL, 0, .tag = 1, .flags = FI_PEEK);
+
+	EQUAL(fi_cq_readerr(me.cq, &error, 0), 1);
+	CHECK(error.op_context == context);
+	EQUAL(error.err, FI_ENOMSG);
+	EQUAL(error.err_data_size, 0);
+}
+
 /* The error entry gained a source address in 1.20. An older program has no room for it. */
 static void error_entry_of(uint32_t api)
 {
@@ -248,6 +263,7 @@ const struct test_case cases[] = {
 	CASE(contexts_are_opaque, 2),
 	BOTH_FABRICS(error_text, 1),
 	CASE(error_data_fits_the_callers_buffer, 1),
+	TAGGED_CASE(plain_errors_follow_no_pointer, 1),
 	BOTH_FABRICS(error_entry_of_old_api, 1),
 	BOTH_FABRICS(error_entry_of_newest_api, 1),
 	CASE(separate_queues, 2),

@@ -126,8 +126,11 @@ static void key_is_not_logged(void)
 	CHECK(freopen("/dev/null", "w", stderr));
 }
 
-static void wait_for_rank_0(void)
+static void knock(void)
 {
+	barrier();
+	if (rank == 0)
+		send_is_unreachable();
 	barrier();
 }
 
@@ -139,11 +142,11 @@ static void keys_differ(const char *other)
 
 	uint64_t drops = counter("rx_drops");
 	long sent = packets_sent();
-	const char *said = stderr_of(rank ? wait_for_rank_0 : send_is_unreachable);
+	const char *said = stderr_of(knock);
 
 	SAYS(said, "FI_SOFTEFA_KEY the same");
 	if (rank == 0)
-		return barrier();
+		return;
 	CHECK(counter("rx_drops") > drops);
 	EQUAL(packets_sent(), sent);
 }

@@ -85,6 +85,11 @@ pub struct Mr {
 }
 
 impl Mr {
+    pub fn overlaps(&self, start: u64, len: usize) -> bool {
+        let span = self.region.span;
+        start < span.addr() + span.len() as u64 && span.addr() < start + len as u64
+    }
+
     /// Both the local and the remote key.
     pub fn key(&self) -> u32 {
         self.region.key

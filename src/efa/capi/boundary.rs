@@ -74,6 +74,11 @@ pub fn object<H: Handle>(handle: *mut H) -> Result<Arc<H::Object>> {
     find(&TABLE.get().read(), handle)
 }
 
+/// Whether any open object of a type is such.
+pub fn any<H: Handle>(is_such: impl Fn(&H::Object) -> bool) -> bool {
+    TABLE.get().read().values().filter_map(|object| object.downcast_ref()).any(is_such)
+}
+
 /// Ends the handle, whoever else holds the object.
 pub fn withdraw<H: Handle>(handle: *mut H) -> Result<Arc<H::Object>> {
     let mut table = TABLE.get().write();

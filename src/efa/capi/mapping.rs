@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use super::boundary::*;
+use super::pd::efa_mr;
 use crate::error::Result;
 use crate::os::mapping::{self, Access, MappedView, Mapping, Mode, Options};
 
@@ -233,8 +234,16 @@ pub extern "C" fn efa_flush_view(view: *mut efa_view) -> c_int {
     guard(|| object(view)?.0.flush())
 }
 
-/// Deregister any MR within the view first.
+/// Gives -EBUSY while an MR lies in the view.
 #[unsafe(no_mangle)]
 pub extern "C" fn efa_unmap_view(view: *mut efa_view) -> c_int {
-    guard(|| destroy(view))
+    guard(|| {
+        let (start, len) = object(view)?.0.memory();
+        ensure!(
+            !any::<efa_mr>(|(mr, _)| mr.overlaps(start as u64, len)),
+            libc::EBUSY,
+            "an MR lies in the view"
+        );
+        destroy(view)
+    })
 }
