@@ -952,7 +952,7 @@ int efa_view_memory(struct efa_view *view, void **addr, size_t *size);
 int efa_flush_view(struct efa_view *view);
 
 /**
- * Deregister any MR within the view first.
+ * Gives -EBUSY while an MR lies in the view.
  */
 int efa_unmap_view(struct efa_view *view);
 
