@@ -1,9 +1,10 @@
 //! The devices of this host, opened only to look at them.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
-use crate::efa::{Device, User};
-use crate::error::{Context, Result};
+use crate::efa::{Device, User, state_name};
+use crate::error::Result;
 use crate::settings::{self, Check, MAX_DEVICES, Settings};
 
 /// Our job name. Settings are trimmed, so no program has it.
@@ -45,11 +46,9 @@ pub fn look_at(index: u8, settings: &Settings) -> Result<Device> {
 
 /// Opening a device creates its state, so the only way to learn which exist is by their files.
 fn used() -> Result<Vec<u8>> {
-    let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
-    let ours = format!("-user{}-net{netns}-", rustix::process::geteuid().as_raw());
-    let files = std::fs::read_dir("/dev/shm").context("cannot list /dev/shm")?.flatten();
-    let device = |name: &str| index(name.strip_prefix("softefa")?.split_once(&ours)?.1).ok();
-    Ok(files.filter_map(|file| device(file.file_name().to_str()?)).collect())
+    let is_used =
+        |index| state_name(index).map(|name| Path::new("/dev/shm").join(name).exists().then_some(index));
+    (0..MAX_DEVICES).filter_map(|index| is_used(index).transpose()).collect()
 }
 
 /// The programs that have the device open.

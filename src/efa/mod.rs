@@ -16,5 +16,5 @@ pub use qp::{Qp, QpAttr};
 pub use crate::sim::{
     Access, Addr, Chaos, Condition, Device, Engine, Events, Faults, Gid, Listener, Message, Misuse, Op,
     PeerTrace, QpConfig, QpState, QpTrace, QpType, Quota, Remote, Route, SendWr, Sgl, Sink, Status, Stream,
-    User, Wc, WcKind, WrFlags, limits,
+    User, Wc, WcKind, WrFlags, limits, state_name,
 };

@@ -14,8 +14,7 @@ pub mod memory;
 mod models;
 #[allow(unsafe_code)]
 pub mod process;
-#[allow(unsafe_code)]
-mod shared_lock;
+
 pub mod signal;
 #[allow(unsafe_code)]
 pub mod sys;

@@ -155,6 +155,11 @@ impl ByteLock<'_> {
         self.call(libc::F_OFD_SETLK, libc::F_WRLCK).is_some()
     }
 
+    /// Joins the byte's other sharers, or turns our own lock into a shared one with no gap between.
+    pub fn share(&self) -> io::Result<()> {
+        self.call(libc::F_OFD_SETLK, libc::F_RDLCK).map(drop).ok_or_else(io::Error::last_os_error)
+    }
+
     pub fn unlock(&self) {
         self.call(libc::F_OFD_SETLK, libc::F_UNLCK);
     }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::counters::{Admin, NAMES};
 use super::faults::Live;
-use super::host::{Resource, Table};
+use super::host::{Resource, Table, netns};
 use super::udp::Network;
 use super::{Gid, Timeline};
 use crate::error::{Context, Result};
@@ -65,12 +65,12 @@ impl Drop for Quota {
 impl Device {
     pub fn open(index: u8, settings: &Settings) -> Result<Self> {
         // A host is a network namespace of one boot of one machine.
-        let netns = rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
+        let netns = netns()?;
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
         let (network, timeline) =
             (Network::from_settings(settings, index)?, Timeline::from_settings(settings)?);
         let host_id = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
-        let table = Arc::new(Table::open(netns, index, &settings.job)?);
+        let table = Arc::new(Table::open(index, &settings.job)?);
         let (live, own_qps) = (Live::new(settings, &table)?, Mutex::default());
         let gid = network.as_ref().map_or(Gid::new(host_id, index), |network| Gid::routed(network.ip, index));
         Ok(Self { gid, settings: settings.clone(), table, live, host_id, network, timeline, own_qps })

@@ -53,6 +53,15 @@ impl Resource {
     const ALL: [Self; 4] = [Self::Pd, Self::Cq, Self::Ah, Self::Mr];
 }
 
+pub fn netns() -> Result<u64> {
+    Ok(rustix::fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino)
+}
+
+/// Of a device's file in /dev/shm, which exists once any of this user's programs here has opened it.
+pub fn state_name(device: u8) -> Result<String> {
+    Ok(format!("softefa{LAYOUT}-user{}-net{}-efa_{device}", rustix::process::geteuid().as_raw(), netns()?))
+}
+
 pub struct Table {
     file: Fd,
     map: Mmap<BYTES>,
@@ -61,9 +70,8 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn open(netns: u64, device: u8, job: &str) -> Result<Self> {
-        let uid = rustix::process::geteuid().as_raw();
-        let name = format!("softefa{LAYOUT}-user{uid}-net{netns}-efa_{device}");
+    pub fn open(device: u8, job: &str) -> Result<Self> {
+        let name = state_name(device)?;
         let options = Options::new(Mode::OpenOrCreate, Access::ReadWrite, BYTES as i64)?;
         let doing = "cannot set up the device's state";
         let file = Fd::open(|| Mapping::named(name.as_ref(), options).map(|mapping| mapping.file))

@@ -31,7 +31,7 @@ pub use addr::{Addr, Gid};
 pub use device::{Device, Quota, limits};
 pub use engine::Engine;
 pub use faults::{Chaos, Condition, Faults, Watch};
-pub use host::Resource;
+pub use host::{Resource, state_name};
 pub use misuse::Misuse;
 pub use pd::{Access, Pd, Pin, Region};
 pub use qp::{Listener, Qp, QpConfig};

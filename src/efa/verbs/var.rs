@@ -62,9 +62,8 @@ fn offset(page_id: usize) -> usize {
 
 impl Doorbells {
     pub fn open(device: u8) -> Result<Self> {
-        let netns = fs::stat("/proc/thread-self/ns/net").context("cannot read /proc")?.st_ino;
         let uid = rustix::process::geteuid().as_raw();
-        let path = format!("/dev/shm/softefa{LAYOUT}-user{uid}-net{netns}-efa_{device}-doorbells");
+        let path = format!("/dev/shm/{}-doorbells{LAYOUT}", crate::sim::state_name(device)?);
         let doing = format!("cannot set up doorbell pages in {path}");
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = Fd::open(|| fs::open(&path, flags, Mode::RUSR | Mode::WUSR)).context(&doing)?;

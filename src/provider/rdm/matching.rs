@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::fifo::Fifo;
 use crate::efa::Addr;
 
 const LONGEST_SEARCH: usize = 16;
@@ -42,7 +41,7 @@ impl Pattern {
 
 /// Receives that wait for messages.
 pub struct Posted<T> {
-    recent: Fifo<(Pattern, T)>,
+    recent: VecDeque<(Pattern, T)>,
     /// With their ages: the lowest number is the oldest.
     older: Slab<(Pattern, T, u64)>,
     by_key: Chains<Option<(u64, Option<Addr>)>>,
@@ -51,14 +50,14 @@ pub struct Posted<T> {
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { recent: Fifo::default(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
+        Self { recent: VecDeque::new(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
     }
 }
 
 impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) {
-        self.recent.push((pattern, value));
+        self.recent.push_back((pattern, value));
     }
 
     #[inline(always)]
@@ -70,7 +69,7 @@ impl<T> Posted<T> {
     /// Drops what `oldest_if_it_takes` gave.
     #[inline(always)]
     pub fn drop_oldest(&mut self) {
-        self.recent.pop();
+        self.recent.pop_front();
     }
 
     /// Takes the oldest match, unless `split` takes a part of it instead.
@@ -82,13 +81,13 @@ impl<T> Posted<T> {
             if let Some(at) =
                 self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label))
             {
-                return split(&mut self.recent.get_mut(at)?.1)
+                return split(&mut self.recent[at].1)
                     .or_else(|| self.recent.remove(at).map(|(_, value)| value));
             }
             if self.recent.len() <= LONGEST_SEARCH {
                 return None;
             }
-            while let Some((pattern, value)) = self.recent.pop() {
+            for (pattern, value) in self.recent.drain(..) {
                 self.indexed += 1;
                 self.by_key.push(pattern.key(), self.older.insert((pattern, value, self.indexed)));
             }
@@ -120,10 +119,7 @@ impl<T> Posted<T> {
         match self.older.iter().filter(|(_, (_, value, _))| is_it(value)).min_by_key(|(_, (_, _, age))| *age)
         {
             Some((index, _)) => Some(self.remove_older(index)),
-            None => {
-                let at = self.recent.iter().position(|(_, value)| is_it(value))?;
-                self.recent.remove(at)
-            }
+            None => self.recent.remove(self.recent.iter().position(|(_, value)| is_it(value))?),
         }
     }
 }

@@ -5,7 +5,6 @@
 //! `recv` matches the messages that they make.
 
 mod chains;
-mod fifo;
 mod matching;
 mod recv;
 mod send;
