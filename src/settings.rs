@@ -141,15 +141,7 @@ pub const TABLE: &[Setting] = &[
     Setting {
         name: "CHECK",
         help: "Report misuse that hardware would punish: 1, or abort to stop at the first (default: 0)",
-        apply: |settings, text| {
-            settings.check = match switch(text) {
-                Ok(true) => Check::Report,
-                Ok(false) => Check::Off,
-                Err(_) if text.eq_ignore_ascii_case("abort") => Check::Abort,
-                Err(_) => return Err("takes 1, 0 or abort".into()),
-            };
-            Ok(())
-        },
+        apply: |settings, text| check(text).map(|how| settings.check = how),
     },
     Setting {
         name: "TRACE",
@@ -215,6 +207,14 @@ where
 {
     let parsed = text.parse().ok().filter(|n| range.contains(n));
     parsed.ok_or_else(|| format!("takes a whole number from {} to {}", range.start(), range.end()))
+}
+
+pub fn check(text: &str) -> Result<Check, String> {
+    match switch(text) {
+        Ok(on) => Ok(if on { Check::Report } else { Check::Off }),
+        Err(_) if text.eq_ignore_ascii_case("abort") => Ok(Check::Abort),
+        Err(_) => Err("takes on, off or abort (or 1, 0)".into()),
+    }
 }
 
 fn switch(text: &str) -> Result<bool, String> {

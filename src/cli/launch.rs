@@ -34,20 +34,11 @@ pub struct Options {
     pub seed: Option<u64>,
     /// Report misuse that hardware would punish; =abort stops at the first, =off does not check
     #[arg(long, value_name = "HOW", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
-    #[arg(value_parser = check)]
+    #[arg(value_parser = |text: &str| settings::check(text.trim()))]
     pub check: Option<Check>,
     /// Name by which `softefa fault` finds the job [default: a unique one]
     #[arg(long, value_name = "NAME", value_parser = job)]
     pub job: Option<String>,
-}
-
-fn check(text: &str) -> Result<Check, &'static str> {
-    match text.trim().to_lowercase().as_str() {
-        "1" | "on" | "yes" | "true" => Ok(Check::Report),
-        "0" | "off" | "no" | "false" => Ok(Check::Off),
-        "abort" => Ok(Check::Abort),
-        _ => Err("takes on, off or abort"),
-    }
 }
 
 fn job(name: &str) -> Result<String, String> {
