@@ -110,11 +110,15 @@ impl Device {
         Ok(())
     }
 
+    pub fn check_alive(&self) -> Result<()> {
+        ensure!(!self.condition().fatal, libc::EIO, "{} has had a fatal error", self.name());
+        Ok(())
+    }
+
     /// Counts an admin command, and its failure.
     pub(super) fn command<T>(&self, failure: Admin, command: impl FnOnce() -> Result<T>) -> Result<T> {
         self.table.count(Admin::Commands);
-        let dead = || Err(err!(libc::EIO, "{} has had a fatal error", self.name()));
-        if self.condition().fatal { dead() } else { command() }.inspect_err(|_| {
+        self.check_alive().and_then(|()| command()).inspect_err(|_| {
             self.table.count(Admin::Failed);
             self.table.count(failure);
         })

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::boundary::*;
-use crate::efa::verbs::{Doorbells, Driver, MAX_VAR, check_alive};
+use crate::efa::verbs::{Doorbells, Driver, MAX_VAR};
 use crate::efa::{Access, Context, Devices, limits};
 use crate::error::Result;
 use crate::os::fork::PerProcess;
@@ -55,7 +55,7 @@ impl OpenContext {
 /// A context to make something on.
 pub fn working(ctx: *mut efa_context) -> Result<Arc<OpenContext>> {
     let open = object(ctx)?;
-    check_alive(&open.context.device).map(|()| open)
+    open.context.device.check_alive().map(|()| open)
 }
 
 struct Opened {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::boundary::*;
 use super::device::{OpenContext, efa_context};
-use crate::efa::verbs::{Driver, check_alive};
+use crate::efa::verbs::Driver;
 use crate::efa::{Access, Ah, Gid, Mr, Pd};
 use crate::os::Span;
 
@@ -121,7 +121,7 @@ pub unsafe extern "C" fn efa_create_ah(pd: *mut efa_pd, gid: *const u8, ah: *mut
             .ok_or_else(|| err!(libc::EINVAL, "not the GID of a softefa device"))?;
         let pd = object(pd)?;
         // A second handle for a GID asks nothing of the device.
-        check_alive(&pd.pd.context.device)?;
+        pd.pd.context.device.check_alive()?;
         out.set(publish(Arc::new((pd.pd.create_ah(gid)?, pd))))
     })
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::ledger::{Depth, Ledger, Work};
 use super::var::Binding;
-use super::{EventKind, Request, Subject, check_alive};
+use super::{EventKind, Request, Subject};
 use crate::efa::*;
 use crate::error::Result;
 
@@ -36,7 +36,7 @@ impl Live {
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        check_alive(&self.qp.pd.context.device)?;
+        self.qp.pd.context.device.check_alive()?;
         self.ledger.send_cq.check().and_then(|()| self.ledger.recv_cq.check())
     }
 

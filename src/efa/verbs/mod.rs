@@ -89,11 +89,6 @@ fn report(events: &Dispatcher, known: &mut Condition, now: Condition) {
     *known = now;
 }
 
-pub fn check_alive(device: &Device) -> Result<()> {
-    ensure!(!device.condition().fatal, libc::EIO, "{} has had a fatal error", device.name());
-    Ok(())
-}
-
 /// Takes something whose presence `ready` shows. Signal handlers do not end the wait.
 fn take_within<T>(ready: &Signal, timeout: Option<Duration>, take: impl Fn() -> Option<T>) -> Result<T> {
     let deadline = timeout.map(|timeout| Instant::now() + timeout);
