@@ -14,7 +14,7 @@ pub use pd::{Ah, Mr, Pd};
 pub use qp::{Qp, QpAttr};
 
 pub use crate::sim::{
-    Access, Addr, Chaos, Condition, Device, Engine, Events, Faults, Gid, Listener, Message, Misuse, Op,
-    PeerTrace, QpConfig, QpState, QpTrace, QpType, Quota, Remote, Route, SendWr, Sgl, Sink, Status, Stream,
-    User, Wc, WcKind, WrFlags, limits, state_name,
+    Access, Addr, Chaos, Condition, Device, Engine, Events, Faults, Gid, Landing, Listener, Message, Misuse,
+    Op, PeerTrace, QpConfig, QpState, QpTrace, QpType, Quota, Remote, Route, SendWr, Sgl, Sink, Status,
+    Stream, User, Wc, WcKind, WrFlags, limits, state_name,
 };

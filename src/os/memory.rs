@@ -108,6 +108,27 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Asks for the start of each page, so that a copy finds the page tables walked and the prefetcher going.
+    #[inline]
+    pub fn stir(self) {
+        for at in (self.ptr.align_offset(4096)..self.len).step_by(4096) {
+            self.fetch_line(at);
+            self.fetch_line(at + 64);
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_line(self, offset: usize) {
+        let line = self.ptr.wrapping_add(offset);
+        // SAFETY: a prefetch neither faults nor changes a byte.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht1 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// As `write`, but a reader sees each byte written once, in rising order.
     pub fn write_in_order(self, source: View) {
         let mut at = 0;
@@ -193,9 +214,12 @@ impl View<'_> {
     }
 
     pub fn append_to(self, bytes: &mut Vec<u8>) {
-        let start = bytes.len();
-        bytes.resize(start + self.len(), 0);
-        Span::from(&mut bytes[start..]).write(self);
+        bytes.reserve(self.len());
+        // SAFETY: there is room for them, and they are written before they count.
+        unsafe {
+            Span::from_raw(bytes.as_mut_ptr().add(bytes.len()), self.len()).write(self);
+            bytes.set_len(bytes.len() + self.len());
+        }
     }
 
     pub fn to_vec(self) -> Vec<u8> {

@@ -41,6 +41,22 @@ pub fn copy_process(span: Span, flow: Flow, pid: i32, theirs: u64) -> io::Result
     })
 }
 
+/// A range in another process.
+#[repr(C)]
+pub struct Far {
+    pub addr: usize,
+    pub len: usize,
+}
+
+/// As `copy_process`, for several ranges. False unless all of it moved.
+pub fn copy_process_vectored(near: &[Span], flow: Flow, pid: i32, far: &[Far]) -> bool {
+    let call = if flow == Flow::In { libc::process_vm_readv } else { libc::process_vm_writev };
+    // SAFETY: both are laid out as iovecs, the kernel checks each range, and ours are spans.
+    let moved =
+        unsafe { call(pid, near.as_ptr().cast(), near.len() as _, far.as_ptr().cast(), far.len() as _, 0) };
+    moved as usize == near.iter().map(|span| span.len()).sum::<usize>()
+}
+
 /// As `Span::write`, but it survives either side being unmapped, unless a sandbox refuses the call.
 pub fn copy_warily(into: Span, from: View) -> io::Result<()> {
     let thread = rustix::thread::gettid().as_raw_pid();

@@ -95,23 +95,28 @@ impl Socket {
     }
 
     /// Sends one datagram. This is the quickest way.
-    pub fn send_one(&self, to: SocketAddrV4, bytes: &[u8]) -> io::Result<()> {
-        Ok(net::sendto(self, bytes, net::SendFlags::empty(), &to).map(drop)?)
+    pub fn send_one(&self, to: SocketAddrV4, bytes: View) -> io::Result<()> {
+        let (fd, to) = (self.as_fd().as_raw_fd(), to_c(to));
+        // SAFETY: the kernel checks both ranges, and only reads them.
+        let sent = unsafe {
+            libc::syscall(libc::SYS_sendto, fd, bytes.addr(), bytes.len(), 0, &raw const to, size_of_val(&to))
+        };
+        if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// Sends the bytes of all the parts as datagrams of `segment` bytes, in one call.
-    pub fn send(&self, to: SocketAddrV4, parts: &[View], segment: usize) -> io::Result<()> {
+    /// Sends the bytes of all the parts in one call: as one datagram, or cut into segments.
+    pub fn send(&self, to: SocketAddrV4, parts: &[View], segment: Option<usize>) -> io::Result<()> {
         let (mut to, mut control) = (to_c(to), [0u64; 4]);
         let mut message = header(&mut to, parts.as_ptr().cast_mut().cast(), parts.len(), &mut control);
-        let is_run = parts.iter().map(|part| part.len()).sum::<usize>() > segment;
+
         // SAFETY: a view is laid out as an iovec, which the kernel checks and only reads, and the
         // control message fits its buffer.
         unsafe {
             let cmsg = libc::CMSG_FIRSTHDR(&message);
             ((*cmsg).cmsg_level, (*cmsg).cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
             (*cmsg).cmsg_len = libc::CMSG_LEN(2) as _;
-            libc::CMSG_DATA(cmsg).cast::<u16>().write(segment as u16);
-            message.msg_controllen = if is_run { libc::CMSG_SPACE(2) as _ } else { 0 };
+            libc::CMSG_DATA(cmsg).cast::<u16>().write(segment.unwrap_or(0) as u16);
+            message.msg_controllen = if segment.is_some() { libc::CMSG_SPACE(2) as _ } else { 0 };
             self.call(libc::SYS_sendmsg, &mut message, 0).map(drop)
         }
     }

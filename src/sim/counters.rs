@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::host::Table;
+use super::limits;
 
 /// Counted for each queue pair. A device's figure is the sum.
 #[derive(Clone, Copy)]
@@ -108,13 +109,13 @@ impl Counters {
     #[inline(always)]
     pub fn add_send(&self, wrs: Counter, bytes: Counter, len: usize) {
         let (wrs, bytes) = (self.table.counter(self.qpn, wrs), self.table.counter(self.qpn, bytes));
-        bump(wrs, 1);
+        bump(wrs, limits::packets(len));
         bump(bytes, len);
     }
 
     /// Counts RDMA as the packets that the hardware would cut it into.
     pub fn add_rdma(&self, bytes: Counter, packets: Counter, len: usize) {
         self.add(bytes, len);
-        self.add(packets, len.div_ceil(super::limits::MAX_SEND).max(1));
+        self.add(packets, limits::packets(len));
     }
 }

@@ -38,6 +38,14 @@ pub mod limits {
     pub const UD_PREFIX: usize = 40;
     /// The retry count that means "for ever".
     pub const RNR_FOREVER: u8 = 7;
+    /// A protocol above may post this much as one send, which stands for a train of packets.
+    pub const MAX_TRAIN: usize = (64 << 10) + 64;
+
+    /// How many packets the hardware would make of so many bytes.
+    #[inline(always)]
+    pub fn packets(len: usize) -> usize {
+        if len <= MAX_SEND { 1 } else { len.div_ceil(MAX_SEND) }
+    }
 }
 
 pub struct Device {

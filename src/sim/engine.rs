@@ -10,7 +10,7 @@ use slab::Slab;
 use super::counters::Counters;
 use super::lane::{Consumer, Door, Socket};
 use super::requester::Requester;
-use super::responder::Responder;
+use super::responder::{Inbox, Responder};
 use super::roster::Record;
 use super::udp::{Executor, Port};
 use super::*;
@@ -176,7 +176,7 @@ impl Engine {
     /// Always accepted: depth and size limits are the driver's to keep.
     #[inline(always)]
     pub fn post(&mut self, route: Route, wr: &SendWr) {
-        debug_assert!(wr.op != Op::Send || wr.head.len() + wr.local.len() <= limits::MAX_SEND);
+        debug_assert!(wr.op != Op::Send || wr.head.len() + wr.local.len() <= limits::MAX_TRAIN);
         self.requester.post(route, wr, &mut self.events);
     }
 
@@ -284,7 +284,8 @@ impl Engine {
     #[inline(never)]
     fn poll_port<S: Sink>(&mut self, sink: Option<&mut S>, sweeping: bool) -> bool {
         let Self { responder, events, record, device, .. } = self;
-        let mut target = Executor { responder, events, sink, record, device, opened: Default::default() };
+        let mut target =
+            Executor { inbox: Inbox { responder, events, sink }, record, device, opened: Default::default() };
         self.requester.poll_port(&mut target, sweeping)
     }
 
@@ -317,6 +318,11 @@ impl Engine {
                 inbound.lane.poll(&mut self.responder, &mut self.events, sink.as_deref_mut(), SWEEP_BATCH);
             worked |= moved;
             if inbound.lane.is_finished() {
+                inbound.lane.abandon(&mut Inbox::<S> {
+                    responder: &mut self.responder,
+                    events: &mut self.events,
+                    sink: None,
+                });
                 self.events.push(Event::Closed(inbound.lane.origin.stream));
                 unwatch(self.poller.as_fd(), &inbound.lane);
                 return false;

@@ -5,6 +5,7 @@
 //! it polls, and the service thread runs it otherwise.
 
 mod addr;
+mod assembly;
 mod counters;
 mod device;
 mod engine;
@@ -22,7 +23,6 @@ mod roster;
 mod service;
 mod sgl;
 mod status;
-
 mod timeline;
 mod udp;
 mod work;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
-use super::{Gid, Remote, Sgl, Status};
+use super::{Gid, Remote, Sgl, Status, service};
 use crate::os::{Span, sys};
 
 bitflags::bitflags! {
@@ -22,6 +23,9 @@ bitflags::bitflags! {
 /// Set in the keys of a queue pair's windows, and in no MR's.
 pub const WINDOW_KEY: u32 = 1 << 31;
 const CLOSED: u32 = 1 << 31;
+/// Closing has waited long enough: work that holds a pin, and that its peer has not begun, is to give up.
+const EVICTING: u32 = 1 << 30;
+const EVICT_AFTER: Duration = Duration::from_millis(100);
 
 /// Registered memory.
 pub struct Region {
@@ -30,7 +34,7 @@ pub struct Region {
     pub iova: u64,
     pub access: Access,
     pub key: u32,
-    /// `CLOSED`, and the number of pins.
+    /// `CLOSED`, `EVICTING` and the number of pins.
     state: AtomicU32,
 }
 
@@ -48,7 +52,7 @@ impl Region {
 
     pub fn is_pinned(&self) -> bool {
         // Acquire: "the copy is over".
-        self.state.load(Ordering::Acquire) & !CLOSED != 0
+        self.state.load(Ordering::Acquire) & !(CLOSED | EVICTING) != 0
     }
 
     fn pin(self: &Arc<Self>) -> Option<Pin> {
@@ -66,6 +70,12 @@ impl Region {
     fn covers(&self, span: Span, needs: Access) -> bool {
         let offset = span.addr().wrapping_sub(self.span.addr()) as usize;
         self.access.contains(needs) && self.span.get(offset, span.len()).is_some()
+    }
+}
+
+impl Pin {
+    pub fn is_evicted(&self) -> bool {
+        self.0.state.load(Ordering::Relaxed) & EVICTING != 0
     }
 }
 
@@ -111,7 +121,14 @@ impl Pd {
         self.regions.write().remove(&region.key);
         region.state.fetch_or(CLOSED, Ordering::Relaxed);
         if region.is_pinned() {
-            super::service::outwait_peers(|| !region.is_pinned());
+            let started = Instant::now();
+            service::outwait_peers(|| {
+                if started.elapsed() > EVICT_AFTER {
+                    region.state.fetch_or(EVICTING, Ordering::Relaxed);
+                    service::sweep_all();
+                }
+                !region.is_pinned()
+            });
         }
     }
 

@@ -1,10 +1,13 @@
 //! What links carry: pieces of work requests, and their outcomes.
 //!
-//! A send is one piece. RDMA is as many as the link likes, and each names the whole range, so that
-//! a bad key or length moves no byte at all.
+//! A link cuts a request into as many pieces as it likes. Each piece of RDMA names the whole range,
+//! so that a bad key or length moves no byte at all.
 
 use super::{Addr, Op, QpType, Remote, Sgl, Status, Stream};
 use crate::os::{Span, View};
+
+/// Aligned blocks of this size are never cut, so that they can land in order.
+pub const BLOCK: usize = 128;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,12 +42,15 @@ impl Piece {
         self.remote.rkey & super::pd::WINDOW_KEY != 0
     }
 
-    /// The first `most` bytes or fewer, ending where a 128-byte block of the target does.
+    /// The first `most` bytes or fewer. RDMA ends where a block of the target does.
     pub fn front(&self, most: usize) -> Self {
         if self.len <= most {
             return *self;
         }
-        let overhang = self.remote.addr.wrapping_add((self.offset + most) as u64) as usize % 128;
+        if self.op == Op::Send {
+            return Self { len: most, ..*self };
+        }
+        let overhang = self.remote.addr.wrapping_add((self.offset + most) as u64) as usize % BLOCK;
         Self { len: most - overhang, flags: self.flags - PieceFlags::IMM, ..*self }
     }
 }

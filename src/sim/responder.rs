@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::assembly::Recipient;
 use super::counters::{Counter, Counters};
 use super::pd::{Keys, WINDOW_KEY};
 use super::piece::{Origin, Piece, PieceFlags};
@@ -20,6 +21,35 @@ const MAX_EVENTS: usize = 1 << 20;
 pub struct Grant {
     pub span: Span<'static>,
     _pin: Option<Pin>,
+}
+
+/// The responder, for the length of one poll. With no `sink`, the program is away.
+pub struct Inbox<'a, S> {
+    pub responder: &'a mut Responder,
+    pub events: &'a mut Events,
+    pub sink: Option<&'a mut S>,
+}
+
+impl<S: Sink> Recipient for Inbox<'_, S> {
+    #[inline]
+    fn send(&mut self, from: &Origin, piece: &Piece, data: View) -> Status {
+        self.responder.send(from, piece.flags, piece.imm, data, self.events, self.sink.as_deref_mut())
+    }
+
+    fn landing(&mut self, from: &Origin, piece: &Piece, data: View) -> Option<Landing> {
+        let is_lent = self.responder.config.lends && self.responder.is_for_us(from) && !from.gone;
+        let sink = self.sink.as_deref_mut().filter(|_| is_lent)?;
+        self.events.deliver(sink);
+        let start = Message { stream: from.stream, src: from.src, imm: piece.imm(), data, refusable: true };
+        sink.landing(start, piece.total)
+    }
+
+    fn landed(&mut self, landing: Landing, total: usize, status: Status) {
+        if status.is_ok() {
+            self.responder.counters.add_send(Counter::RecvWrs, Counter::RecvBytes, total);
+        }
+        self.events.push(Event::Landed(landing.id, status));
+    }
 }
 
 pub struct Responder {

@@ -203,6 +203,15 @@ pub fn serve(engine: &mut Engine, attention: &AtomicU8, listener: &dyn Listener)
     due
 }
 
+/// Has every queue pair of the process sweep soon.
+pub fn sweep_all() {
+    let Some(service) = CURRENT.get().lock().upgrade() else { return };
+    for (_, client) in service.shared.clients.lock().iter() {
+        client.attention.fetch_or(attention::SWEEP, Ordering::SeqCst);
+    }
+    service.wake();
+}
+
 /// Waits, within bounds, until `delivering` gives `None`. A change in its figure is progress.
 pub fn linger(mut delivering: impl FnMut() -> Option<u64>) {
     let started = Instant::now();

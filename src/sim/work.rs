@@ -1,6 +1,6 @@
 //! What goes into a queue pair, and what comes out.
 
-use super::{Addr, Sgl, Status};
+use super::{Addr, Sgl, Status, limits};
 use crate::os::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +131,15 @@ pub struct Message<'a> {
     pub refusable: bool,
 }
 
+/// Where a send that is still on its way should go.
+pub struct Landing {
+    /// The sink's name for it.
+    pub id: usize,
+    /// So many of its first bytes are left out. What `sgl` cannot hold of the rest is dropped.
+    pub skip: usize,
+    pub sgl: Sgl,
+}
+
 #[derive(Debug)]
 pub enum Event {
     Done(Wc),
@@ -141,6 +150,8 @@ pub enum Event {
         imm: Option<u32>,
         bytes: std::ops::Range<usize>,
     },
+    /// The sink has its landing back, filled unless the sender failed.
+    Landed(usize, Status),
     /// Nothing more comes on this stream.
     Closed(Stream),
     /// The route's work has all completed, and what its peer sent before going has been delivered.
@@ -155,6 +166,13 @@ pub trait Sink {
     fn message(&mut self, _: Message) -> bool {
         true
     }
+
+    /// The start of a send of `total` bytes. If it gets a landing, it comes as no message.
+    fn landing(&mut self, _start: Message, _total: usize) -> Option<Landing> {
+        None
+    }
+
+    fn landed(&mut self, _id: usize, _: Status) {}
 
     fn closed(&mut self, _: Stream) {}
 
@@ -192,7 +210,7 @@ impl Events {
         self.bytes.reserve(room.saturating_sub(self.bytes.len()));
         let bytes = self.bytes.len()..self.bytes.len() + data.len();
         data.append_to(&mut self.bytes);
-        self.held += 1;
+        self.held += limits::packets(data.len());
         self.push(Event::Held { stream, src, imm, bytes });
     }
 
@@ -204,7 +222,7 @@ impl Events {
         self.queue.is_empty()
     }
 
-    /// How many of them are messages.
+    /// How many packets the held messages would make.
     pub fn held(&self) -> usize {
         self.held
     }
@@ -226,6 +244,7 @@ impl Events {
                     let data = self.bytes[bytes].into();
                     sink.message(Message { stream, src, imm, data, refusable: false });
                 }
+                Event::Landed(id, status) => sink.landed(id, status),
                 Event::Closed(stream) => sink.closed(stream),
                 Event::Lost(route, status) => sink.lost(route, status),
             }

@@ -1,5 +1,5 @@
 //! RDM endpoints of the `efa` fabric: ordered messages of any length, tags, RMA and atomics, on a
-//! queue pair that offers only unordered sends of one packet, and RDMA.
+//! queue pair that offers only unordered sends of limited length, and RDMA.
 //!
 //! `send` starts operations and ends them. `stream` puts each sender's packets back in order, and
 //! `recv` matches the messages that they make.
@@ -145,6 +145,14 @@ impl Sink for Call<'_> {
             (WcKind::Sent(_, route), id) => self.work_done(id, route, &wc),
             _ => self.outlets.written(None, &wc),
         }
+    }
+
+    fn landing(&mut self, start: Message, total: usize) -> Option<Landing> {
+        self.message_begun(&start, total)
+    }
+
+    fn landed(&mut self, id: usize, status: Status) {
+        self.pulled(id, status);
     }
 
     fn closed(&mut self, stream: Stream) {

@@ -52,8 +52,8 @@ impl Held {
 }
 
 /// A receive, or the part of a multi-receive buffer that one message gets.
-pub struct Target {
-    pub sgl: Sgl,
+struct Target {
+    sgl: Sgl,
     receipt: Receipt,
     multi: Option<u32>,
 }
@@ -64,7 +64,7 @@ struct Multi {
     is_spent: bool,
 }
 
-/// A long message being read.
+/// A message that has its receive, and whose bytes are being read or are landing.
 struct Pull {
     target: Target,
     envelope: Envelope,
@@ -268,7 +268,7 @@ impl Call<'_> {
     }
 
     /// Takes the oldest posted receive that matches.
-    pub(super) fn find_receive(&mut self, envelope: &Envelope) -> Option<Target> {
+    fn find_receive(&mut self, envelope: &Envelope) -> Option<Target> {
         let Receiver { posted, multis, .. } = &mut self.rdm.receiver;
         let label = Label { tag: envelope.tag, src: envelope.src };
         posted[usize::from(envelope.tagged)]
@@ -290,6 +290,14 @@ impl Call<'_> {
         let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(receipt, &envelope, data.len()) };
         self.outlets.received(entry, receipt.wanted, Some(envelope.src), None);
         true
+    }
+
+    /// Gives a message's receive to the adapter to fill, if one is posted. `pulled` ends it.
+    pub(super) fn land(&mut self, envelope: Envelope, skip: usize) -> Option<Landing> {
+        let target = self.find_receive(&envelope)?;
+        let sgl = target.sgl.clone();
+        let pull = Pull { target, envelope, windows: Vec::new(), reads: 1, status: Status::Ok };
+        Some(Landing { id: self.rdm.receiver.pulls.insert(pull), skip, sgl })
     }
 
     /// A whole message, lent. False refuses it.
@@ -370,7 +378,7 @@ impl Call<'_> {
         }
     }
 
-    pub(super) fn complete(&mut self, target: &Target, envelope: &Envelope, status: Status) {
+    fn complete(&mut self, target: &Target, envelope: &Envelope, status: Status) {
         if envelope.reply.is_some() {
             self.reply(
                 envelope.src,

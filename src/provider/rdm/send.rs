@@ -120,45 +120,21 @@ impl Rdm {
         tx.sgl.forget_keys();
         let wr = SendWr { imm: tx.imm(), ..SendWr::new(0, Op::Send, wr_flags(flags), &tx.sgl) };
         header.psn = engine.next_psn(route);
-        if len <= MAX_EAGER && !awaits_reply {
+        if !awaits_reply {
             return post_packet(engine, route, token, header.psn, SendWr { head: header.as_bytes(), ..wr });
         }
-        header.flags |= if awaits_reply { WANTS_REPLY } else { 0 };
-        header.kind = if len > MAX_MEDIUM { kind::OFFER } else { kind::FIRST };
-        let mut head = Vec::with_capacity(size_of::<Header>() + PART_START);
-        head.extend(header.as_bytes());
-        head.extend(Intro { len: len as u64, token }.as_bytes());
+        header.flags |= WANTS_REPLY;
+        header.kind = if len > MAX_MEDIUM { kind::OFFER } else { kind::AWAITED };
+        let mut head = [header.as_bytes(), Intro { len: len as u64, token }.as_bytes()].concat();
+        let mut local = &tx.sgl;
         if len > MAX_MEDIUM {
             for (key, (span, _)) in op.windows.iter_mut().zip(tx.sgl.entries()) {
                 *key = engine.expose(dest, span).rkey;
                 head.extend(Window { len: span.len() as u64, rkey: *key, pad: 0 }.as_bytes());
             }
-            return post_packet(
-                engine,
-                route,
-                token,
-                header.psn,
-                SendWr { head: &head, local: Sgl::NONE, ..wr },
-            );
+            local = Sgl::NONE;
         }
-        // Packets of one size go out together on a network, and whole cache lines copy quickest.
-        let each = len.div_ceil(len.div_ceil(MAX_PART).max(1)).next_multiple_of(64).max(64);
-        let first = tx.sgl.range(0, each);
-        head.resize(size_of::<Header>() + PART_START, 0);
-        post_packet(engine, route, token, header.psn, SendWr { head: &head, local: &first, ..wr });
-        for offset in (first.len()..len).step_by(each) {
-            let header = Header { psn: engine.next_psn(route), kind: kind::NEXT, ..header };
-            head[..size_of::<Header>()].copy_from_slice(header.as_bytes());
-            let next = SendWr { head: &head, local: &tx.sgl.range(offset, each), imm: None, ..wr };
-            post_packet(
-                engine,
-                route,
-                token,
-                header.psn,
-                SendWr { flags: wr.flags | WrFlags::FOLLOWS, ..next },
-            );
-            op.work += 1;
-        }
+        post_packet(engine, route, token, header.psn, SendWr { head: &head, local, ..wr });
     }
 
     /// RDMA completes when the bytes are in place, which meets every completion level.

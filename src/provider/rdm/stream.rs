@@ -1,9 +1,9 @@
-//! Each sender's packets: put back in order, and joined into messages.
+//! Each sender's packets: put back in order, and acted on.
 
 use rustc_hash::FxHashMap;
 
 use super::Call;
-use super::recv::{Body, Envelope, HELD_OVERHEAD, Target};
+use super::recv::{Body, Envelope, HELD_OVERHEAD};
 use super::wire::*;
 use crate::efa::*;
 use crate::os::View;
@@ -11,21 +11,11 @@ use crate::provider::abi::*;
 use crate::provider::atomic::{Atomic, Family, MAX_BYTES};
 use crate::provider::request::{Receipt, with_data};
 
-/// A message of several packets, part of which has come.
-struct Assembly {
-    envelope: Envelope,
-    got: usize,
-    /// The receive that it matched. If none did, it is gathered in `bytes` and tried again whole.
-    target: Option<Target>,
-    bytes: Vec<u8>,
-}
-
 #[derive(Default)]
 struct Incoming {
     next_psn: u32,
     /// Packets that overtook others, with their immediate data.
     early: FxHashMap<u32, (Option<u32>, Vec<u8>)>,
-    assembly: Option<Box<Assembly>>,
 }
 
 #[derive(Default)]
@@ -79,13 +69,19 @@ impl Call<'_> {
                 return true;
             }
         }
-        if !self.execute(header, body, packet) {
-            return false;
+        let taken = self.execute(header, body, packet);
+        if taken {
+            self.move_on(packet);
         }
+        taken
+    }
+
+    /// Goes on from the packet whose turn it was to those that had overtaken it.
+    fn move_on(&mut self, packet: &Message) {
         loop {
             let incoming = self.rdm.streams.get(packet.stream);
             incoming.next_psn = incoming.next_psn.wrapping_add(1);
-            let Some((imm, bytes)) = incoming.early.remove(&incoming.next_psn) else { return true };
+            let Some((imm, bytes)) = incoming.early.remove(&incoming.next_psn) else { return };
             self.release(bytes.len() + HELD_OVERHEAD);
             let next = Message { imm, data: bytes.as_slice().into(), refusable: false, ..*packet };
             next.data.split().map(|(header, body)| self.execute(header, body, &next));
@@ -94,12 +90,6 @@ impl Call<'_> {
 
     /// Acts on the packet whose turn it is. False refuses it.
     fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool {
-        let part = body.skip(PART_START.min(body.len()));
-        if header.kind == kind::NEXT {
-            self.assemble(packet.stream, part);
-            return true;
-        }
-        self.abandon_assembly(packet.stream);
         match header.kind {
             kind::SKIP => return true,
             kind::EAGER => {
@@ -111,12 +101,13 @@ impl Call<'_> {
             }
             _ => {}
         }
-        let Some((Intro { len, token }, body)) = body.split() else { return malformed(packet) };
-        let envelope =
-            envelope(header, packet, len as usize, (header.flags & WANTS_REPLY != 0).then_some(token));
+        let Some((intro, body)) = body.split() else { return malformed(packet) };
+        let envelope = introduced(header, packet, intro);
         let executed = match header.kind {
-            kind::FIRST if envelope.len <= MAX_MEDIUM => Some(self.first_arrived(envelope, part, packet)),
-            kind::OFFER => windows(body, len)
+            kind::AWAITED if envelope.len == body.len() => {
+                Some(self.message_arrived(envelope, body, packet.refusable))
+            }
+            kind::OFFER => windows(body, intro.len)
                 .map(|windows| self.arrived(envelope, Body::Windows(windows), packet.refusable)),
             kind::ATOMIC => self.atomic_arrived(envelope, body).map(|()| true),
             _ => None,
@@ -124,46 +115,22 @@ impl Call<'_> {
         executed.unwrap_or_else(|| malformed(packet))
     }
 
-    fn first_arrived(&mut self, envelope: Envelope, body: View, packet: &Message) -> bool {
-        let target = self.find_receive(&envelope);
-        if target.is_none() && packet.refusable && self.rdm.receiver.is_sated() {
-            return false;
-        }
-        self.rdm.streams.get(packet.stream).assembly =
-            Some(Box::new(Assembly { envelope, got: 0, target, bytes: Vec::new() }));
-        self.assemble(packet.stream, body);
-        true
-    }
-
-    fn assemble(&mut self, stream: Stream, data: View) {
-        let slot = &mut self.rdm.streams.get(stream).assembly;
-        // With none under way, an earlier packet of this message failed.
-        let Some(assembly) = slot else { return };
-        let data = data.slice(0, data.len().min(assembly.envelope.len - assembly.got));
-        match &assembly.target {
-            Some(target) => target.sgl.scatter(assembly.got, data),
-            None => data.append_to(&mut assembly.bytes),
-        }
-        assembly.got += data.len();
-        match slot.take_if(|assembly| assembly.got == assembly.envelope.len).map(|assembly| *assembly) {
-            Some(Assembly { envelope, target: Some(target), .. }) => {
-                self.complete(&target, &envelope, Status::Ok)
-            }
-            Some(Assembly { envelope, bytes, .. }) => drop(self.arrived(envelope, Body::Bytes(bytes), false)),
-            None => {}
-        }
-    }
-
-    fn abandon_assembly(&mut self, stream: Stream) {
-        if let Some(assembly) = self.rdm.streams.get(stream).assembly.take()
-            && let Some(target) = &assembly.target
-        {
-            self.complete(target, &assembly.envelope, Status::RemoteAbort);
-        }
+    /// Matches a message as it starts to arrive, if its turn has come.
+    pub(super) fn message_begun(&mut self, start: &Message, total: usize) -> Option<Landing> {
+        let (header, body) = start.data.split::<Header>()?;
+        let envelope = match header.kind {
+            _ if header.psn != self.rdm.streams.get(start.stream).next_psn => return None,
+            kind::EAGER => envelope(header, start, total - size_of::<Header>(), None),
+            kind::AWAITED => Some(introduced(header, start, body.split()?.0))
+                .filter(|envelope| envelope.len == total - size_of::<(Header, Intro)>())?,
+            _ => return None,
+        };
+        let landing = self.land(envelope, total - envelope.len)?;
+        self.move_on(start);
+        Some(landing)
     }
 
     pub(super) fn stream_closed(&mut self, stream: Stream) {
-        self.abandon_assembly(stream);
         for (_, bytes) in std::mem::take(self.rdm.streams.get(stream)).early.into_values() {
             self.release(bytes.len() + HELD_OVERHEAD);
         }
@@ -213,6 +180,10 @@ fn envelope(header: Header, packet: &Message, len: usize, reply: Option<Token>) 
         len,
         reply,
     }
+}
+
+fn introduced(header: Header, packet: &Message, Intro { len, token }: Intro) -> Envelope {
+    envelope(header, packet, len as usize, (header.flags & WANTS_REPLY != 0).then_some(token))
 }
 
 fn windows(body: View, len: u64) -> Option<Vec<Window>> {

@@ -3,7 +3,7 @@
 use static_assertions::{const_assert, const_assert_eq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::efa::limits::MAX_SEND;
+use crate::efa::limits::{MAX_SEND, MAX_TRAIN};
 
 /// Starts every packet. With the link's own, it leaves 32 bytes of a cache line for the payload.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -21,18 +21,16 @@ const_assert_eq!(size_of::<Header>(), 16);
 pub mod kind {
     /// A whole message.
     pub const EAGER: u16 = 1;
-    /// An [`Intro`](super::Intro), padding up to [`PART_START`](super::PART_START), and the start of a message.
-    pub const FIRST: u16 = 2;
-    /// The same, with more of that message.
-    pub const NEXT: u16 = 3;
+    /// An [`Intro`](super::Intro), and a whole message whose sender waits to hear that it was received.
+    pub const AWAITED: u16 = 2;
     /// An `Intro`, and [`Window`](super::Window)s from which to read the message.
-    pub const OFFER: u16 = 4;
+    pub const OFFER: u16 = 3;
     /// An `Intro`, an [`AtomicHeader`](super::AtomicHeader), operands and compare values.
-    pub const ATOMIC: u16 = 5;
+    pub const ATOMIC: u16 = 4;
     /// Stands in for a packet that failed, so that those after it need not wait.
-    pub const SKIP: u16 = 6;
+    pub const SKIP: u16 = 5;
     /// A [`Reply`](super::Reply), and any fetched values.
-    pub const REPLY: u16 = 7;
+    pub const REPLY: u16 = 6;
 }
 
 pub const TAGGED: u16 = 1;
@@ -79,15 +77,10 @@ pub struct Reply {
     pub status: u64,
 }
 
-pub const MAX_EAGER: usize = MAX_SEND - size_of::<Header>();
-/// Where the bytes of `FIRST` and `NEXT` begin, after the header. On a lane, that is a cache line's start.
-pub const PART_START: usize = 32;
-pub const MAX_PART: usize = (MAX_EAGER - PART_START) / 64 * 64;
 /// Longer messages wait for a receive, and are then read by RDMA.
 pub const MAX_MEDIUM: usize = 64 << 10;
-const_assert!(
-    size_of::<Intro>() + size_of::<AtomicHeader>() + crate::provider::atomic::MAX_BYTES <= MAX_EAGER
-);
+const_assert!(size_of::<(Header, Intro)>() + MAX_MEDIUM <= MAX_TRAIN);
+const_assert!(size_of::<(Header, Intro, AtomicHeader)>() + crate::provider::atomic::MAX_BYTES <= MAX_SEND);
 
 /// Says what a work request was for.
 #[derive(Clone, Copy, Debug, PartialEq)]

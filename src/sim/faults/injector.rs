@@ -276,8 +276,7 @@ impl Injector {
             script.aside += faults.jitter.mul_f64(self.dice(place, Dice::JITTER).fraction());
         }
         if faults.drop > 0.0 {
-            let (mut dice, mut left) =
-                (self.dice(place, Dice::DROP), total.div_ceil(limits::MAX_SEND).max(1));
+            let (mut dice, mut left) = (self.dice(place, Dice::DROP), limits::packets(total));
             while left > 0 {
                 left = (0..left).filter(|_| dice.chance(faults.drop)).count();
                 script.lost_packets += left;

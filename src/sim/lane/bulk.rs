@@ -1,9 +1,10 @@
-//! Large RDMA by cross-memory attach, with both processes copying.
+//! Transfers by cross-memory attach, with both processes copying the large ones.
 //!
-//! The target checks the key and grants its address. It then claims chunks from the front, and the
+//! The target checks the key, or finds the receive, and grants its address. It then claims chunks from the front, and the
 //! initiator, if it happens to be polling, from the back; so either can finish alone, and repeated
 //! transfers keep each half in one cache. Neither frees its buffer while the other has a chunk open.
 
+use std::io;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::{BODY, LINE, NO_CMA, RDMA_DATA, Socket};
@@ -12,7 +13,10 @@ use crate::os::sys::Flow;
 use crate::sim::Status;
 
 /// Below this, two copies through the lane are quicker than the system calls.
-pub const SMALLEST: usize = 32 << 10;
+pub const SMALLEST: usize = 2 << 10;
+const SMALLEST_SHARED: usize = 24 << 10;
+/// A stream of shorter sends is quicker through the lane, where the two copies overlap.
+pub const SMALLEST_STREAMED: usize = 32 << 10;
 pub const LARGEST: usize = 1 << 30;
 pub const BODY_LEN: usize = 2 * LINE - BODY;
 /// Chunks copied in one go, so that a long transfer does not hold up the engine's other work.
@@ -36,7 +40,12 @@ pub enum Side {
 pub struct Bulk<'a> {
     pub record: Span<'a>,
     pub side: Side,
-    pub mine: Span<'static>,
+    pub mine: Span<'a>,
+}
+
+/// Whether the initiator may take a share. If not, the transfer is one chunk.
+pub fn is_shared(len: usize) -> bool {
+    len >= SMALLEST_SHARED
 }
 
 fn claimed(claims: u64, side: Side) -> usize {
@@ -55,7 +64,7 @@ impl Bulk<'_> {
     /// The size and number of chunks.
     fn chunks(&self) -> (usize, usize) {
         let len = self.mine.len();
-        let size = len.div_ceil(2).next_multiple_of(4096).min(256 << 10);
+        let size = if is_shared(len) { len.div_ceil(2).next_multiple_of(4096).min(256 << 10) } else { len };
         (size, len.div_ceil(size))
     }
 
@@ -75,29 +84,42 @@ impl Bulk<'_> {
         }
     }
 
+    /// Where the other side's buffer is, or 0 if it has yet to say.
+    pub fn theirs(&self) -> u64 {
+        self.record
+            .atomic::<AtomicU64>(if self.side == Side::Target { RDMA_DATA } else { GRANT })
+            .load(Ordering::Acquire)
+    }
+
+    /// Opens our next chunk, if one is left, and says how many we had before.
+    pub fn claim(&self) -> Option<usize> {
+        let claim = |claims| (!self.is_spent(claims)).then(|| claims + (1 << (16 * self.side as u32)));
+        let before = self.claims().fetch_update(Ordering::AcqRel, Ordering::Acquire, claim).ok()?;
+        Some(claimed(before, self.side))
+    }
+
+    pub fn close(&self, nth: usize, copied: io::Result<()>) {
+        if let Err(error) = copied {
+            let errno = error.raw_os_error().unwrap_or(libc::EIO) as u32;
+            self.record.atomic::<AtomicU32>(ERRNO).store(errno, Ordering::Relaxed);
+            self.stop();
+        }
+        // Release: "the chunk is closed".
+        self.done(self.side).store(nth as u32 + 1, Ordering::Release);
+    }
+
     /// Copies for one turn. True if it took any chunk.
     pub fn work(&self, socket: &Socket, flow: Flow) -> bool {
-        let at = if self.side == Side::Target { RDMA_DATA } else { GRANT };
-        let theirs = self.record.atomic::<AtomicU64>(at).load(Ordering::Acquire);
+        let theirs = self.theirs();
         if theirs == 0 && self.side == Side::Initiator {
             return false;
         }
         let (size, count) = self.chunks();
-        let claim = |claims| (!self.is_spent(claims)).then(|| claims + (1 << (16 * self.side as u32)));
         for turn in 0..TURN {
-            let Ok(claims) = self.claims().fetch_update(Ordering::AcqRel, Ordering::Acquire, claim) else {
-                return turn > 0;
-            };
-            let nth = claimed(claims, self.side);
+            let Some(nth) = self.claim() else { return turn > 0 };
             let start = size * if self.side == Side::Target { nth } else { count - 1 - nth };
             let chunk = self.mine.slice(start, size.min(self.mine.len() - start));
-            if let Err(error) = socket.copy(chunk, flow, theirs.wrapping_add(start as u64)) {
-                let errno = error.raw_os_error().unwrap_or(libc::EIO) as u32;
-                self.record.atomic::<AtomicU32>(ERRNO).store(errno, Ordering::Relaxed);
-                self.stop();
-            }
-            // Release: "the chunk is closed".
-            self.done(self.side).store(nth as u32 + 1, Ordering::Release);
+            self.close(nth, socket.copy(chunk, flow, theirs.wrapping_add(start as u64)));
         }
         true
     }

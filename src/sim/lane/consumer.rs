@@ -1,19 +1,16 @@
 //! The receiving end of a lane.
 
-use std::collections::VecDeque;
-
+use super::batch::{self, Batch};
 use super::bulk::{self, Bulk, Side};
 use super::meet::Greeting;
 use super::*;
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
-use crate::os::sys::{self, Flow};
+use crate::os::sys;
+use crate::sim::assembly::Assemblies;
 use crate::sim::piece::{Origin, Piece, PieceFlags};
-use crate::sim::responder::{Grant, Responder};
-use crate::sim::{Addr, Events, Op, QpType, Remote, Sink, Status, Stream};
-
-/// The most records, and about the most bytes, that one system call copies.
-const LONGEST_RUN: (usize, usize) = (64, 32 << 10);
+use crate::sim::responder::{Grant, Inbox, Responder};
+use crate::sim::{Addr, Events, Op, QpType, Sink, Status, Stream};
 
 /// Lanes start at different lines, so that polling many idle ones does not thrash one cache set.
 pub fn first_position(salt: u64) -> u64 {
@@ -22,18 +19,18 @@ pub fn first_position(salt: u64) -> u64 {
 
 pub struct Consumer {
     lane: Lane,
-    /// RDMA copies through the file, not the mapping, so that unmapped memory is no crash.
+
     file: Fd,
     pub origin: Origin,
     pos: u64,
     published: u64,
     refusals: u64,
     cma: bool,
-    /// The records from `pos` on whose bytes have moved already, and the room to plan such a run in.
-    copied: VecDeque<Piece>,
-    run: (Vec<Span<'static>>, Vec<Grant>),
+    /// The records from `pos` on whose bytes have moved already.
+    batch: Batch,
+    sends: Assemblies,
     /// The transfer at `pos`, while either side may still be copying.
-    open: Option<(Piece, Grant)>,
+    open: Option<(Piece, Option<Grant>)>,
     broken: bool,
 }
 
@@ -58,8 +55,8 @@ impl Consumer {
             published: pos,
             refusals: 0,
             cma,
-            copied: VecDeque::new(),
-            run: Default::default(),
+            batch: Batch::default(),
+            sends: Assemblies::default(),
             open: None,
             broken: false,
         })
@@ -98,7 +95,7 @@ impl Consumer {
         most: usize,
     ) -> bool {
         let (mut passed, mut answer, mut worked) = (0, false, false);
-        while (passed < most || !self.copied.is_empty())
+        while (passed < most || !self.batch.is_empty())
             && (self.open.is_some() || (!self.broken && self.has_work()))
         {
             let record = self.lane.record(self.pos);
@@ -115,7 +112,8 @@ impl Consumer {
                 self.publish();
                 continue;
             } else {
-                let Some(refusal) = self.rdma(header, responder, events, &mut worked) else { break };
+                let inbox = &mut Inbox { responder, events, sink: sink.as_deref_mut() };
+                let Some(refusal) = self.execute(header, inbox, &mut worked) else { break };
                 if header.kind & kind::BULK != 0 && !self.origin.gone {
                     // The copying dwarfs the record, so let the engine's other work have a turn.
                     passed += most / 4;
@@ -153,157 +151,120 @@ impl Consumer {
         }
     }
 
-    /// Gives the record's refusal or 0, or `None` if it is not finished or makes no sense.
+    /// For any record but a whole send. Gives its refusal or 0, or `None` if it is not finished or makes no sense.
     #[inline(never)]
-    fn rdma(
-        &mut self,
-        header: Header,
-        responder: &mut Responder,
-        events: &mut Events,
-        worked: &mut bool,
-    ) -> Option<u64> {
-        if let Some(piece) = self.copied.pop_front() {
-            // The header was read again, and may have changed.
-            self.broken |= usize::from(header.len) != size_of::<Rdma>() + piece.len;
-            return (!self.broken).then(|| responder.finish(&self.origin, &piece, events) as u64);
-        }
-        if self.open.is_none() {
-            let Some(piece) = self.parse(self.pos, header) else {
+    fn execute<S: Sink>(&mut self, header: Header, inbox: &mut Inbox<S>, worked: &mut bool) -> Option<u64> {
+        if self.open.is_none() && self.batch.is_empty() {
+            let Some(piece) = self.lane.parse(self.pos, header) else {
                 log::warn!("cut off {}, which wrote a malformed record", self.origin.src);
                 self.broken = true;
                 return None;
             };
-            let grant = match responder.open(&self.origin, &piece) {
-                Ok(grant) => grant,
-                Err(status) => return Some(status as u64),
-            };
-            if header.kind & kind::BULK == 0 {
-                let copied = self.copy(&piece, grant.span, responder);
-                return Some(
-                    copied.map_or(Status::BadAddress, |()| responder.finish(&self.origin, &piece, events))
-                        as u64,
-                );
+            if let Some(refusal) = self.begin(header, piece, inbox) {
+                return Some(refusal);
             }
-            if !self.cma {
-                return Some(NO_CMA);
+        }
+        let (len, piece, refusal) = match self.batch.next() {
+            Some((header, piece, refusal)) => (header.len.into(), piece, refusal),
+            None => {
+                let (piece, grant) = self.open.as_ref()?;
+                let bulk = transfer(self.lane.record(self.pos), piece, grant, &mut self.sends)?;
+                if self.origin.gone || !inbox.responder.receiving {
+                    bulk.stop();
+                }
+                *worked |= bulk.work(&self.lane.socket, batch::flow(piece));
+                if !bulk.is_over() && !self.origin.gone {
+                    return None;
+                }
+                (bulk::BODY_LEN, *piece, bulk.verdict())
             }
-            // The producer helps with the first record that it sees unfinished.
-            self.publish();
-            Bulk { record: self.lane.record(self.pos), side: Side::Target, mine: grant.span }.offer();
-            self.open = Some((piece, grant));
-        }
-        let (piece, grant) = self.open.as_ref()?;
-        let bulk = Bulk { record: self.lane.record(self.pos), side: Side::Target, mine: grant.span };
-        if self.origin.gone || !responder.receiving {
-            bulk.stop();
-        }
-        *worked |= bulk.work(&self.lane.socket, flow(piece));
-        if !bulk.is_over() && !self.origin.gone {
-            return None;
-        }
-        let refusal = match bulk.verdict() {
-            0 => responder.finish(&self.origin, piece, events) as u64,
-            refusal => refusal,
         };
         self.open = None;
-        // The header was read again while the transfer was open, and may have changed.
-        self.broken |= usize::from(header.len) != bulk::BODY_LEN;
-        (!self.broken).then_some(refusal)
-    }
-
-    fn parse(&self, pos: u64, header: Header) -> Option<Piece> {
-        let record = self.lane.record(pos);
-        let Rdma { addr, total, offset, len, rkey } = record.view().read(BODY);
-        let (len, is_bulk) = (len as usize, header.kind & kind::BULK != 0);
-        let op = match header.kind & !kind::BULK {
-            kind::WRITE => Op::Write,
-            kind::READ => Op::Read,
-            kind::PROBE if len == 0 => Op::Probe,
-            _ => return None,
-        };
-        let body = if is_bulk { bulk::BODY_LEN } else { size_of::<Rdma>() + len };
-        let sound = usize::from(header.len) == body
-            && record_size(body) < record.len()
-            && (!is_bulk || (1..=bulk::LARGEST).contains(&len))
-            && offset.checked_add(len as u64)? <= total;
-        let (flags, remote) = (PieceFlags::from_bits_truncate(header.flags), Remote { addr, rkey });
-        sound.then_some(Piece {
-            op,
-            flags,
-            imm: header.imm,
-            remote,
-            total: total as usize,
-            offset: offset as usize,
-            len,
+        // The header has been read again since, and may have changed.
+        self.broken |= usize::from(header.len) != len;
+        (!self.broken).then(|| match (piece.op, refusal) {
+            (Op::Send, 0) => self.sends.filled(piece.remote.rkey, &self.origin, &piece, inbox) as u64,
+            (_, 0) => inbox.responder.finish(&self.origin, &piece, inbox.events) as u64,
+            (Op::Send, _) if refusal != NO_CMA => {
+                self.sends.abandon(|id| id == piece.remote.rkey, inbox);
+                refusal
+            }
+            _ => refusal,
         })
     }
 
-    fn copy(&mut self, piece: &Piece, span: Span<'static>, responder: &mut Responder) -> std::io::Result<()> {
-        let data = self.lane.record(self.pos).slice(RDMA_DATA, piece.len);
-        if piece.op == Op::Write && piece.flags.contains(PieceFlags::IN_ORDER) {
-            sys::populate(span, true)?;
-            span.write_in_order(data.view());
-        } else if piece.op == Op::Read && piece.is_for_a_window() {
-            data.write(span.view());
-        } else if !self.copy_run(piece, span, responder) {
-            sys::copy_file(span, flow(piece), self.file.as_fd(), file_offset(self.pos))?;
+    /// Starts on a record. Gives its refusal or 0 if that is all, and `None` if it is now open or in the batch.
+    fn begin<S: Sink>(&mut self, header: Header, piece: Piece, inbox: &mut Inbox<S>) -> Option<u64> {
+        let (record, is_bulk) = (self.lane.record(self.pos), header.kind & kind::BULK != 0);
+        if is_bulk && !self.cma {
+            return Some(NO_CMA);
         }
-        Ok(())
+        let grant = match (piece.op, piece.remote.rkey) {
+            (Op::Send, id) if !inbox.responder.receiving => {
+                return Some(self.sends.fail(id, Status::BadDestQpn, inbox) as u64);
+            }
+            // An earlier fragment failed.
+            (Op::Send, id) if piece.offset > 0 && !self.sends.has(id) => {
+                return Some(Status::RemoteAbort as u64);
+            }
+            (Op::Send, _) if is_bulk => None,
+            (Op::Send, id) => {
+                let data = record.view().slice(RDMA_DATA, piece.len);
+                return Some(self.sends.add(id, &self.origin, &piece, data, inbox) as u64);
+            }
+            _ => match inbox.responder.open(&self.origin, &piece) {
+                Ok(grant) => Some(grant),
+                Err(status) => return Some(status as u64),
+            },
+        };
+        match grant {
+            Some(grant) if batch::joins(header, &piece) && (is_bulk || !piece.is_for_a_window()) => {
+                let open = |piece: &Piece| inbox.responder.open(&self.origin, piece).ok();
+                self.batch.plan(&self.lane, (self.pos, header, piece, grant), open);
+                match is_bulk {
+                    true => self.batch.copy_attached(&self.lane),
+                    false => self.batch.copy_inline(&self.lane, self.file.as_fd()),
+                }
+            }
+            Some(grant) if !is_bulk => {
+                let data = record.slice(RDMA_DATA, piece.len);
+                match piece.op {
+                    Op::Read => data.write(grant.span.view()),
+                    _ if sys::populate(grant.span, true).is_err() => return Some(Status::BadAddress as u64),
+                    _ => grant.span.write_in_order(data.view()),
+                }
+                return Some(inbox.responder.finish(&self.origin, &piece, inbox.events) as u64);
+            }
+            grant => {
+                let Some(bulk) = transfer(record, &piece, &grant, &mut self.sends) else {
+                    return Some(self.sends.fail(piece.remote.rkey, Status::BadResponse, inbox) as u64);
+                };
+                if bulk::is_shared(piece.len) {
+                    bulk.offer();
+                    // The producer helps with the first record that it sees unfinished.
+                    self.publish();
+                }
+                self.open = Some((piece, grant));
+            }
+        }
+        None
     }
 
-    /// Moves the bytes of this record and of those like it that follow, in one system call. False if
-    /// none follows or any fails, and then each goes by itself.
-    fn copy_run(&mut self, first: &Piece, span: Span<'static>, responder: &mut Responder) -> bool {
-        let (mut spans, mut grants) =
-            (recycle(std::mem::take(&mut self.run.0)), std::mem::take(&mut self.run.1));
-        let (mut pos, mut len, mut discard) = (self.pos, first.len, [0; LINE + RDMA_DATA]);
-        let discard = Span::from(&mut discard[..]);
-        spans.push(span);
-        while grants.len() < LONGEST_RUN.0 && pos - self.pos < LONGEST_RUN.1 as u64 {
-            let size = record_size(size_of::<Rdma>() + len);
-            let next = pos + size as u64;
-            let header = self.lane.is_stamped(next).then(|| self.lane.record(next).view().read::<Header>(8));
-            let piece = header
-                .filter(|header| header.kind & kind::BULK == 0)
-                .and_then(|header| self.parse(next, header));
-            let Some(piece) =
-                piece.filter(|piece| piece.op == first.op && !piece.flags.contains(PieceFlags::IN_ORDER))
-            else {
-                break;
-            };
-            let Ok(grant) = responder.open(&self.origin, &piece) else { break };
-            // What lies between two payloads is thrown away when read, and written back as it is.
-            let between =
-                if first.op == Op::Read { self.lane.record(pos).skip(RDMA_DATA + len) } else { discard };
-            spans.extend([between.slice(0, size - len), grant.span]);
-            grants.push(grant);
-            self.copied.push_back(piece);
-            (pos, len) = (next, piece.len);
-        }
-        let moved = !grants.is_empty()
-            && sys::copy_file_vectored(&spans, flow(first), self.file.as_fd(), file_offset(self.pos));
-        if !moved {
-            self.copied.clear();
-        }
-        grants.clear();
-        self.run = (recycle(spans), grants);
-        moved
+    /// Call when the lane is finished.
+    pub fn abandon<S: Sink>(&mut self, inbox: &mut Inbox<S>) {
+        self.sends.abandon(|_| true, inbox);
     }
 }
 
-/// Empties a list, and keeps its room for spans of another lifetime.
-fn recycle<'a>(mut spans: Vec<Span>) -> Vec<Span<'a>> {
-    spans.clear();
-    spans.into_iter().map(|_| Span::EMPTY).collect()
-}
-
-/// Of an RDMA record's data.
-fn file_offset(pos: u64) -> u64 {
-    (RING_START + offset(pos) + RDMA_DATA) as u64
-}
-
-fn flow(piece: &Piece) -> Flow {
-    if piece.op == Op::Read { Flow::Out } else { Flow::In }
+/// Our side of a bulk record. A send has no grant.
+fn transfer<'a>(
+    record: Span<'a>,
+    piece: &Piece,
+    grant: &Option<Grant>,
+    sends: &'a mut Assemblies,
+) -> Option<Bulk<'a>> {
+    let mine = grant.as_ref().map(|grant| grant.span).or_else(|| sends.room(piece.remote.rkey, piece))?;
+    Some(Bulk { record, side: Side::Target, mine })
 }
 
 impl Drop for Consumer {

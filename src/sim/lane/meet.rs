@@ -3,9 +3,11 @@
 //! Binding the name allots the QP number, and the kernel frees it. The sender connects and passes
 //! its lane. From then on the socket is a doorbell, and its hang-up is the news of a death.
 
+use std::cell::Cell;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -20,11 +22,13 @@ use super::LANE_BYTES;
 use crate::error::{Context, Result};
 use crate::os::Span;
 use crate::os::fork::Fd;
-use crate::os::sys::{self, Flow};
+use crate::os::sys::{self, Far, Flow};
 use crate::sim::{Gid, limits};
 
 /// Of the greeting and the lane's layout. It stays the greeting's first word in every version.
 pub const VERSION: u32 = 1;
+/// No process ends, is reaped and has its PID given to another this soon.
+const STILL_THEIRS: Duration = Duration::from_micros(20);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -110,6 +114,7 @@ pub struct Socket {
     fd: Fd,
     pid: i32,
     pub hung_up: bool,
+    seen_open: Cell<Option<Instant>>,
 }
 
 impl Socket {
@@ -117,7 +122,7 @@ impl Socket {
         let peer = sys::peer_credentials(fd.as_fd()).context("cannot identify the peer")?;
         let ours = peer.uid == rustix::process::geteuid().as_raw();
         ensure!(ours, libc::EACCES, "its process belongs to another user ({})", peer.uid);
-        Ok(Self { fd, pid: peer.pid, hung_up: false })
+        Ok(Self { fd, pid: peer.pid, hung_up: false, seen_open: Cell::new(None) })
     }
 
     pub fn connect(device: u8, qpn: u16) -> Result<Self> {
@@ -191,12 +196,26 @@ impl Socket {
         Ok(rustix::io::retry_on_intr(|| poll(&mut hang_up, Some(&Timespec::default())))? != 0)
     }
 
-    /// Cross-memory attach with the peer, unless it has died, when its PID may be another's.
-    pub fn copy(&self, span: Span, flow: Flow, theirs: u64) -> io::Result<()> {
-        if self.is_closed()? {
-            return Err(Errno::SRCH.into());
+    /// The peer's PID, unless it has died, when that may be another's.
+    fn pid(&self) -> io::Result<i32> {
+        let now = Instant::now();
+        if self.seen_open.get().is_none_or(|at| now > at + STILL_THEIRS) {
+            if self.is_closed()? {
+                return Err(Errno::SRCH.into());
+            }
+            self.seen_open.set(Some(now));
         }
-        sys::copy_process(span, flow, self.pid, theirs)
+        Ok(self.pid)
+    }
+
+    /// Cross-memory attach with the peer.
+    pub fn copy(&self, span: Span, flow: Flow, theirs: u64) -> io::Result<()> {
+        sys::copy_process(span, flow, self.pid()?, theirs)
+    }
+
+    /// As `copy`, for several ranges. False unless all of it moved.
+    pub fn copy_vectored(&self, near: &[Span], flow: Flow, far: &[Far]) -> bool {
+        self.pid().is_ok_and(|pid| sys::copy_process_vectored(near, flow, pid, far))
     }
 }
 

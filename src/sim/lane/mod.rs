@@ -4,6 +4,7 @@
 //! has come. Answers travel in place: a read's data goes into room that its record reserved, and a
 //! refusal overwrites the record's stamp. Whatever the peer wrote is input, copied once and checked.
 
+mod batch;
 mod bulk;
 mod consumer;
 mod meet;
@@ -21,7 +22,8 @@ pub use consumer::Consumer;
 pub use meet::{Door, Socket};
 pub use producer::{GROWTH_BUDGET, Producer, WORTH_CLAIMING};
 
-use super::limits;
+use super::piece::{Piece, PieceFlags};
+use super::{Op, Remote, limits};
 use crate::os::{Mmap, Span, fence};
 
 const LINE: usize = 64;
@@ -71,11 +73,13 @@ mod kind {
     pub const WRITE: u8 = 3;
     pub const READ: u8 = 4;
     pub const PROBE: u8 = 5;
-    /// Added to `WRITE` or `READ`: the bytes go by cross-memory attach.
+    /// Part of a send, which the key numbers.
+    pub const FRAGMENT: u8 = 6;
+    /// Added to `WRITE`, `READ` or `FRAGMENT`: the bytes go by cross-memory attach.
     pub const BULK: u8 = 8;
 }
 
-/// The start of the body of every record but a send.
+/// The start of the body of every record but a whole send.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Rdma {
@@ -132,6 +136,38 @@ impl Lane {
     #[inline(always)]
     fn is_stamped(&self, pos: u64) -> bool {
         self.word(RING_START + offset(pos)).load(Ordering::Acquire) == self.stamp(pos)
+    }
+
+    /// For any record but a whole send or a wrap. `None` if it makes no sense.
+    fn parse(&self, pos: u64, header: Header) -> Option<Piece> {
+        let record = self.record(pos);
+        let Rdma { addr, total, offset, len, rkey } = record.view().read(BODY);
+        let (len, is_bulk) = (len as usize, header.kind & kind::BULK != 0);
+        if is_bulk {
+            record.claim_line(LINE);
+        }
+        let op = match header.kind & !kind::BULK {
+            kind::WRITE => Op::Write,
+            kind::READ => Op::Read,
+            kind::PROBE if len == 0 => Op::Probe,
+            kind::FRAGMENT if total <= limits::MAX_TRAIN as u64 => Op::Send,
+            _ => return None,
+        };
+        let body = if is_bulk { bulk::BODY_LEN } else { size_of::<Rdma>() + len };
+        let sound = usize::from(header.len) == body
+            && record_size(body) < record.len()
+            && (!is_bulk || (1..=bulk::LARGEST).contains(&len))
+            && offset.checked_add(len as u64)? <= total;
+        let (flags, remote) = (PieceFlags::from_bits_truncate(header.flags), Remote { addr, rkey });
+        sound.then_some(Piece {
+            op,
+            flags,
+            imm: header.imm,
+            remote,
+            total: total as usize,
+            offset: offset as usize,
+            len,
+        })
     }
 
     #[inline(always)]

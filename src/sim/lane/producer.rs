@@ -9,7 +9,7 @@ use crate::error::{Context, Result};
 use crate::os::sys::{self, Flow};
 use crate::sim::pd::Pins;
 use crate::sim::piece::{Outcome, Part, Payload, Piece, PieceFlags};
-use crate::sim::{Addr, Op, QpType, Remote, Status};
+use crate::sim::{Addr, Op, Pin, QpType, Remote, Status};
 
 /// How far all the lanes of one queue pair may grow beyond their smallest size, together.
 pub const GROWTH_BUDGET: usize = 2 * (RING - SMALLEST_RING);
@@ -30,7 +30,8 @@ struct Flight {
 struct Attached {
     span: Span<'static>,
     flow: Flow,
-    _pins: Pins,
+    pins: Pins,
+    is_evicted: bool,
 }
 
 pub struct Producer {
@@ -191,11 +192,17 @@ impl Producer {
         let flags = flags.bits() | if part.is_some() { ANSWER } else { 0 };
         self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
         // For the send after next, should this be a burst of small ones.
-        if self.pos + 2 * LINE as u64 <= self.room_until {
-            self.lane.record(self.pos).claim_line(2 * LINE);
-        }
+        self.claim_ahead(2);
         self.last_len = len;
         true
+    }
+
+    /// Takes over a line beyond the one that the consumer is polling.
+    #[inline(always)]
+    fn claim_ahead(&self, lines: usize) {
+        if self.pos + (lines * LINE) as u64 <= self.room_until {
+            self.lane.record(self.pos).claim_line(lines * LINE);
+        }
     }
 
     /// Call when the program turns to waiting. Takes over the cache lines for a send like the last,
@@ -220,18 +227,29 @@ impl Producer {
     /// Starts as much of a piece as suits the lane, and says how much. `None` if it is full.
     pub fn start(&mut self, piece: &Piece, wqe: usize, payload: Payload, pins: Pins) -> Option<usize> {
         let (kind, flow) = match piece.op {
-            Op::Send => {
+            Op::Send if piece.total <= limits::MAX_SEND => {
                 let part = Part { wqe, offset: 0, len: piece.len };
                 return self
                     .send(piece.flags, piece.imm, piece.len, Some(part), |into| payload.gather(0, into))
                     .then_some(piece.len);
             }
+            Op::Send => (kind::FRAGMENT, Flow::Out),
             Op::Write => (kind::WRITE, Flow::Out),
             Op::Read => (kind::READ, Flow::In),
             Op::Probe => (kind::PROBE, Flow::Out),
         };
         let attached = self.attachable(piece, payload);
-        let piece = piece.front(attached.map_or((self.size / 4).min(32 << 10), Span::len));
+        let most = match (attached, payload.copied.len().checked_sub(piece.offset)) {
+            (Some(span), _) => span.len(),
+            // A send's head goes by itself, so that all of the rest can be attached.
+            (None, Some(head @ 1..))
+                if piece.op == Op::Send && self.attaches(piece, payload.local.first().len()) =>
+            {
+                head
+            }
+            _ => (self.size / 4).min(32 << 10),
+        };
+        let piece = piece.front(most);
         let body = if attached.is_some() { bulk::BODY_LEN } else { size_of::<Rdma>() + piece.len };
         if !self.has_room(record_size(body)) {
             return None;
@@ -239,27 +257,38 @@ impl Producer {
         let record = self.lane.record(self.pos);
         let Piece { remote: Remote { addr, rkey }, total, offset, len, .. } = piece;
         record.put(BODY, Rdma { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey });
-        let bulk = attached.map(|span| Box::new(Attached { span: span.slice(0, len), flow, _pins: pins }));
+        let bulk = attached
+            .map(|span| Box::new(Attached { span: span.slice(0, len), flow, pins, is_evicted: false }));
         match &bulk {
             Some(attached) => Bulk { record, side: Side::Initiator, mine: attached.span }.offer(),
-            None if piece.op == Op::Write => payload.gather(offset, record.slice(RDMA_DATA, len)),
+            None if flow == Flow::Out => payload.gather(offset, record.slice(RDMA_DATA, len)),
             None => {}
         }
         let kind = kind | if bulk.is_some() { kind::BULK } else { 0 };
         let fetches = kind == kind::READ;
         self.flights.push_back(Flight { pos: self.pos, part: Part { wqe, offset, len }, fetches, bulk });
         self.commit(Header { kind, flags: piece.flags.bits() | ANSWER, len: body as u16, imm: piece.imm });
+        self.claim_ahead(1);
+        self.claim_ahead(2);
         Some(len)
     }
 
-    /// The start of the piece, if it is worth cross-memory attach and the consumer can do that.
+    /// Whether so many bytes of a piece are worth cross-memory attach, and the consumer can do that.
+    fn attaches(&self, piece: &Piece, len: usize) -> bool {
+        // Its own head may be in flight.
+        let streams = piece.op == Op::Send && self.flights.len() > usize::from(piece.offset > 0);
+        len >= if streams { bulk::SMALLEST_STREAMED } else { bulk::SMALLEST }
+            && !piece.flags.contains(PieceFlags::IN_ORDER)
+            && self.cma
+            && self.lane.word(CONSUMER_MAP).load(Ordering::Relaxed) != 0
+    }
+
+    /// The start of the piece, if it is to be attached.
     fn attachable(&self, piece: &Piece, payload: Payload) -> Option<Span<'static>> {
-        let suits = piece.len >= bulk::SMALLEST && !piece.flags.contains(PieceFlags::IN_ORDER);
-        if !suits || !self.cma || self.lane.word(CONSUMER_MAP).load(Ordering::Relaxed) == 0 {
-            return None;
-        }
-        let rest = payload.local.range(piece.offset, piece.len.min(bulk::LARGEST));
-        Some(rest.first()).filter(|span| span.len() >= bulk::SMALLEST)
+        let offset =
+            piece.offset.checked_sub(payload.copied.len()).filter(|_| piece.len >= bulk::SMALLEST)?;
+        let span = payload.local.range(offset, piece.len.min(bulk::LARGEST)).first();
+        self.attaches(piece, span.len()).then_some(span)
     }
 
     /// Reads the consumer's cursor, for `next_outcome`.
@@ -326,6 +355,9 @@ impl Producer {
                 self.cma = false;
                 Outcome::Again(part)
             }
+            Some(Flight { part, bulk: Some(attached), .. }) if attached.is_evicted => {
+                Outcome::Done { part, status: Status::InvalidLkey, data: None }
+            }
             Some(Flight { part, .. }) => Outcome::Done { part, status, data: Some(data) },
             None => {
                 let (flags, remote) = (PieceFlags::from_bits_truncate(header.flags), Remote::default());
@@ -347,7 +379,11 @@ impl Producer {
     /// Takes a share of the copying that the consumer is at. True if there was any.
     #[inline]
     pub fn help(&mut self) -> bool {
-        if self.flights.front().is_none_or(|flight| flight.bulk.is_none()) {
+        if self
+            .flights
+            .front()
+            .is_none_or(|flight| flight.bulk.is_none() || !bulk::is_shared(flight.part.len))
+        {
             return false;
         }
         let their_map = self.lane.word(CONSUMER_MAP).load(Ordering::Relaxed);
@@ -357,6 +393,23 @@ impl Producer {
             self.lane.wake(CONSUMER_ASLEEP);
         }
         helped
+    }
+
+    /// Takes back the buffers whose MRs are being closed, each unless the peer is in the middle of a chunk.
+    pub fn evict(&mut self) {
+        for Flight { pos, bulk: attached, .. } in &mut self.flights {
+            let Some(attached) =
+                attached.as_mut().filter(|attached| attached.pins.iter().flatten().any(Pin::is_evicted))
+            else {
+                continue;
+            };
+            let bulk = Bulk { record: self.lane.record(*pos), side: Side::Initiator, mine: attached.span };
+            bulk.stop();
+            attached.is_evicted = true;
+            if bulk.is_over() {
+                attached.pins = Pins::default();
+            }
+        }
     }
 
     /// Takes our buffers back. False while the peer is still in the middle of a chunk.

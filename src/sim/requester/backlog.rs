@@ -123,7 +123,7 @@ impl Backlog {
         let wqe = &mut shared.wqes.slab[part.wqe];
         match (status, wqe.op, data) {
             (Status::Ok, Op::Read, Some(data)) => {
-                let status = Memory(&shared.wqes, &mut shared.keys).place(part, data);
+                let status = Memory::new(&shared.wqes, &mut shared.keys).place(part, data);
                 shared.wqes.slab[part.wqe].status.note(status);
             }
             (Status::Ok, ..) => {

@@ -15,7 +15,7 @@ use slab::Slab;
 use super::counters::{Counter, Counters};
 use super::faults::Injector;
 use super::lane::{GROWTH_BUDGET, WORTH_CLAIMING};
-use super::pd::{Keys, Pins};
+use super::pd::Keys;
 use super::piece::{Part, Payload};
 use super::roster::Record;
 use super::udp::{Buffers, Executor, Port, Room};
@@ -49,32 +49,48 @@ pub struct Shared {
     injector: Box<Injector>,
 }
 
-/// The buffers of the work requests.
-struct Memory<'a>(&'a Wqes, &'a mut Keys);
+/// The buffers of the work requests. Those that it touches stay pinned while it lives.
+struct Memory<'a> {
+    wqes: &'a Wqes,
+    keys: &'a mut Keys,
+    last_pinned: Option<usize>,
+    pins: Vec<Pin>,
+}
 
-impl Memory<'_> {
-    fn touch(&mut self, part: Part, copy: impl FnOnce(&Wqe, Pins)) -> Status {
-        let wqe = &self.0.slab[part.wqe];
-        self.1.pin(&wqe.local, wqe.needs()).map(|pins| copy(wqe, pins)).err().unwrap_or_default()
+impl<'a> Memory<'a> {
+    fn new(wqes: &'a Wqes, keys: &'a mut Keys) -> Self {
+        Self { wqes, keys, last_pinned: None, pins: Vec::new() }
+    }
+
+    #[inline]
+    fn open(&mut self, index: usize) -> Result<&'a Wqe, Status> {
+        let wqe = &self.wqes.slab[index];
+        if wqe.local.may_have_keys() && self.last_pinned != Some(index) {
+            self.pins.extend(self.keys.pin(&wqe.local, wqe.needs())?.into_iter().flatten());
+            self.last_pinned = Some(index);
+        }
+        Ok(wqe)
     }
 }
 
 impl Buffers for Memory<'_> {
+    #[inline]
     fn fetch(&mut self, part: Part, room: Room) -> Status {
-        self.touch(part, |wqe, [pin, ..]| {
+        let fetched = self.open(part.wqe).map(|wqe| {
             let copied = wqe.copied.len().saturating_sub(part.offset).min(part.len);
             let rest = wqe.local.first().get(part.offset.saturating_sub(wqe.copied.len()), part.len - copied);
             let lent = rest.filter(|span| room.would_borrow(span.len()));
             wqe.payload()
                 .gather(part.offset, room.span.slice(0, if lent.is_some() { copied } else { part.len }));
             if let Some(span) = lent {
-                room.lend(span, pin);
+                room.lend(span);
             }
-        })
+        });
+        fetched.err().unwrap_or_default()
     }
 
     fn place(&mut self, part: Part, data: View) -> Status {
-        self.touch(part, |wqe, _pins| wqe.local.scatter(part.offset, data))
+        self.open(part.wqe).map(|wqe| wqe.local.scatter(part.offset, data)).err().unwrap_or_default()
     }
 }
 
@@ -150,7 +166,7 @@ impl Requester {
 
     pub fn poll_port<S: Sink>(&mut self, target: &mut Executor<S>, sweeping: bool) -> bool {
         let Shared { port, wqes, keys, .. } = &mut self.shared;
-        port.as_mut().is_some_and(|port| port.poll(target, &mut Memory(wqes, keys), sweeping))
+        port.as_mut().is_some_and(|port| port.poll(target, &mut Memory::new(wqes, keys), sweeping))
     }
 
     /// Work requests that the adapter holds.
@@ -279,6 +295,7 @@ impl Requester {
             shared.wqes.insert(wqe);
             path.detour(part, shared, events);
         } else if wr.op == Op::Send
+            && part.len <= limits::MAX_SEND
             && path.try_send(wr.flags, wr.imm, part.len, Some(part), |into| payload.gather(0, into))
         {
             shared.wqes.insert(wqe);
@@ -309,6 +326,7 @@ impl Requester {
     /// Advances every path, and ends those that have failed.
     pub fn sweep(&mut self, events: &mut Events) -> bool {
         for (index, path) in &mut self.paths {
+            path.evict();
             if !std::mem::replace(&mut path.busy, true) {
                 self.busy.push(index as u32);
             }

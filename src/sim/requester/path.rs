@@ -229,21 +229,27 @@ impl Path {
         let mut started = false;
         while let Some(part) = self.backlog.ready.front_mut() {
             let (index, wqe) = (part.wqe, &mut shared.wqes.slab[part.wqe]);
-            // A flow checks the keys each time that it comes for the bytes.
-            let local = if matches!(self.link, Link::Udp(_)) { Sgl::NONE } else { &wqe.local };
-            let pins = shared.keys.pin(local, wqe.needs()).inspect_err(|status| wqe.status.note(*status));
-            let (Ok(pins), Status::Ok) = (pins, wqe.status) else {
-                self.backlog.ready.pop_front();
-                self.backlog.part_ended(index, shared, events);
-                continue;
-            };
             let len = match (&mut self.link, &mut shared.port) {
-                (Link::Lane(lane), _) => lane.start(&wqe.piece(*part), index, wqe.payload(), pins),
-                (Link::Udp(flow), Some(port)) => port.transport.outflows[*flow].start(
-                    &wqe.piece(*part),
-                    index,
-                    wqe.flags.contains(WrFlags::SIGNALED),
-                ),
+                _ if !wqe.status.is_ok() => {
+                    self.backlog.ready.pop_front();
+                    self.backlog.part_ended(index, shared, events);
+                    continue;
+                }
+                (Link::Lane(lane), _) => match shared.keys.pin(&wqe.local, wqe.needs()) {
+                    Ok(pins) => lane.start(&wqe.piece(*part), index, wqe.payload(), pins),
+                    Err(status) => {
+                        wqe.status = status;
+                        continue;
+                    }
+                },
+                // A flow checks the keys when it comes for the bytes.
+                (Link::Udp(flow), Some(port)) => {
+                    let awaited = wqe.flags.contains(WrFlags::SIGNALED);
+                    let (len, parts) =
+                        port.transport.outflows[*flow].start(&wqe.piece(*part), index, awaited);
+                    wqe.parts += parts.saturating_sub(1);
+                    (parts > 0).then_some(len)
+                }
                 _ => None,
             };
             let Some(len) = len else { break };
@@ -292,6 +298,12 @@ impl Path {
         true
     }
 
+    pub fn evict(&mut self) {
+        if let Link::Lane(lane) = &mut self.link {
+            lane.evict();
+        }
+    }
+
     pub fn socket_ready(&mut self, poller: BorrowedFd) {
         if let Link::Lane(lane) = &mut self.link {
             lane.socket().drain();
@@ -326,6 +338,6 @@ fn pump(flow: usize, shared: &mut Shared, after_post: bool) {
         port.warm_up();
     }
     if goes {
-        port.transport.pump(flow, now, &mut Memory(&shared.wqes, &mut shared.keys));
+        port.transport.pump(flow, now, &mut Memory::new(&shared.wqes, &mut shared.keys));
     }
 }

@@ -103,7 +103,12 @@ impl Wqe {
             op: self.op,
             flags: piece_flags(self.flags, self.carries_imm(part.len)),
             imm: self.imm.unwrap_or(0),
-            remote: self.remote,
+            // A send's serial number tells its fragments from another's.
+            remote: if self.op == Op::Send {
+                Remote { addr: 0, rkey: self.order.1 as u32 }
+            } else {
+                self.remote
+            },
             total: self.total,
             offset: part.offset,
             len: part.len,

@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::Target;
 use super::outbox::{Outbox, Session, Wire};
 use super::wire::*;
+use crate::sim::Op;
+use crate::sim::assembly::Assemblies;
 use crate::sim::counters::Counter;
 use crate::sim::piece::{Origin, Piece};
-use crate::sim::{Op, Status};
 
 /// An urgent acknowledgement waits just long enough to ride on the program's reply.
 const URGENT_DELAY: Duration = Duration::from_micros(4);
@@ -20,8 +20,6 @@ pub const LAZY_DELAY: Duration = Duration::from_micros(200);
 const ACK_EVERY: usize = 256 << 10;
 /// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
 const MAX_RUNS: usize = 380;
-/// No send has as many.
-const MAX_FRAGMENTS: i32 = 16;
 /// A read's data is its answer, so acknowledgements show it as having no verdict.
 const SERVED: u8 = verdict::NONE - 1;
 
@@ -33,8 +31,8 @@ pub struct Inflow {
     floor: u32,
     /// From the floor up.
     verdicts: VecDeque<u8>,
-    /// Sends of which some fragments have come, with the bytes still missing.
-    partial: FxHashMap<u32, (Vec<u8>, usize)>,
+    /// Under the numbers of their first frames.
+    pub partial: Assemblies,
     pub ack_due: Option<Instant>,
     unacked: usize,
     newest_at: Instant,
@@ -58,7 +56,7 @@ impl Inflow {
             session,
             floor: 0,
             verdicts: VecDeque::new(),
-            partial: FxHashMap::default(),
+            partial: Assemblies::default(),
             ack_due: None,
             unacked: 0,
             newest_at: now,
@@ -77,11 +75,17 @@ impl Inflow {
 
     #[cfg(any(test, fuzzing))]
     pub fn footprint(&self) -> usize {
-        self.verdicts.len() + self.partial.values().map(|(bytes, _)| bytes.len()).sum::<usize>()
+        self.verdicts.len() + self.partial.footprint()
     }
 
     /// Call for each packet, before its frames. `newest_before` is the newest that came before it.
-    pub fn packet_arrived(&mut self, header: &Header, newest_before: u64, now: Instant) {
+    pub fn packet_arrived(
+        &mut self,
+        header: &Header,
+        newest_before: u64,
+        now: Instant,
+        target: &mut impl Target,
+    ) {
         if header.pn() > newest_before {
             self.newest_at = now;
         }
@@ -92,7 +96,8 @@ impl Inflow {
             self.verdicts.drain(..rise.min(self.verdicts.len()));
             self.floor = header.floor.get();
             if !self.partial.is_empty() {
-                self.partial.retain(|first, _| (self.floor.wrapping_sub(*first) as i32) < MAX_FRAGMENTS);
+                self.partial
+                    .abandon(|first| self.floor.wrapping_sub(first) as i32 >= MAX_FRAGMENTS as i32, target);
             }
         }
     }
@@ -127,9 +132,10 @@ impl Inflow {
                 self.serve(seq, &piece, before == SERVED, target, outbox)
             }
             (verdict::NONE, Op::Send) if piece.len < piece.total => {
-                self.assemble(first, &piece, data, target) as u8
+                self.partial.add(first, &self.origin, &piece, data.into(), target) as u8
             }
-            (verdict::NONE, _) => target.execute(&self.origin, &piece, data.into()) as u8,
+            (verdict::NONE, Op::Send) => target.send(&self.origin, &piece, data.into()) as u8,
+            (verdict::NONE, _) => target.write(&self.origin, &piece, data.into()) as u8,
             (before, _) => before,
         };
     }
@@ -154,27 +160,6 @@ impl Inflow {
             outbox.wire.count(Counter::RetransBytes, piece.len);
         }
         SERVED
-    }
-
-    /// The fragment that makes a send whole gets the send's verdict.
-    fn assemble(&mut self, first: u32, piece: &Piece, data: &[u8], target: &mut impl Target) -> Status {
-        let (bytes, missing) =
-            self.partial.entry(first).or_insert_with(|| (vec![0; piece.total], piece.total));
-        if bytes.len() != piece.total || *missing < data.len() {
-            return Status::BadResponse;
-        }
-        bytes[piece.offset..][..data.len()].copy_from_slice(data);
-        *missing -= data.len();
-        if *missing > 0 {
-            return Status::Ok;
-        }
-        let status = target.execute(
-            &self.origin,
-            &Piece { offset: 0, len: piece.total, ..*piece },
-            bytes.as_slice().into(),
-        );
-        self.partial.remove(&first);
-        status
     }
 
     /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.

@@ -24,6 +24,7 @@ pub use outbox::Room;
 pub use port::{Executor, Port};
 pub use transport::Transport;
 
+use super::assembly::Recipient;
 use super::piece::{Origin, Part, Piece};
 use super::{Addr, Status, Stream};
 use crate::os::View;
@@ -36,12 +37,12 @@ pub trait Buffers {
 }
 
 /// The queue pair that pieces arrive at.
-pub trait Target {
+pub trait Target: Recipient {
     fn addr(&self) -> Addr;
     fn opened(&mut self, from: &Origin);
     fn closed(&mut self, stream: Stream);
-    /// A send, a write or a probe. Each comes once.
-    fn execute(&mut self, from: &Origin, piece: &Piece, data: View) -> Status;
+    /// A write or a probe. Each comes once.
+    fn write(&mut self, from: &Origin, piece: &Piece, data: View) -> Status;
     /// A read comes `again` if its answer was lost.
     fn read(&mut self, from: &Origin, piece: &Piece, room: Room, again: bool) -> Status;
     fn manage(&mut self, request: &[u8; wire::MAD_SIZE]) -> Option<[u8; wire::MAD_SIZE]>;

@@ -1,5 +1,6 @@
 //! Two transports on a virtual clock and an unkind network, for tests and for fuzzing.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
@@ -11,7 +12,8 @@ use super::outbox::{Room, Run, Wire};
 use super::seal::{Reject, Secret};
 use super::wire::{Header, MAD_SIZE, WINDOW, packet};
 use super::{Buffers, Network, Target, Transport};
-use crate::os::View;
+use crate::os::{Span, View};
+use crate::sim::assembly::Recipient;
 use crate::sim::counters::Counter;
 use crate::sim::piece::{Origin, Part, Piece, PieceFlags};
 use crate::sim::*;
@@ -19,6 +21,11 @@ use crate::sim::*;
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// The target refuses whatever has this immediate value.
 pub const REFUSED: u32 = u32::MAX;
+
+thread_local! {
+/// Buffers for landings, which have to outlive every borrow.
+static SPARE: RefCell<Vec<Span<'static>>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Each byte of a request depends on the request and on its place.
 pub fn pattern(id: usize, offset: usize, len: usize) -> Vec<u8> {
@@ -37,13 +44,16 @@ pub struct Recorder {
 
 impl Wire for Recorder {
     fn send(&mut self, _: SocketAddrV4, run: Run) {
-        let (bytes, segment) = (run.plain().expect("the ledger lends nothing"), run.segment);
+        let segment = run.segment;
         assert!(
             (segment + 28 <= self.mtu || self.fragments)
-                && bytes.len().div_ceil(segment) <= 64
-                && bytes.len() <= 65_507
+                && run.len.div_ceil(segment) <= 64
+                && run.len <= 65_507
         );
-        self.packets.extend(bytes.chunks(segment).map(<[u8]>::to_vec));
+        assert_eq!(run.parts.iter().map(|part| part.len()).sum::<usize>(), run.len);
+        run.each_packet(|packet| {
+            self.packets.push(packet.parts.iter().flat_map(|part| part.to_vec()).collect())
+        });
     }
 
     fn mtu(&mut self, _: SocketAddrV4) -> usize {
@@ -68,6 +78,8 @@ pub struct Ledger {
     pub moved: BTreeMap<usize, usize>,
     pub corrupt: bool,
     pub streams: isize,
+    /// Those that have not come back.
+    pub landings: isize,
 }
 
 impl Ledger {
@@ -90,6 +102,30 @@ impl Buffers for Ledger {
     }
 }
 
+impl Recipient for Ledger {
+    fn send(&mut self, _: &Origin, piece: &Piece, data: View) -> Status {
+        if piece.imm == REFUSED { Status::Rnr } else { self.note(piece.imm as usize, 0, data) }
+    }
+
+    /// Two sends in three find a receive.
+    fn landing(&mut self, _: &Origin, piece: &Piece, _: View) -> Option<Landing> {
+        (!piece.imm.is_multiple_of(3) && piece.imm != REFUSED).then(|| {
+            let buffer =
+                SPARE.with_borrow_mut(Vec::pop).unwrap_or_else(|| vec![0; limits::MAX_TRAIN].leak().into());
+            self.landings += 1;
+            Landing { id: piece.imm as usize, skip: 0, sgl: Sgl::one(buffer, Sgl::UNKEYED) }
+        })
+    }
+
+    fn landed(&mut self, landing: Landing, total: usize, status: Status) {
+        if status.is_ok() {
+            self.note(landing.id, 0, landing.sgl.first().view().slice(0, total));
+        }
+        self.landings -= 1;
+        SPARE.with_borrow_mut(|spare| spare.push(landing.sgl.first()));
+    }
+}
+
 impl Target for Ledger {
     fn addr(&self) -> Addr {
         self.addr
@@ -103,15 +139,12 @@ impl Target for Ledger {
         self.streams -= 1;
     }
 
-    fn execute(&mut self, _: &Origin, piece: &Piece, data: View) -> Status {
+    fn write(&mut self, _: &Origin, piece: &Piece, data: View) -> Status {
         if piece.imm == REFUSED {
-            return Status::Rnr;
+            Status::Rnr
+        } else {
+            self.note(piece.remote.rkey as usize, piece.offset, data)
         }
-        self.note(
-            if piece.op == Op::Send { piece.imm } else { piece.remote.rkey } as usize,
-            piece.offset,
-            data,
-        )
     }
 
     fn read(&mut self, _: &Origin, piece: &Piece, room: Room, _: bool) -> Status {
@@ -207,7 +240,7 @@ impl Host {
                 ended.1.note(status);
             }
             while let Some((id, piece)) = self.waiting.front_mut()
-                && let Some(len) = outflow.start(piece, *id, *id % 2 == 0)
+                && let (len, 1..) = outflow.start(piece, *id, *id % 2 == 0)
             {
                 (piece.offset, piece.len) = (piece.offset + len, piece.len - len);
                 self.waiting.pop_front_if(|(_, piece)| piece.len == 0);
@@ -325,5 +358,9 @@ pub fn fuzz(mut input: &[u8]) {
         assert!(!rejected || host.transport.outbox.wire.packets.len() == sent);
         pair.step();
         input = rest;
+    }
+    for Host { transport, target, .. } in &mut pair.hosts {
+        transport.tidy(pair.now + (1 << 20) * TIMEOUT, target);
+        assert_eq!(target.landings, 0);
     }
 }

@@ -98,9 +98,9 @@ fn secret(settings: &Settings, warns: bool) -> Result<Secret> {
 }
 
 pub fn send(socket: &udp::Socket, to: SocketAddrV4, run: Run) -> std::io::Result<()> {
-    match run.plain().filter(|_| run.is_one_packet()) {
-        Some(bytes) => socket.send_one(to, bytes),
-        None => socket.send(to, &run.parts(), run.segment),
+    match run.parts {
+        [packet] if run.is_one_packet() => socket.send_one(to, *packet),
+        parts => socket.send(to, parts, (!run.is_one_packet()).then_some(run.segment)),
     }
 }
 

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::seal::{Key, Reject, Secret, Seen, random_salt};
 use super::wire::{Frames, Header, IP_AND_UDP, PACKET_SIZES, Salt, TAG_SIZE, packet};
 use crate::os::{Span, View};
-use crate::sim::Pin;
+
 use crate::sim::counters::Counter;
 
 /// The kernel's limits on one call.
@@ -16,48 +16,40 @@ const MAX_SEGMENTS: usize = 64;
 /// Less than this is quicker to copy than to gather.
 const WORTH_LENDING: usize = 1024;
 
-/// Memory that stands in for the outbox's own bytes from `at` on.
+/// Memory that goes before the outbox's own byte `at`.
 struct Loan {
     at: usize,
     span: Span<'static>,
-    _pin: Option<Pin>,
 }
 
-/// Packets of `segment` bytes, though the last may be shorter.
+/// Packets of `segment` bytes, though the last may be shorter: all the parts, end to end.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    bytes: &'a [u8],
-    start: usize,
-    loans: &'a [Loan],
+    pub parts: &'a [View<'a>],
+    pub len: usize,
     pub segment: usize,
 }
 
-impl<'a> Run<'a> {
+impl Run<'_> {
     pub fn is_one_packet(self) -> bool {
-        self.bytes.len() - self.start <= self.segment
+        self.len <= self.segment
     }
 
-    /// All its bytes, if none is lent.
-    pub fn plain(self) -> Option<&'a [u8]> {
-        self.loans.is_empty().then(|| &self.bytes[self.start..])
-    }
-
-    pub fn parts(self) -> Vec<View<'a>> {
-        let (mut parts, mut at) = (Vec::with_capacity(2 * self.loans.len() + 1), self.start);
-        for loan in self.loans {
-            parts.extend([self.bytes[at..loan.at].into(), loan.span.view()]);
-            at = loan.at + loan.span.len();
+    pub fn each_packet(self, mut visit: impl FnMut(Run)) {
+        let (mut parts, mut len) = (Vec::new(), 0);
+        for mut part in self.parts.iter().copied() {
+            while len + part.len() >= self.segment {
+                parts.push(part.slice(0, self.segment - len));
+                visit(Run { parts: &parts, len: self.segment, ..self });
+                (part, len) = (part.skip(self.segment - len), 0);
+                parts.clear();
+            }
+            parts.push(part);
+            len += part.len();
         }
-        parts.push(self.bytes[at..].into());
-        parts
-    }
-
-    pub fn packets(self) -> impl Iterator<Item = Self> {
-        (self.start..self.bytes.len()).step_by(self.segment).map(move |start| {
-            let end = self.bytes.len().min(start + self.segment);
-            let before = |edge| self.loans.partition_point(|loan| loan.at < edge);
-            Self { bytes: &self.bytes[..end], start, loans: &self.loans[before(start)..before(end)], ..self }
-        })
+        if len > 0 {
+            visit(Run { parts: &parts, len, ..self });
+        }
     }
 }
 
@@ -66,7 +58,7 @@ pub struct Room<'a> {
     pub span: Span<'a>,
     /// `None` if the packet is to be sealed, which happens in place.
     loans: Option<&'a mut Vec<Loan>>,
-    end: usize,
+    end: &'a mut usize,
 }
 
 impl Room<'_> {
@@ -75,9 +67,10 @@ impl Room<'_> {
     }
 
     /// Has the kernel take the payload's last bytes from where they lie, before the outbox's next flush.
-    pub fn lend(self, span: Span<'static>, pin: Option<Pin>) {
-        let loan = Loan { at: self.end - span.len(), span, _pin: pin };
-        self.loans.expect("the room would borrow").push(loan);
+    pub fn lend(self, span: Span<'static>) {
+        span.stir();
+        *self.end -= span.len();
+        self.loans.expect("the room would borrow").push(Loan { at: *self.end, span });
     }
 }
 
@@ -142,6 +135,9 @@ pub struct Outbox<W> {
     start: usize,
     done: usize,
     end: usize,
+    /// The lengths of those two, with their loans.
+    run: usize,
+    packet: usize,
     segment: usize,
     to: SocketAddrV4,
     loans: Vec<Loan>,
@@ -150,7 +146,7 @@ pub struct Outbox<W> {
 impl<W: Wire> Outbox<W> {
     pub fn new(wire: W) -> Self {
         let (bytes, to) = (vec![0; 2 * MAX_RUN].into(), SocketAddrV4::new(0.into(), 0));
-        Self { wire, bytes, start: 0, done: 0, end: 0, segment: 0, to, loans: Vec::new() }
+        Self { wire, bytes, start: 0, done: 0, end: 0, run: 0, packet: 0, segment: 0, to, loans: Vec::new() }
     }
 
     /// The packet will hold `least` bytes after its header, or more.
@@ -166,19 +162,19 @@ impl<W: Wire> Outbox<W> {
     }
 
     fn extend(&mut self, size: usize) -> &mut [u8] {
-        self.end += size;
+        (self.end, self.packet) = (self.end + size, self.packet + size);
         &mut self.bytes[self.end - size..self.end]
     }
 
     pub fn is_filling(&self) -> bool {
-        self.end > self.done
+        self.packet > 0
     }
 
     /// Whether a frame would join the packet being filled.
     pub fn has_room(&self, session: &Session, size: usize) -> bool {
-        self.is_filling() && self.end - self.done - size_of::<Header>() + size <= session.room()
+        self.is_filling() && self.packet - size_of::<Header>() + size <= session.room()
             // A packet that completes a run must not outgrow it.
-            && (self.done == self.start || self.end - self.done + session.sealing.tag_size() != self.segment)
+            && (self.run == 0 || self.packet + session.sealing.tag_size() != self.segment)
     }
 
     /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
@@ -195,17 +191,15 @@ impl<W: Wire> Outbox<W> {
             );
         }
         parts.iter().for_each(|part| self.extend(part.len()).copy_from_slice(part));
-        self.end += len;
-        let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), self.end);
+        self.extend(len);
+        let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), &mut self.end);
         Room { span, loans: (session.sealing.tag_size() == 0).then_some(&mut self.loans), end }
     }
 
     /// Takes the last frame back.
     pub fn retract(&mut self, size: usize) {
-        self.end -= size;
-        if self.end == self.done + size_of::<Header>() {
-            self.end = self.done;
-        }
+        let size = if self.packet == size_of::<Header>() + size { self.packet } else { size };
+        (self.end, self.packet) = (self.end - size, self.packet - size);
     }
 
     pub fn finish(&mut self, session: &Session) {
@@ -216,7 +210,7 @@ impl<W: Wire> Outbox<W> {
 
     /// Whether a packet of this size can go in one call with those before it.
     fn joins(&self, size: usize) -> bool {
-        let run = self.done - self.start;
+        let run = self.run;
         run > 0
             && size <= self.segment
             && run.is_multiple_of(self.segment)
@@ -225,14 +219,14 @@ impl<W: Wire> Outbox<W> {
     }
 
     fn seal(&mut self, key: &Key, pn: u64, clear: usize) {
-        self.end += key.tag_size();
+        self.extend(key.tag_size());
         key.seal(pn, &mut self.bytes[self.done..self.end], clear);
-        let size = self.end - self.done;
+        let size = std::mem::take(&mut self.packet);
         if !self.joins(size) {
             self.send_run();
             self.segment = size;
         }
-        self.done = self.end;
+        (self.done, self.run) = (self.end, self.run + size);
     }
 
     /// Adds a packet that stands alone.
@@ -245,18 +239,30 @@ impl<W: Wire> Outbox<W> {
     }
 
     fn send_run(&mut self) {
-        if self.done > self.start {
-            let lent = self.loans.partition_point(|loan| loan.at < self.done);
-            let (bytes, loans) = (&self.bytes[..self.done], &self.loans[..lent]);
-            self.wire.send(self.to, Run { bytes, start: self.start, loans, segment: self.segment });
-            self.loans.drain(..lent);
-            self.start = self.done;
+        let (len, segment, mut at) = (std::mem::take(&mut self.run), self.segment, self.start);
+        if len == 0 {
+            return;
         }
+        self.start = self.done;
+        // A packet's header comes before its loans.
+        let lent = self.loans.partition_point(|loan| loan.at <= self.done);
+        if lent == 0 {
+            return self.wire.send(self.to, Run { parts: &[self.bytes[at..self.done].into()], len, segment });
+        }
+        let mut parts = Vec::with_capacity(2 * lent + 1);
+        for loan in self.loans.drain(..lent) {
+            parts.extend([self.bytes[std::mem::replace(&mut at, loan.at)..loan.at].into(), loan.span.view()]);
+        }
+        parts.extend((at < self.done).then(|| View::from(&self.bytes[at..self.done])));
+        self.wire.send(self.to, Run { parts: &parts, len, segment });
     }
 
+    #[inline]
     pub fn flush(&mut self) {
-        debug_assert_eq!(self.done, self.end);
-        self.send_run();
+        debug_assert_eq!(self.packet, 0);
+        if self.run > 0 {
+            self.send_run();
+        }
         (self.start, self.done, self.end) = (0, 0, 0);
     }
 }

@@ -14,7 +14,8 @@ use super::inflow::LAZY_DELAY;
 use super::outbox::{MAX_RUN, Outbox, Session, Wire};
 use super::wire::*;
 use crate::sim::counters::Counter;
-use crate::sim::piece::{Part, Piece};
+use crate::sim::limits::MAX_SEND;
+use crate::sim::piece::{BLOCK, Part, Piece};
 use crate::sim::{Addr, Op, Status};
 
 /// A frame counts as lost at once when this many later packets have arrived.
@@ -158,36 +159,50 @@ impl Outflow {
         self.entries.len().max(self.flying.len()).max(self.lost.len())
     }
 
-    /// Takes a packet's worth of a piece, and says how much. `None` if the window is full.
-    pub fn start(&mut self, piece: &Piece, wqe: usize, awaited: bool) -> Option<usize> {
-        let room = self.session.as_ref()?.room() - size_of::<Head>();
+    /// Takes what the window allows of a piece. Gives the bytes taken, and the frames that they make.
+    pub fn start(&mut self, piece: &Piece, wqe: usize, awaited: bool) -> (usize, u32) {
+        let Some(room) = self.session.as_ref().map(|session| session.room() - size_of::<Head>()) else {
+            return (0, 0);
+        };
+        // Packets of one size go out together.
+        let share = |most: usize| piece.total.div_ceil(piece.total.div_ceil(most).max(1));
+        let most = match piece.op {
+            Op::Send if piece.total <= room.min(MAX_SEND) => piece.total,
+            Op::Send => share((room - size_of::<Fragment>()).min(MAX_SEND)),
+            _ => share((room - size_of::<Rdma>()) / BLOCK * BLOCK).next_multiple_of(BLOCK),
+        };
+        let (mut rest, mut frames) = (*piece, 0);
+        // A send's fragments must be neighbours, so none of them waits.
+        while (frames > 0 && piece.op == Op::Send) || self.has_room() {
+            let entry = Entry { piece: rest.front(most), wqe, index: frames as u8, state: State::New };
+            (rest.offset, rest.len) = (rest.offset + entry.piece.len, rest.len - entry.piece.len);
+            // Once a write is cut, its immediate data has to follow all of it.
+            rest.flags = entry.piece.flags;
+            (self.new, self.new_bytes, frames) = (self.new + 1, self.new_bytes + entry.cost(), frames + 1);
+            self.entries.push_back(entry);
+            if rest.len == 0 {
+                self.wants_ack |= awaited && rest.offset == piece.total;
+                break;
+            }
+        }
+        (piece.len - rest.len, frames)
+    }
+
+    #[inline]
+    fn has_room(&mut self) -> bool {
         let slack = if self.is_shut { (self.window.size / 2).min(4 * MAX_RUN) } else { 0 };
         self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
-            || self.entries.len() + 16 > WINDOW;
-        // A send's fragments must be neighbours, which they stay if none has to wait.
-        let goes_on = piece.op == Op::Send && piece.offset > 0;
-        if !goes_on && (self.is_shut || !self.lost.is_empty()) {
-            return None;
-        }
-        let piece = match piece.op {
-            Op::Send if piece.total <= room => *piece,
-            Op::Send => Piece { len: piece.len.min(room - size_of::<Fragment>()), ..*piece },
-            _ => piece.front(room - size_of::<Rdma>()),
-        };
-        let index = self.entries.back().filter(|_| goes_on).map_or(0, |before| before.index + 1);
-        self.wants_ack |= awaited && piece.offset + piece.len == piece.total;
-        let entry = Entry { piece, wqe, index, state: State::New };
-        (self.new, self.new_bytes) = (self.new + 1, self.new_bytes + entry.cost());
-
-        self.entries.push_back(entry);
-        Some(piece.len)
+            || self.entries.len() + MAX_FRAGMENTS > WINDOW;
+        !self.is_shut && self.lost.is_empty()
     }
 
     /// Call after a post. Whether to send now, rather than at the next poll with what follows it.
     pub fn posted(&mut self, now: Instant) -> bool {
         self.posts += 1;
-        self.in_burst = self.entries.back().is_some_and(|last| self.new_bytes + last.cost() > MAX_RUN);
-        self.posts <= PROMPT_POSTS || self.in_burst || now >= self.sent_at + BURST_GAP
+        let is_prompt = self.posts <= PROMPT_POSTS || now >= self.sent_at + BURST_GAP;
+        self.in_burst =
+            !is_prompt && self.entries.back().is_some_and(|last| self.new_bytes + last.cost() > MAX_RUN);
+        is_prompt || self.in_burst
     }
 
     /// Call at each poll. Whether there is anything to pump.
@@ -203,11 +218,14 @@ impl Outflow {
 
     /// Puts what may go into the outbox, and leaves the last packet open.
     pub fn transmit<W: Wire>(&mut self, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        let mut run = 0;
         while self.failure.is_none() {
             let seq = match self.lost.front() {
                 Some(_) if self.flying_bytes >= self.window.size => break,
                 Some(_) => self.lost.pop_front().unwrap_or_default(),
                 None if self.new == 0 => break,
+                // In a burst, only whole runs of packets leave.
+                None if self.in_burst && !self.fits_run(&mut run) => break,
                 None => self.floor.wrapping_add((self.entries.len() - self.new) as u32),
             };
             self.send(seq, now, buffers, outbox);
@@ -218,6 +236,13 @@ impl Outflow {
             self.signal(frame::PING, if hurry { frame::URGENT } else { 0 }, outbox);
             self.asked |= hurry;
         }
+    }
+
+    /// Adds the next new frame to the bytes of a run. False if it would begin one that cannot be filled.
+    fn fits_run(&self, run: &mut usize) -> bool {
+        let cost = self.entries[self.entries.len() - self.new].cost();
+        *run = if *run + cost > MAX_RUN { cost } else { *run + cost };
+        *run > cost || self.new_bytes + cost > MAX_RUN
     }
 
     fn send<W: Wire>(&mut self, seq: u32, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
@@ -237,7 +262,7 @@ impl Outflow {
         }
         let (offset, total) = (piece.offset as u64, piece.total as u64);
         let fragment =
-            Fragment { index: entry.index, offset: (offset as u16).into(), total: (total as u16).into() };
+            Fragment { index: entry.index, offset: (offset as u32).into(), total: (total as u32).into() };
         let (addr, rkey) = (piece.remote.addr.into(), piece.remote.rkey.into());
         let rdma = Rdma { addr, total: total.into(), offset: offset.into(), rkey };
         let (kind, more) = match piece.op {

@@ -15,11 +15,11 @@ use super::{Buffers, Network, Target, Transport};
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
 use crate::os::{Span, View, sys, udp};
+use crate::sim::assembly::Recipient;
 use crate::sim::counters::{Counter, Counters};
 use crate::sim::engine::Token;
-
 use crate::sim::piece::{Origin, Piece, PieceFlags};
-use crate::sim::responder::{Grant, Responder};
+use crate::sim::responder::{Grant, Inbox};
 use crate::sim::roster::Record;
 use crate::sim::*;
 
@@ -43,7 +43,7 @@ pub struct Line {
 impl Wire for Line {
     /// What cannot be sent is as good as lost on the way.
     fn send(&mut self, to: SocketAddrV4, run: Run) {
-        let send = |run, troubled: &mut bool| {
+        let send = |run: Run, troubled: &mut bool| {
             // An error that another destination earned fails one call.
             network::send(&self.socket, to, run).or_else(|_| {
                 *troubled = true;
@@ -59,7 +59,7 @@ impl Wire for Line {
                 _ => return,
             }
         }
-        run.packets().for_each(|packet| drop(send(packet, &mut self.troubled)));
+        run.each_packet(|packet| drop(send(packet, &mut self.troubled)));
     }
 
     fn mtu(&mut self, to: SocketAddrV4) -> usize {
@@ -179,7 +179,7 @@ impl Port {
             }
         }
         // With the program away, no reply will come for an acknowledgement to ride on.
-        self.transport.acknowledge(now, if target.sink.is_some() { now } else { now + LAZY_DELAY });
+        self.transport.acknowledge(now, if target.inbox.sink.is_some() { now } else { now + LAZY_DELAY });
         if sweeping && !worked {
             self.transport.tidy(now, target);
             self.warmth = self.warmth.saturating_sub(1);
@@ -210,11 +210,9 @@ impl Drop for Port {
     }
 }
 
-/// The responder, for the length of one poll. With no `sink`, the program is away.
+/// The responder, for the length of one poll of a port.
 pub struct Executor<'a, S> {
-    pub responder: &'a mut Responder,
-    pub events: &'a mut Events,
-    pub sink: Option<&'a mut S>,
+    pub inbox: Inbox<'a, S>,
     pub record: &'a Record,
     pub device: &'a Device,
     pub opened: Opened,
@@ -235,7 +233,7 @@ impl<S> Executor<'_, S> {
         let Opened { grants, request, mapped } = &mut self.opened;
         let this = Some((from.stream, piece.op, piece.remote.addr, piece.remote.rkey, piece.total));
         if *request != this {
-            grants.push(self.responder.open(from, &Piece { offset: 0, len: piece.total, ..*piece })?);
+            grants.push(self.inbox.responder.open(from, &Piece { offset: 0, len: piece.total, ..*piece })?);
             (*request, *mapped) = (this, if piece.is_for_a_window() { 0..piece.total } else { 0..0 });
         }
         let whole = grants.last().map_or(Span::EMPTY, |grant| grant.span);
@@ -253,7 +251,7 @@ impl<S> Executor<'_, S> {
 
     /// While the program is away it runs beside us, and may unmap an MR that `open` has just checked.
     fn copy(&self, piece: &Piece, into: Span, from: View) -> Result<(), Status> {
-        if self.sink.is_none() && !piece.is_for_a_window() {
+        if self.inbox.sink.is_none() && !piece.is_for_a_window() {
             return sys::copy_warily(into, from).map_err(|_| Status::BadAddress);
         }
         into.write(from);
@@ -261,9 +259,23 @@ impl<S> Executor<'_, S> {
     }
 }
 
+impl<S: Sink> Recipient for Executor<'_, S> {
+    fn send(&mut self, from: &Origin, piece: &Piece, data: View) -> Status {
+        self.inbox.send(from, piece, data)
+    }
+
+    fn landing(&mut self, from: &Origin, piece: &Piece, data: View) -> Option<Landing> {
+        self.inbox.landing(from, piece, data)
+    }
+
+    fn landed(&mut self, landing: Landing, total: usize, status: Status) {
+        self.inbox.landed(landing, total, status);
+    }
+}
+
 impl<S: Sink> Target for Executor<'_, S> {
     fn addr(&self) -> Addr {
-        self.responder.addr
+        self.inbox.responder.addr
     }
 
     fn opened(&mut self, from: &Origin) {
@@ -272,20 +284,10 @@ impl<S: Sink> Target for Executor<'_, S> {
     }
 
     fn closed(&mut self, stream: Stream) {
-        self.events.push(Event::Closed(stream));
+        self.inbox.events.push(Event::Closed(stream));
     }
 
-    fn execute(&mut self, from: &Origin, piece: &Piece, data: View) -> Status {
-        if piece.op == Op::Send {
-            return self.responder.send(
-                from,
-                piece.flags,
-                piece.imm,
-                data,
-                self.events,
-                self.sink.as_deref_mut(),
-            );
-        }
+    fn write(&mut self, from: &Origin, piece: &Piece, data: View) -> Status {
         let written = self.open(from, piece).and_then(|span| {
             if !piece.flags.contains(PieceFlags::IN_ORDER) {
                 return self.copy(piece, span, data);
@@ -293,7 +295,7 @@ impl<S: Sink> Target for Executor<'_, S> {
             span.write_in_order(data);
             Ok(())
         });
-        written.err().unwrap_or_else(|| self.responder.finish(from, piece, self.events))
+        written.err().unwrap_or_else(|| self.inbox.responder.finish(from, piece, self.inbox.events))
     }
 
     fn read(&mut self, from: &Origin, piece: &Piece, room: Room, again: bool) -> Status {
@@ -301,12 +303,12 @@ impl<S: Sink> Target for Executor<'_, S> {
             if !room.would_borrow(span.len()) {
                 return self.copy(piece, room.span, span.view());
             }
-            room.lend(span, None);
+            room.lend(span);
             Ok(())
         });
         match served {
             Ok(()) if again => Status::Ok,
-            Ok(()) => self.responder.finish(from, piece, self.events),
+            Ok(()) => self.inbox.responder.finish(from, piece, self.inbox.events),
             Err(status) => status,
         }
     }

@@ -39,7 +39,10 @@ fn weather() -> impl Strategy<Value = Weather> {
 
 /// The host, the operation, its length, and whether the target refuses it.
 fn request() -> impl Strategy<Value = (usize, Op, usize, bool)> {
-    let send = (Just(Op::Send), prop_oneof![0..64usize, 0..=limits::MAX_SEND, Just(limits::MAX_SEND)]);
+    let send = (
+        Just(Op::Send),
+        prop_oneof![0..64usize, 0..=limits::MAX_SEND, Just(limits::MAX_SEND), 0..=limits::MAX_TRAIN],
+    );
     let rdma =
         (prop_oneof![Just(Op::Write), Just(Op::Read)], prop_oneof![4 => 0..64usize, 1 => 0..60_000usize]);
     (0..2usize, prop_oneof![send, rdma], prop::bool::weighted(0.1))
@@ -70,7 +73,7 @@ proptest! {
             let ledger = if op == Op::Read { &pair.hosts[host].initiator } else { &pair.hosts[1 - host].target };
             prop_assert_eq!(pair.hosts[host].ended.get(&id), Some(&(bytes, status)));
             prop_assert_eq!(ledger.moved.get(&id).copied(), (!refused).then_some(bytes));
-            prop_assert!(!ledger.corrupt);
+            prop_assert!(!ledger.corrupt && ledger.landings == 0);
         }
     }
 

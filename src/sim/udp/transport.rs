@@ -198,7 +198,7 @@ impl<W: Wire> Transport<W> {
             .ok_or(Reject::Stale)?;
         let (newest, owed) = (inflow.session.seen.newest, inflow.ack_due.is_some());
         let frames = inflow.session.open(header, packet)?;
-        inflow.packet_arrived(header, newest, now);
+        inflow.packet_arrived(header, newest, now, target);
         let mut ended = false;
         for frame in frames {
             match frame {
@@ -339,7 +339,9 @@ impl<W: Wire> Transport<W> {
 
     fn end_inflow(&mut self, flow: usize, target: &mut impl Target) {
         self.owing.retain(|owing| *owing != flow);
-        target.closed(self.inflows.remove(flow).origin.stream);
+        let mut inflow = self.inflows.remove(flow);
+        inflow.partial.abandon(|_| true, target);
+        target.closed(inflow.origin.stream);
     }
 
     /// Ends the inflows whose senders have fallen silent.

@@ -15,6 +15,8 @@ pub const IP_AND_UDP: usize = 28;
 pub const TAG_SIZE: usize = 16;
 /// A flow's frames lie less than this far above its floor.
 pub const WINDOW: usize = 4096;
+/// No send has as many.
+pub const MAX_FRAGMENTS: usize = 64;
 pub const MAD_SIZE: usize = 256;
 
 macro_rules! layouts {
@@ -68,7 +70,7 @@ layouts! {
         seq: U16,
         imm: U32,
     }
-    Fragment { index: u8, offset: U16, total: U16 }
+    Fragment { index: u8, offset: U32, total: U32 }
     Rdma { addr: U64, total: U64, offset: U64, rkey: U32 }
     Ack {
         flow: U64,
@@ -81,6 +83,10 @@ layouts! {
 }
 
 const_assert_eq!(size_of::<Header>(), 20);
+const_assert!(
+    (PACKET_SIZES[0] - size_of::<(Header, Head, Fragment)>() - TAG_SIZE) * (MAX_FRAGMENTS - 1)
+        >= limits::MAX_TRAIN
+);
 // EFA's largest send is one packet on EC2's network, even sealed.
 const_assert!(size_of::<Header>() + size_of::<Head>() + limits::MAX_SEND + TAG_SIZE <= PACKET_SIZES[1]);
 
@@ -202,7 +208,7 @@ impl<'a> Iterator for Frames<'a> {
             frame::SEND => {}
             frame::FRAGMENT => {
                 let Fragment { index, offset, total } = self.take()?;
-                (piece.offset, piece.total) = (offset.get().into(), total.get().into());
+                (piece.offset, piece.total) = (offset.get() as usize, total.get() as usize);
                 first = seq.wrapping_sub(index.into());
             }
             kind @ (frame::WRITE | frame::READ | frame::PROBE) => {
@@ -225,7 +231,7 @@ impl<'a> Iterator for Frames<'a> {
         let sound = usize::from(head.seq.get()) < WINDOW
             && piece.offset.checked_add(len)? <= piece.total
             && len <= limits::MAX_SEND
-            && (piece.op != Op::Send || piece.total <= limits::MAX_SEND)
+            && (piece.op != Op::Send || piece.total <= limits::MAX_TRAIN)
             && (piece.op != Op::Probe || len == 0);
         sound.then_some(Frame::Piece { seq, first, piece, urgent, data })
     }
