@@ -1,0 +1,178 @@
+/* Work that waits in the sender's memory, for a peer on this host to copy. */
+#include "stress.h"
+
+#include <sys/uio.h>
+
+enum { PAGE = 4096, PAGES = 48, HOLE = 17, MESSAGES = 12 };
+
+static void needs_attach(void)
+{
+	struct iovec near = {&(char){0}, 1}, far = {&own, 1};
+
+	if (process_vm_readv(getppid(), &near, 1, &far, 1, 0) != 1)
+		skip("cross-memory attach is not allowed here");
+}
+
+/* A guest that has answered, and so has told us that it can attach. */
+static struct card *meet(void body(void))
+{
+	needs_one_host("there is no cross-memory attach between hosts");
+	open_node();
+
+	struct card *guest = invite(GUEST, needs_attach, body);
+
+	done(WRITE(GUEST, own.memory, 8, offset(guest->window, 2 * WINDOW - 8)));
+	return guest;
+}
+
+static uint8_t *map(size_t len)
+{
+	void *memory = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return memory;
+}
+
+/* Neighbours in pairs, with gaps between the pairs. */
+static size_t place_of(int nth)
+{
+	return (nth + nth / 2) * PAGE;
+}
+
+/* The peer is stopped meanwhile, so that it finds them all at once. Ours has a hole at one of them. */
+static void burst_with_hole(struct card *guest, void *post(struct transfer), uint8_t *pages)
+{
+	void *contexts[PAGES];
+
+	stop(guest);
+	for (int nth = 0; nth < PAGES; nth++)
+		contexts[nth] = post(TRANSFER(GUEST, pages + place_of(nth), PAGE,
+					      .window = offset(guest->window, WINDOW + nth * PAGE)));
+	OK(mprotect(pages + place_of(HOLE), PAGE, PROT_NONE));
+	OK(kill(guest->pid, SIGCONT));
+	for (int nth = 0; nth < PAGES; nth++) {
+		note("page %d", nth);
+		nth == HOLE ? failed(contexts[nth], FI_EINVAL, STATUS_BAD_ADDRESS) : done(contexts[nth]);
+	}
+}
+
+static void a_hole_fails_only_its_own_request(void)
+{
+	struct card *guest = meet(echo);
+	uint8_t *out = map(place_of(PAGES)), *in = map(place_of(PAGES));
+
+	for (int nth = 0; nth < PAGES; nth++)
+		fill(out + place_of(nth), PAGE, 1 + nth);
+	burst_with_hole(guest, post_write, out);
+	burst_with_hole(guest, post_read, in);
+	for (int nth = 0; nth < PAGES; nth++)
+		if (nth != HOLE)
+			verify(in + place_of(nth), PAGE, 1 + nth);
+}
+
+static void region_closes_with_the_peer_stopped(void)
+{
+	struct card *guest = meet(echo);
+	uint8_t *out = buffer(MIB, 1), *in = buffer(MIB, 2), *before = buffer(MIB, BLANK);
+	struct fid_mr *mr = register_memory(out, MIB, LOCAL_ACCESS);
+	struct window window = offset(guest->window, WINDOW);
+	size_t lens[] = {PAGE, PAGE, MIB};
+	struct fi_context2 contexts[COUNT(lens)];
+
+	done(READ(GUEST, before, MIB, window));
+	stop(guest);
+	for (size_t i = 0; i < COUNT(lens); i++)
+		POST(fi_write(me.ep, out, lens[i], fi_mr_desc(mr), me.peer[GUEST], window.addr, window.key,
+			      &contexts[i]));
+	OK(fi_close(&mr->fid));
+	OK(kill(guest->pid, SIGCONT));
+	for (size_t i = 0; i < COUNT(lens); i++)
+		failed(&contexts[i], FI_EINVAL, STATUS_INVALID_LKEY);
+	done(READ(GUEST, in, MIB, window));
+	OK(memcmp(in, before, MIB));
+}
+
+static size_t length_of(int nth)
+{
+	return nth % 4 == 3 ? 24 : 64 * KIB - nth * 1001;
+}
+
+/* Only the first half find a receive. Whichever way they come, they must match in order. */
+static void take_messages(void)
+{
+	uint8_t *in[MESSAGES];
+	void *contexts[MESSAGES];
+
+	for (int nth = 0; nth < MESSAGES; nth++) {
+		if (nth == MESSAGES / 2)
+			for (shared->step = 2; shared->step < 3;)
+				progress();
+		in[nth] = buffer(64 * KIB, BLANK);
+		contexts[nth] = RECV(ANY_RANK, in[nth], 64 * KIB, .tag = 1);
+	}
+	for (int nth = 0; nth < MESSAGES; nth++)
+		received(contexts[nth], in[nth], length_of(nth), 1 + nth);
+}
+
+static void attach_is_lost_with_sends_waiting(void)
+{
+	needs_one_host("another user cannot enter a host");
+	/* Root could attach to a process that is not dumpable. */
+	private_shm("");
+	become_user(4001);
+
+	struct card *guest = meet(take_messages);
+	void *contexts[MESSAGES];
+
+	reach(guest, 2);
+	stop(guest);
+	for (int nth = 0; nth < MESSAGES; nth++)
+		contexts[nth] = SEND(GUEST, buffer(length_of(nth), 1 + nth), length_of(nth), .tag = 1);
+	OK(prctl(PR_SET_DUMPABLE, 0));
+	OK(kill(guest->pid, SIGCONT));
+	for (int nth = 0; nth < MESSAGES; nth++)
+		done(contexts[nth]);
+	guest->step = 3;
+	see_off(guest);
+}
+
+/* The send that fails takes a receive with it only if that was matched first. */
+static void take_the_good_message(void)
+{
+	uint8_t *in[] = {buffer(64 * KIB, BLANK), buffer(64 * KIB, BLANK)};
+	void *contexts[] = {RECV(ANY_RANK, in[0], 64 * KIB, .tag = 1), RECV(ANY_RANK, in[1], 64 * KIB, .tag = 1)};
+
+	shared->step = 2;
+
+	struct completion first = await(contexts[0]);
+
+	if (first.err) {
+		EQUAL(first.err, FI_ECONNABORTED);
+		received(contexts[1], in[1], 64 * KIB, 2);
+	} else {
+		verify_buffer(in[0], 64 * KIB, 2);
+	}
+}
+
+static void an_unreadable_send_holds_up_no_other(void)
+{
+	struct card *guest = meet(take_the_good_message);
+	uint8_t *gone = map(64 * KIB);
+
+	reach(guest, 2);
+	OK(mprotect(gone + 40 * KIB, PAGE, PROT_NONE));
+
+	void *bad = SEND(GUEST, gone, 64 * KIB, .tag = 1), *good = SEND(GUEST, buffer(64 * KIB, 2), 64 * KIB, .tag = 1);
+
+	failed(bad, FI_EINVAL, STATUS_BAD_ADDRESS);
+	done(good);
+	see_off(guest);
+}
+
+const struct test_case cases[] = {
+	CASE(a_hole_fails_only_its_own_request, 1),
+	CASE(region_closes_with_the_peer_stopped, 1),
+	CASE(attach_is_lost_with_sends_waiting, 1),
+	CASE(an_unreadable_send_holds_up_no_other, 1),
+	{0},
+};
