@@ -95,6 +95,7 @@ impl Socket {
     }
 
     /// Sends one datagram. This is the quickest way.
+    #[inline(always)]
     pub fn send_one(&self, to: SocketAddrV4, bytes: View) -> io::Result<()> {
         let (fd, to) = (self.as_fd().as_raw_fd(), to_c(to));
         // SAFETY: the kernel checks both ranges, and only reads them.

@@ -159,7 +159,7 @@ impl Engine {
         self.requester.next_psn(route)
     }
 
-    /// The quickest send, with no completion: `fill` writes it in place, given its PSN. False if it
+    /// The quickest send, with no completion: `fill` writes it in place. Both closures are given its PSN. False if it
     /// cannot go at once; `post` it then.
     #[inline(always)]
     pub fn try_inject(
@@ -167,10 +167,11 @@ impl Engine {
         dest: Addr,
         imm: Option<u32>,
         len: usize,
-        fill: impl FnOnce(u32, Span),
+        wr_id: impl FnOnce(u32) -> u64,
+        fill: impl Fn(u32, Span) + Copy,
     ) -> bool {
         debug_assert!(len <= limits::MAX_SEND);
-        self.requester.try_inject(dest, imm, len, fill)
+        self.requester.try_inject(dest, imm, len, wr_id, fill)
     }
 
     /// Always accepted: depth and size limits are the driver's to keep.
@@ -274,8 +275,11 @@ impl Engine {
                 worked |= inbound.lane.poll(&mut self.responder, &mut self.events, Some(sink), POLL_BATCH);
             }
         }
-        if self.requester.port().is_some_and(|port| port.is_warm()) {
-            worked |= self.poll_port(Some(sink), false);
+        if self.requester.port().is_some_and(|port| port.is_warm()) && self.poll_port(Some(sink), false) {
+            worked = true;
+            if self.requester.port().is_some_and(Port::puts_program_first) {
+                return self.events.deliver(sink) | true;
+            }
         }
         worked |= self.requester.poll(&mut self.events);
         self.events.deliver(sink) | worked

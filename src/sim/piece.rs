@@ -33,6 +33,12 @@ pub struct Piece {
 }
 
 impl Piece {
+    /// A whole send.
+    #[inline(always)]
+    pub fn send(flags: PieceFlags, imm: u32, len: usize) -> Self {
+        Self { op: Op::Send, flags, imm, remote: Remote::default(), total: len, offset: 0, len }
+    }
+
     pub fn imm(&self) -> Option<u32> {
         self.flags.contains(PieceFlags::IMM).then_some(self.imm)
     }

@@ -1,6 +1,6 @@
 //! What goes into a queue pair, and what comes out.
 
-use super::{Addr, Sgl, Status, limits};
+use super::{Access, Addr, Sgl, Status, limits};
 use crate::os::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,13 @@ pub enum Op {
     Read,
     /// Checks that a write of this length would be allowed, and moves nothing.
     Probe,
+}
+
+impl Op {
+    /// The right that its local buffers need.
+    pub(super) fn needs(self) -> Access {
+        if self == Op::Read { Access::LOCAL_WRITE } else { Access::empty() }
+    }
 }
 
 bitflags::bitflags! {

@@ -91,6 +91,7 @@ impl Rdm {
             dest,
             tx.imm(),
             size_of::<Header>() + data.len(),
+            |psn| WrId::Inject { tagged: flags == TAGGED, psn }.pack(),
             #[inline(always)]
             move |psn, into| {
                 into.put(0, Header { tag, psn, kind: kind::EAGER, flags });

@@ -360,9 +360,7 @@ impl Producer {
             }
             Some(Flight { part, .. }) => Outcome::Done { part, status, data: Some(data) },
             None => {
-                let (flags, remote) = (PieceFlags::from_bits_truncate(header.flags), Remote::default());
-                let piece =
-                    Piece { op: Op::Send, flags, imm: header.imm, remote, total: len, offset: 0, len };
+                let piece = Piece::send(PieceFlags::from_bits_truncate(header.flags), header.imm, len);
                 Outcome::Refused { piece, status, data, place: pos }
             }
         }

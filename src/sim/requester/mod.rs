@@ -16,14 +16,14 @@ use super::counters::{Counter, Counters};
 use super::faults::Injector;
 use super::lane::{GROWTH_BUDGET, WORTH_CLAIMING};
 use super::pd::Keys;
-use super::piece::{Part, Payload};
+use super::piece::{Part, Payload, Piece};
 use super::roster::Record;
 use super::udp::{Buffers, Executor, Port, Room};
 use super::*;
 use crate::os::fork::Fd;
 use crate::os::{Span, View};
 use path::Path;
-use wqe::{Wqe, Wqes};
+use wqe::{Wqe, Wqes, piece_flags};
 
 /// The way to one peer. After a failure the next one to that peer is a different route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +66,7 @@ impl<'a> Memory<'a> {
     fn open(&mut self, index: usize) -> Result<&'a Wqe, Status> {
         let wqe = &self.wqes.slab[index];
         if wqe.local.may_have_keys() && self.last_pinned != Some(index) {
-            self.pins.extend(self.keys.pin(&wqe.local, wqe.needs())?.into_iter().flatten());
+            self.pins.extend(self.keys.pin(&wqe.local, wqe.op.needs())?.into_iter().flatten());
             self.last_pinned = Some(index);
         }
         Ok(wqe)
@@ -236,18 +236,22 @@ impl Requester {
         }
     }
 
-    /// Keeps nothing of the send: should it be refused, the link brings its bytes back.
+    /// On a lane, it keeps nothing of the send: should that be refused, the lane brings its bytes back.
     #[inline(always)]
     pub fn try_inject(
         &mut self,
         dest: Addr,
         imm: Option<u32>,
         len: usize,
-        fill: impl FnOnce(u32, Span),
+        wr_id: impl FnOnce(u32) -> u64,
+        fill: impl Fn(u32, Span) + Copy,
     ) -> bool {
         let route = self.route(dest);
         let path = &mut self.paths[route.index as usize];
         let psn = path.psn;
+        if path.is_remote() {
+            return self.try_inject_remote(route, imm, len, wr_id(psn), fill);
+        }
         let sent = self.shared.forgets
             && path.try_send(
                 WrFlags::empty(),
@@ -268,9 +272,43 @@ impl Requester {
         sent
     }
 
+    #[inline(never)]
+    fn try_inject_remote(
+        &mut self,
+        route: Route,
+        imm: Option<u32>,
+        len: usize,
+        wr_id: u64,
+        fill: impl Fn(u32, Span),
+    ) -> bool {
+        let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
+        let (psn, piece) =
+            (path.psn, Piece::send(piece_flags(WrFlags::empty(), imm.is_some()), imm.unwrap_or(0), len));
+        let sent = shared.forgets && path.try_send_remote(piece, false, shared, |into| fill(psn, into));
+        if sent {
+            let wr = SendWr { imm, ..SendWr::new(wr_id, Op::Send, WrFlags::INLINE, Sgl::NONE) };
+            let mut wqe = Wqe { total: len, copied: vec![0; len], ..Wqe::new(&wr, route, path.dest, 0) };
+            fill(psn, wqe.copied.as_mut_slice().into());
+            shared.wqes.count_posted(&wqe);
+            shared.wqes.insert(wqe);
+            path.psn = psn.wrapping_add(1);
+            self.watch(route.index);
+        }
+        sent
+    }
+
     pub fn post(&mut self, route: Route, wr: &SendWr, events: &mut Events) {
         let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
         let payload = Payload { copied: wr.head, local: wr.local };
+        let keys_fit = shared.keys.check(wr.local, wr.op.needs());
+        let is_plain = keys_fit && shared.forgets && wr.op == Op::Send && shared.kind == QpType::Srd;
+        let has_left = path.is_remote() && is_plain && {
+            let piece =
+                Piece::send(piece_flags(wr.flags, wr.imm.is_some()), wr.imm.unwrap_or(0), payload.len());
+            path.try_send_remote(piece, wr.flags.contains(WrFlags::SIGNALED), shared, |into| {
+                payload.gather(0, into)
+            })
+        };
         let mut wqe = Wqe::new(wr, route, path.dest, path.place());
         let part = Part {
             wqe: shared.wqes.slab.vacant_key(),
@@ -278,7 +316,7 @@ impl Requester {
             len: if wr.op == Op::Probe { 0 } else { wqe.total },
         };
         shared.wqes.count_posted(&wqe);
-        if !shared.keys.check(wr.local, wqe.needs()) {
+        if !keys_fit {
             return shared.wqes.reject(wqe, Status::InvalidLkey, events);
         }
         if shared.kind == QpType::Ud {
@@ -302,7 +340,9 @@ impl Requester {
         } else {
             wqe.keep(payload);
             shared.wqes.insert(wqe);
-            path.enqueue(part, shared, events);
+            if !has_left {
+                path.enqueue(part, shared, events);
+            }
         }
         self.watch(route.index);
     }

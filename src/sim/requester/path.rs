@@ -9,7 +9,7 @@ use super::{Memory, Route, Shared};
 use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
-use crate::sim::piece::{Outcome, Part};
+use crate::sim::piece::{Outcome, Part, Piece};
 use crate::sim::*;
 
 const CONNECT_INTERVAL: Duration = Duration::from_millis(5);
@@ -93,6 +93,11 @@ impl Path {
         !self.backlog.is_empty() && self.backlog.ready.iter().all(is_own)
     }
 
+    #[inline(always)]
+    pub fn is_remote(&self) -> bool {
+        matches!(self.link, Link::Udp(_))
+    }
+
     pub fn never_connected(&self) -> bool {
         matches!(self.link, Link::Waiting(_))
     }
@@ -134,6 +139,30 @@ impl Path {
         let Link::Lane(lane) = &mut self.link else { return false };
         self.backlog.is_clear()
             && lane.send(piece_flags(flags, imm.is_some()), imm.unwrap_or(0), len, part, fill)
+    }
+
+    /// As `try_send`, over UDP. The request has to be kept all the same.
+    #[inline(always)]
+    pub fn try_send_remote(
+        &mut self,
+        piece: Piece,
+        awaited: bool,
+        shared: &mut Shared,
+        fill: impl FnOnce(Span),
+    ) -> bool {
+        let (Link::Udp(flow), Some(port), None) = (&self.link, &mut shared.port, self.fate) else {
+            return false;
+        };
+        port.warm_up();
+        self.backlog.is_clear()
+            && port.transport.send_at_once(
+                *flow,
+                piece,
+                shared.wqes.slab.vacant_key(),
+                awaited,
+                fill,
+                Instant::now(),
+            )
     }
 
     /// Sends a request by way of the faults.
@@ -235,7 +264,7 @@ impl Path {
                     self.backlog.part_ended(index, shared, events);
                     continue;
                 }
-                (Link::Lane(lane), _) => match shared.keys.pin(&wqe.local, wqe.needs()) {
+                (Link::Lane(lane), _) => match shared.keys.pin(&wqe.local, wqe.op.needs()) {
                     Ok(pins) => lane.start(&wqe.piece(*part), index, wqe.payload(), pins),
                     Err(status) => {
                         wqe.status = status;

@@ -85,10 +85,6 @@ impl Wqe {
         Payload { copied: &self.copied, local: &self.local }
     }
 
-    pub fn needs(&self) -> Access {
-        if self.op == Op::Read { Access::LOCAL_WRITE } else { Access::empty() }
-    }
-
     /// The part that has no bytes, and gives the target a write's immediate data after they landed.
     pub fn notice(&self, index: usize) -> Part {
         Part { wqe: index, offset: self.total, len: 0 }

@@ -16,6 +16,8 @@ use crate::sim::piece::{Origin, Piece};
 /// An urgent acknowledgement waits just long enough to ride on the program's reply.
 const URGENT_DELAY: Duration = Duration::from_micros(4);
 pub const LAZY_DELAY: Duration = Duration::from_micros(200);
+/// In a quick exchange, one that nobody waits for rides no more often than this.
+const RIDE_INTERVAL: Duration = Duration::from_micros(100);
 /// This much is acknowledged at once, to keep the sender's window open.
 const ACK_EVERY: usize = 256 << 10;
 /// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
@@ -34,6 +36,8 @@ pub struct Inflow {
     /// Under the numbers of their first frames.
     pub partial: Assemblies,
     pub ack_due: Option<Instant>,
+    is_urgent: bool,
+    rides_from: Instant,
     unacked: usize,
     newest_at: Instant,
     /// After this long a silence the sender has given up too.
@@ -58,6 +62,8 @@ impl Inflow {
             verdicts: VecDeque::new(),
             partial: Assemblies::default(),
             ack_due: None,
+            is_urgent: false,
+            rides_from: now,
             unacked: 0,
             newest_at: now,
             patience: timeout * 5 / 4 + Duration::from_millis(100),
@@ -79,6 +85,7 @@ impl Inflow {
     }
 
     /// Call for each packet, before its frames. `newest_before` is the newest that came before it.
+    #[inline]
     pub fn packet_arrived(
         &mut self,
         header: &Header,
@@ -90,7 +97,7 @@ impl Inflow {
             self.newest_at = now;
         }
         if header.pn() != newest_before + 1 {
-            self.ack_by(now);
+            self.hurry(now);
         }
         if let Ok(rise @ 1..) = usize::try_from(header.floor.get().wrapping_sub(self.floor) as i32) {
             self.verdicts.drain(..rise.min(self.verdicts.len()));
@@ -102,10 +109,12 @@ impl Inflow {
         }
     }
 
-    pub fn ack_by(&mut self, at: Instant) {
+    pub fn hurry(&mut self, at: Instant) {
+        self.is_urgent = true;
         self.ack_due = Some(self.ack_due.map_or(at, |due| due.min(at)));
     }
 
+    #[inline]
     pub fn frame_arrived<W: Wire>(
         &mut self,
         frame: Frame,
@@ -115,17 +124,17 @@ impl Inflow {
     ) {
         let Frame::Piece { seq, first, piece, urgent, data } = frame else { return };
         self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
-        self.ack_by(match () {
-            () if self.unacked >= ACK_EVERY => now,
-            () if urgent => now + URGENT_DELAY,
-            () => now + LAZY_DELAY,
-        });
+        match () {
+            () if self.unacked >= ACK_EVERY => self.hurry(now),
+            () if urgent => self.hurry(now + URGENT_DELAY),
+            () => drop(self.ack_due.get_or_insert_with(|| now + LAZY_DELAY)),
+        }
         let index = seq.wrapping_sub(self.floor) as usize;
         if index >= WINDOW {
             return;
         }
-        if index >= self.verdicts.len() {
-            self.verdicts.resize(index + 1, verdict::NONE);
+        while index >= self.verdicts.len() {
+            self.verdicts.push_back(verdict::NONE);
         }
         self.verdicts[index] = match (self.verdicts[index], piece.op) {
             (before @ (verdict::NONE | SERVED), Op::Read) => {
@@ -140,6 +149,7 @@ impl Inflow {
         };
     }
 
+    #[inline(never)]
     fn serve<W: Wire>(
         &mut self,
         seq: u32,
@@ -180,7 +190,13 @@ impl Inflow {
         into[..size_of::<Head>()].copy_from_slice(head.as_bytes());
     }
 
-    pub fn ack_sent(&mut self) {
-        (self.ack_due, self.unacked) = (None, 0);
+    /// Whether the acknowledgement should join a packet that is leaving anyway.
+    #[inline]
+    pub fn wants_ride(&self, now: Instant) -> bool {
+        self.is_urgent || now >= self.rides_from
+    }
+
+    pub fn ack_sent(&mut self, now: Instant) {
+        (self.ack_due, self.unacked, self.is_urgent, self.rides_from) = (None, 0, false, now + RIDE_INTERVAL);
     }
 }

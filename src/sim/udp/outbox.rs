@@ -5,7 +5,7 @@ use std::net::SocketAddrV4;
 use zerocopy::IntoBytes;
 
 use super::seal::{Key, Reject, Secret, Seen, random_salt};
-use super::wire::{Frames, Header, IP_AND_UDP, PACKET_SIZES, Salt, TAG_SIZE, packet};
+use super::wire::{Frames, Head, Header, IP_AND_UDP, PACKET_SIZES, Salt, TAG_SIZE, packet};
 use crate::os::{Span, View};
 
 use crate::sim::counters::Counter;
@@ -77,6 +77,9 @@ impl Room<'_> {
 /// The world outside a transport.
 pub trait Wire {
     fn send(&mut self, to: SocketAddrV4, run: Run);
+    fn send_one(&mut self, to: SocketAddrV4, packet: View) {
+        self.send(to, Run { parts: &[packet], len: packet.len(), segment: packet.len() });
+    }
     fn mtu(&mut self, to: SocketAddrV4) -> usize;
     fn count(&mut self, counter: Counter, amount: usize);
 }
@@ -119,6 +122,7 @@ impl Session {
         self.packet_size - size_of::<Header>() - self.sealing.tag_size()
     }
 
+    #[inline(always)]
     pub fn open<'a>(&mut self, header: &Header, packet: &'a mut [u8]) -> Result<Frames<'a>, Reject> {
         if self.seen.has(header.pn()) {
             return Err(Reject::Stale);
@@ -194,6 +198,30 @@ impl<W: Wire> Outbox<W> {
         self.extend(len);
         let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), &mut self.end);
         Room { span, loans: (session.sealing.tag_size() == 0).then_some(&mut self.loans), end }
+    }
+
+    /// Sends a packet by itself: `head`, `len` bytes that `fill` writes, and `tail`. Nothing may be waiting.
+    #[inline(always)]
+    pub fn send_packet(
+        &mut self,
+        session: &mut Session,
+        floor: u32,
+        head: Head,
+        len: usize,
+        fill: impl FnOnce(Span),
+        tail: &[u8],
+    ) {
+        debug_assert_eq!(self.end, 0);
+        session.pn += 1;
+        let start = size_of::<(Header, Head)>();
+        let packet = &mut self.bytes[..start + len + tail.len() + session.sealing.tag_size()];
+        let span = Span::from(&mut *packet);
+        span.put(0, Header::new(session.kind, session.pn, session.theirs, floor));
+        span.put(size_of::<Header>(), head);
+        fill(span.slice(start, len));
+        span.skip(start + len).write(tail.into());
+        session.sealing.seal(session.pn, packet, size_of::<Header>());
+        self.wire.send_one(session.to, (&*packet).into());
     }
 
     /// Takes the last frame back.

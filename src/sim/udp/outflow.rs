@@ -150,6 +150,11 @@ impl Outflow {
         self.heard(now);
     }
 
+    /// Whether somebody waits for a verdict.
+    pub fn is_awaited(&self) -> bool {
+        self.asked
+    }
+
     pub fn is_idle(&self) -> bool {
         self.entries.is_empty() && self.outcomes.is_empty()
     }
@@ -194,6 +199,30 @@ impl Outflow {
         self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
             || self.entries.len() + MAX_FRAGMENTS > WINDOW;
         !self.is_shut && self.lost.is_empty()
+    }
+
+    /// For a short send that may leave at once: the packet's floor, and the frame's head.
+    #[inline(always)]
+    pub fn head_at_once(&mut self, piece: &Piece, awaited: bool) -> Option<(u32, Head)> {
+        let flags = piece.flags.bits() | if awaited { frame::URGENT } else { 0 };
+        (self.new == 0 && self.posts < PROMPT_POSTS && self.failure.is_none() && self.has_room()).then(|| {
+            (self.floor, Head::new(frame::SEND, flags, piece.len, self.entries.len() as u32, piece.imm))
+        })
+    }
+
+    pub fn sent_at_once(&mut self, piece: Piece, wqe: usize, awaited: bool, now: Instant) {
+        let (seq, entry) = (
+            self.floor.wrapping_add(self.entries.len() as u32),
+            Entry { piece, wqe, index: 0, state: State::Flying },
+        );
+        if awaited || self.flying_bytes == 0 {
+            // Otherwise the deadline has only moved away.
+            self.quiet_until = None;
+        }
+        self.flying_bytes += entry.cost();
+        self.entries.push_back(entry);
+        (self.posts, self.asked) = (self.posts + 1, self.asked || awaited);
+        self.left(seq, now);
     }
 
     /// Call after a post. Whether to send now, rather than at the next poll with what follows it.
@@ -289,8 +318,14 @@ impl Outflow {
             outbox.finish(session);
             return self.settle(seq, status);
         }
-        self.flying.push_back((seq, session.pn));
-        self.timed.get_or_insert((session.pn, now));
+        self.left(seq, now);
+    }
+
+    /// A frame is in the packet begun last.
+    fn left(&mut self, seq: u32, now: Instant) {
+        let pn = self.session.as_ref().map_or(0, |session| session.pn);
+        self.flying.push_back((seq, pn));
+        self.timed.get_or_insert((pn, now));
         self.silent_since.get_or_insert(now);
         self.sent_at = now;
     }

@@ -50,7 +50,10 @@ impl Wire for Line {
                 network::send(&self.socket, to, run)
             })
         };
-        if self.offload && !run.is_one_packet() {
+        if run.is_one_packet() {
+            return drop(send(run, &mut self.troubled));
+        }
+        if self.offload {
             match send(run, &mut self.troubled).map_err(|error| error.raw_os_error()) {
                 // The kernel or the interface cannot segment.
                 Err(Some(libc::EIO | libc::ENOPROTOOPT)) => self.offload = false,
@@ -60,6 +63,14 @@ impl Wire for Line {
             }
         }
         run.each_packet(|packet| drop(send(packet, &mut self.troubled)));
+    }
+
+    #[inline(always)]
+    fn send_one(&mut self, to: SocketAddrV4, packet: View) {
+        if self.socket.send_one(to, packet).is_err() {
+            self.troubled = true;
+            let _ = self.socket.send_one(to, packet);
+        }
     }
 
     fn mtu(&mut self, to: SocketAddrV4) -> usize {
@@ -81,6 +92,7 @@ pub struct Port {
     /// Sweeps left before it goes cold. While it is warm epoll ignores the socket, so that packets
     /// do not wake the service thread.
     warmth: u8,
+    deferred: bool,
     watched: bool,
     complained: bool,
 }
@@ -108,6 +120,7 @@ impl Port {
             poller,
             buffer,
             warmth: 0,
+            deferred: false,
             watched: true,
             complained: false,
         }))
@@ -116,6 +129,14 @@ impl Port {
     #[inline(always)]
     pub fn is_warm(&self) -> bool {
         self.warmth > 0
+    }
+
+    /// Call after a poll that found packets. Whether our own work can wait until the next poll, so that the
+    /// program sees them sooner. It never waits twice running.
+    #[inline(always)]
+    pub fn puts_program_first(&mut self) -> bool {
+        self.deferred = !(std::mem::take(&mut self.transport.has_news) | self.deferred);
+        self.deferred
     }
 
     pub fn warm_up(&mut self) {
@@ -169,6 +190,7 @@ impl Port {
             self.transport.acknowledge(now, now);
         }
         self.now = now;
+        self.deferred &= worked;
         if worked {
             self.warm_up();
         } else if std::mem::take(&mut self.transport.outbox.wire.troubled) {

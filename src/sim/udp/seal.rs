@@ -82,8 +82,12 @@ impl Key {
     }
 
     /// `packet` ends in room for the tag. Its first `clear` bytes stay readable.
+    #[inline(always)]
     pub fn seal(&self, pn: u64, packet: &mut [u8], clear: usize) {
-        let Some(key) = &self.0 else { return };
+        self.0.as_ref().inspect(|key| Self::encrypt(key, pn, packet, clear));
+    }
+
+    fn encrypt(key: &LessSafeKey, pn: u64, packet: &mut [u8], clear: usize) {
         packet[std::mem::offset_of!(Header, kind)] |= packet::SEALED;
         let (head, rest) = packet.split_at_mut(clear);
         let (body, tag) = rest.split_at_mut(rest.len() - TAG_SIZE);
@@ -91,12 +95,18 @@ impl Key {
         tag.copy_from_slice(made.expect("a packet is within AES-GCM's limit").as_ref());
     }
 
+    #[inline(always)]
     pub fn open<'a>(&self, pn: u64, packet: &'a mut [u8], clear: usize) -> Result<&'a [u8], Reject> {
         let (head, rest) = packet.split_at_mut_checked(clear).ok_or(Reject::Malformed)?;
         match &self.0 {
-            Some(key) => Ok(key.open_in_place(nonce(pn), Aad::from(head), rest).map_err(|_| Reject::Key)?),
+            Some(key) => Self::decrypt(key, pn, head, rest),
             None => Ok(rest),
         }
+    }
+
+    #[inline(never)]
+    fn decrypt<'a>(key: &LessSafeKey, pn: u64, head: &[u8], rest: &'a mut [u8]) -> Result<&'a [u8], Reject> {
+        Ok(key.open_in_place(nonce(pn), Aad::from(head), rest).map_err(|_| Reject::Key)?)
     }
 }
 

@@ -15,13 +15,16 @@ use super::outflow::{Due, Outflow};
 use super::seal::{Reject, SeenSalts, random_salt};
 use super::wire::*;
 use super::{Buffers, Network, Target};
+use crate::os::Span;
 use crate::sim::counters::Counter;
-use crate::sim::piece::Origin;
+use crate::sim::piece::{Origin, Piece};
 use crate::sim::{Addr, Gid, QpType, Status};
 
 /// A flow's name is its index, under random bits.
 const INDEX_BITS: u32 = 20;
 const MAX_INFLOWS: usize = 1 << 14;
+/// It fits any packet, and is quicker copied than lent.
+const SHORT_SEND: usize = 1 << 10;
 /// While closing, peers are asked this often to confirm their verdicts.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -36,11 +39,37 @@ pub struct Transport<W> {
     pub outbox: Outbox<W>,
     pub outflows: Slab<Outflow>,
     pub(super) inflows: Slab<Inflow>,
-    /// The inflows that have an acknowledgement due.
-    owing: Vec<usize>,
+    acks: Acks,
     salts: SeenSalts,
     confirm_at: Instant,
-    ack: Vec<u8>,
+    /// A verdict has come that somebody waits for.
+    pub has_news: bool,
+}
+
+#[derive(Default)]
+struct Acks {
+    /// The inflows that have one due.
+    owing: Vec<usize>,
+    /// The one written last.
+    frame: Vec<u8>,
+}
+
+impl Acks {
+    /// Writes one that a packet to this peer can carry, and gives its inflow.
+    #[inline(always)]
+    fn rider(&mut self, inflows: &Slab<Inflow>, to: SocketAddrV4, now: Instant) -> Option<usize> {
+        let flow = *self
+            .owing
+            .iter()
+            .find(|flow| inflows[**flow].session.to == to && inflows[**flow].wants_ride(now))?;
+        inflows[flow].write_ack(false, now, &mut self.frame);
+        Some(flow)
+    }
+
+    fn sent(&mut self, inflows: &mut Slab<Inflow>, flow: usize, now: Instant) {
+        inflows[flow].ack_sent(now);
+        self.owing.retain(|owing| *owing != flow);
+    }
 }
 
 fn name(index: usize) -> u64 {
@@ -69,10 +98,10 @@ impl<W: Wire> Transport<W> {
             outbox: Outbox::new(wire),
             outflows: Slab::new(),
             inflows: Slab::new(),
-            owing: Vec::new(),
+            acks: Acks::default(),
             salts: SeenSalts::default(),
             confirm_at: born.0,
-            ack: Vec::new(),
+            has_news: false,
         }
     }
 
@@ -129,19 +158,12 @@ impl<W: Wire> Transport<W> {
         let outflow = &mut self.outflows[flow];
         let due = outflow.tick(now, &mut self.outbox);
         outflow.transmit(now, buffers, &mut self.outbox);
-        if let Some(session) = &mut outflow.session {
-            // The last packet can carry what we owe the same peer.
-            if self.outbox.is_filling()
-                && let Some(at) =
-                    self.owing.iter().position(|inflow| self.inflows[*inflow].session.to == session.to)
+        if let Some(session) = outflow.session.as_mut().filter(|_| self.outbox.is_filling()) {
+            if let Some(inflow) = self.acks.rider(&self.inflows, session.to, now)
+                && self.outbox.has_room(session, self.acks.frame.len())
             {
-                let inflow = &mut self.inflows[self.owing[at]];
-                inflow.write_ack(false, now, &mut self.ack);
-                if self.outbox.has_room(session, self.ack.len()) {
-                    self.outbox.frame(session, 0, &[&self.ack], 0);
-                    inflow.ack_sent();
-                    self.owing.swap_remove(at);
-                }
+                self.outbox.frame(session, 0, &[&self.acks.frame], 0);
+                self.acks.sent(&mut self.inflows, inflow, now);
             }
             self.outbox.finish(session);
         }
@@ -151,7 +173,38 @@ impl<W: Wire> Transport<W> {
         self.outbox.flush();
     }
 
+    /// The quickest way for a send: it leaves first, and the books are kept while it travels. False if it
+    /// must be started as usual.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        flow: usize,
+        piece: Piece,
+        wqe: usize,
+        awaited: bool,
+        fill: impl FnOnce(Span),
+        now: Instant,
+    ) -> bool {
+        let outflow = &mut self.outflows[flow];
+        let head = (piece.len <= SHORT_SEND).then(|| outflow.head_at_once(&piece, awaited)).flatten();
+        let (Some((floor, head)), Some(session)) = (head, &mut outflow.session) else { return false };
+        let room = session.room() - size_of::<Head>() - piece.len;
+        let rider = self.acks.rider(&self.inflows, session.to, now).filter(|_| self.acks.frame.len() <= room);
+        self.outbox.send_packet(
+            session,
+            floor,
+            head,
+            piece.len,
+            fill,
+            if rider.is_some() { &self.acks.frame } else { &[] },
+        );
+        outflow.sent_at_once(piece, wqe, awaited, now);
+        rider.inspect(|inflow| self.acks.sent(&mut self.inflows, *inflow, now));
+        true
+    }
+
     /// A packet that is rejected has changed nothing and drawn no reply.
+    #[inline]
     pub fn receive(
         &mut self,
         from: SocketAddrV4,
@@ -167,6 +220,7 @@ impl<W: Wire> Transport<W> {
                 let outflow = self.outflow(header.flow.get()).ok_or(Reject::Stale)?;
                 let frames = outflow.session.as_mut().ok_or(Reject::Stale)?.open(&header, packet)?;
                 frames.for_each(|frame| outflow.frame_arrived(frame, now, buffers));
+                self.has_news = true;
                 Ok(())
             }
             packet::HELLO | packet::WELCOME | packet::REFUSE => {
@@ -205,16 +259,17 @@ impl<W: Wire> Transport<W> {
                 Frame::Ack { ack, .. } => {
                     let outflow = self.outflows.get_mut(index(ack.flow.get()));
                     if let Some(outflow) = outflow.filter(|outflow| outflow.id == ack.flow.get()) {
+                        self.has_news |= outflow.is_awaited();
                         outflow.frame_arrived(frame, now, buffers);
                     }
                 }
-                Frame::Ping { urgent: true } => inflow.ack_by(now),
+                Frame::Ping { urgent: true } => inflow.hurry(now),
                 Frame::Bye => ended = true,
                 _ => inflow.frame_arrived(frame, now, target, &mut self.outbox),
             }
         }
         if inflow.ack_due.is_some() && !owed {
-            self.owing.push(flow);
+            self.acks.owing.push(flow);
         }
         if self.outbox.is_filling() {
             // Behind the data of reads, it shows which of them were lost.
@@ -226,6 +281,7 @@ impl<W: Wire> Transport<W> {
         Ok(())
     }
 
+    #[cold]
     fn greeting_arrived(
         &mut self,
         header: &Header,
@@ -303,6 +359,7 @@ impl<W: Wire> Transport<W> {
         Ok(())
     }
 
+    #[cold]
     fn query_arrived(
         &mut self,
         from: SocketAddrV4,
@@ -320,25 +377,27 @@ impl<W: Wire> Transport<W> {
         Ok(())
     }
 
+    #[inline(never)]
     fn send_ack(&mut self, flow: usize, urgent: bool, now: Instant) {
         let inflow = &mut self.inflows[flow];
-        inflow.write_ack(urgent, now, &mut self.ack);
-        self.outbox.frame(&mut inflow.session, 0, &[&self.ack], 0);
+        inflow.write_ack(urgent, now, &mut self.acks.frame);
+        self.outbox.frame(&mut inflow.session, 0, &[&self.acks.frame], 0);
         self.outbox.finish(&inflow.session);
-        inflow.ack_sent();
-        self.owing.retain(|owing| *owing != flow);
+        self.acks.sent(&mut self.inflows, flow, now);
     }
 
     /// Sends the acknowledgements that are due by `by`, and all else that waits in the outbox.
+    #[inline]
     pub fn acknowledge(&mut self, now: Instant, by: Instant) {
-        while let Some(flow) = self.owing.iter().find(|flow| self.inflows[**flow].ack_due <= Some(by)) {
+        while let Some(flow) = self.acks.owing.iter().find(|flow| self.inflows[**flow].ack_due <= Some(by)) {
             self.send_ack(*flow, false, now);
         }
         self.outbox.flush();
     }
 
+    #[cold]
     fn end_inflow(&mut self, flow: usize, target: &mut impl Target) {
-        self.owing.retain(|owing| *owing != flow);
+        self.acks.owing.retain(|owing| *owing != flow);
         let mut inflow = self.inflows.remove(flow);
         inflow.partial.abandon(|_| true, target);
         target.closed(inflow.origin.stream);
@@ -394,16 +453,16 @@ impl<W: Wire> Transport<W> {
     /// Tells every sender that we are gone.
     pub fn leave(&mut self, now: Instant) {
         for mut inflow in self.inflows.drain() {
-            inflow.write_ack(false, now, &mut self.ack);
+            inflow.write_ack(false, now, &mut self.acks.frame);
             self.outbox.frame(
                 &mut inflow.session,
                 0,
-                &[&self.ack, Head::new(frame::BYE, 0, 0, 0, 0).as_bytes()],
+                &[&self.acks.frame, Head::new(frame::BYE, 0, 0, 0, 0).as_bytes()],
                 0,
             );
             self.outbox.finish(&inflow.session);
         }
-        self.owing.clear();
+        self.acks.owing.clear();
         self.outbox.flush();
     }
 

@@ -174,6 +174,7 @@ pub struct Frames<'a> {
 }
 
 impl<'a> Frames<'a> {
+    #[inline]
     pub fn parse(header: &Header, body: &'a [u8]) -> Option<Self> {
         let frames = Self { rest: body, floor: header.floor.get() };
         let (mut trial, is_data) = (frames.clone(), header.kind & !packet::SEALED == packet::DATA);
@@ -195,14 +196,14 @@ impl<'a> Frames<'a> {
 impl<'a> Iterator for Frames<'a> {
     type Item = Frame<'a>;
 
+    #[inline(always)]
     fn next(&mut self) -> Option<Frame<'a>> {
         let head: Head = self.take()?;
         let (len, imm, urgent) =
             (usize::from(head.len.get()), head.imm.get(), head.what & frame::URGENT != 0);
         let (flags, seq) =
             (PieceFlags::from_bits_truncate(head.what & 7), self.floor.wrapping_add(head.seq.get().into()));
-        let mut piece =
-            Piece { op: Op::Send, flags, imm, remote: Remote::default(), total: len, offset: 0, len };
+        let mut piece = Piece::send(flags, imm, len);
         let mut first = seq;
         match head.what >> 4 {
             frame::SEND => {}
