@@ -8,6 +8,7 @@
 
 #[macro_use]
 mod error;
+
 #[doc(hidden)]
 pub mod cli;
 mod efa;

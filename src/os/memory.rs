@@ -117,6 +117,12 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Stirs as much again after a range, if that is within the span.
+    #[inline]
+    pub fn stir_after(self, offset: usize, len: usize) {
+        self.get(offset + len, len).into_iter().for_each(Self::stir);
+    }
+
     #[inline(always)]
     fn fetch_line(self, offset: usize) {
         let line = self.ptr.wrapping_add(offset);

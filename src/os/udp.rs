@@ -82,6 +82,15 @@ impl Socket {
         Ok(socket)
     }
 
+    /// One that sends to that peer when no other is named.
+    pub fn connect(from: Ipv4Addr, to: SocketAddrV4) -> io::Result<Self> {
+        let socket = Self::bind(SocketAddrV4::new(from, 0))?;
+        net::connect(&socket, &to)?;
+        // Nothing is ever read from it.
+        sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+        Ok(socket)
+    }
+
     fn turn_on(&self, level: i32, option: i32) {
         // SAFETY: these options take an int.
         unsafe {
@@ -96,19 +105,21 @@ impl Socket {
 
     /// Sends one datagram. This is the quickest way.
     #[inline(always)]
-    pub fn send_one(&self, to: SocketAddrV4, bytes: View) -> io::Result<()> {
-        let (fd, to) = (self.as_fd().as_raw_fd(), to_c(to));
+    pub fn send_one(&self, to: Option<SocketAddrV4>, bytes: View) -> io::Result<()> {
+        let (fd, to) = (self.as_fd().as_raw_fd(), to.map(to_c));
+        let (name, name_len) =
+            to.as_ref().map_or((std::ptr::null(), 0), |to| (std::ptr::from_ref(to), size_of_val(to)));
         // SAFETY: the kernel checks both ranges, and only reads them.
-        let sent = unsafe {
-            libc::syscall(libc::SYS_sendto, fd, bytes.addr(), bytes.len(), 0, &raw const to, size_of_val(&to))
-        };
+        let sent =
+            unsafe { libc::syscall(libc::SYS_sendto, fd, bytes.addr(), bytes.len(), 0, name, name_len) };
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Sends the bytes of all the parts in one call: as one datagram, or cut into segments.
-    pub fn send(&self, to: SocketAddrV4, parts: &[View], segment: Option<usize>) -> io::Result<()> {
-        let (mut to, mut control) = (to_c(to), [0u64; 4]);
-        let mut message = header(&mut to, parts.as_ptr().cast_mut().cast(), parts.len(), &mut control);
+    #[inline(always)]
+    pub fn send(&self, to: Option<SocketAddrV4>, parts: &[View], segment: Option<usize>) -> io::Result<()> {
+        let (mut to, mut control) = (to.map(to_c), [0u64; 4]);
+        let mut message = header(to.as_mut(), parts.as_ptr().cast_mut().cast(), parts.len(), &mut control);
 
         // SAFETY: a view is laid out as an iovec, which the kernel checks and only reads, and the
         // control message fits its buffer.
@@ -126,6 +137,7 @@ impl Socket {
     ///
     /// # Safety
     /// The header points at buffers that suit the call.
+    #[inline(always)]
     unsafe fn call(&self, number: libc::c_long, message: &mut libc::msghdr, flags: i32) -> io::Result<usize> {
         // SAFETY: the caller's promise.
         let result =
@@ -133,6 +145,7 @@ impl Socket {
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
+    #[inline(always)]
     pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
         self.receive_with(into, 0)
     }
@@ -142,10 +155,11 @@ impl Socket {
         self.receive_with(into, libc::MSG_ERRQUEUE)
     }
 
+    #[inline(always)]
     fn receive_with(&self, into: &mut [u8], flags: i32) -> io::Result<Datagrams> {
         let (mut peer, mut control) = (to_c(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)), [0u64; 12]);
         let mut iov = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-        let mut message = header(&mut peer, &raw mut iov, 1, &mut control);
+        let mut message = header(Some(&mut peer), &raw mut iov, 1, &mut control);
         // SAFETY: the header points at live buffers, and each control message is read as its type says.
         unsafe {
             let len = self.call(libc::SYS_recvmsg, &mut message, flags)?;
@@ -169,14 +183,16 @@ impl Socket {
 }
 
 fn header(
-    peer: &mut libc::sockaddr_in,
+    peer: Option<&mut libc::sockaddr_in>,
     iov: *mut libc::iovec,
     count: usize,
     control: &mut [u64],
 ) -> libc::msghdr {
     // SAFETY: all zeros is an empty header.
     let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_name, message.msg_namelen) = (std::ptr::from_mut(peer).cast(), size_of_val(peer) as _);
+    if let Some(peer) = peer {
+        (message.msg_name, message.msg_namelen) = (std::ptr::from_mut(peer).cast(), size_of_val(peer) as _);
+    }
     (message.msg_iov, message.msg_iovlen) = (iov, count as _);
     (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control) as _);
     message

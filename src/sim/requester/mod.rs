@@ -90,7 +90,13 @@ impl Buffers for Memory<'_> {
     }
 
     fn place(&mut self, part: Part, data: View) -> Status {
-        self.open(part.wqe).map(|wqe| wqe.local.scatter(part.offset, data)).err().unwrap_or_default()
+        self.open(part.wqe)
+            .map(|wqe| {
+                wqe.local.first().stir_after(part.offset, part.len);
+                wqe.local.scatter(part.offset, data)
+            })
+            .err()
+            .unwrap_or_default()
     }
 }
 
@@ -164,6 +170,7 @@ impl Requester {
         self.shared.port.as_deref_mut()
     }
 
+    #[inline(always)]
     pub fn poll_port<S: Sink>(&mut self, target: &mut Executor<S>, sweeping: bool) -> bool {
         let Shared { port, wqes, keys, .. } = &mut self.shared;
         port.as_mut().is_some_and(|port| port.poll(target, &mut Memory::new(wqes, keys), sweeping))

@@ -10,6 +10,7 @@ use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
 use crate::sim::piece::{Outcome, Part, Piece};
+use crate::sim::udp::Settled;
 use crate::sim::*;
 
 const CONNECT_INTERVAL: Duration = Duration::from_millis(5);
@@ -234,7 +235,8 @@ impl Path {
                 while let Some(outflow) = shared.port.as_mut().map(|port| &mut port.transport.outflows[*flow])
                 {
                     failure = outflow.failure;
-                    let Some((part, status)) = outflow.outcomes.pop_front() else { break };
+                    let Some(Settled { part, status, others }) = outflow.outcomes.pop_front() else { break };
+                    shared.wqes.slab[part.wqe].parts -= others;
                     self.backlog.settle(
                         Outcome::Done { part, status, data: None },
                         self.route,

@@ -16,13 +16,18 @@ pub struct Window {
 
 impl Window {
     const INITIAL: usize = 128 << 10;
-    /// It fills 25 Gb/s over 300 µs. More would only push what is queued out of the caches.
-    const MOST: usize = 1 << 20;
+    /// It fills 100 Gb/s over 300 µs.
+    const MOST: usize = 4 << 20;
     /// Four of the largest packets. With fewer small ones, most losses would need a timeout.
     const LEAST: usize = 36 << 10;
 
-    pub fn new(packet: usize, most: usize) -> Self {
-        let most = most.clamp(Self::LEAST, Self::MOST);
+    /// The largest window between sockets that hold so much.
+    pub fn most(capacity: usize) -> usize {
+        capacity.clamp(Self::LEAST, Self::MOST)
+    }
+
+    pub fn new(packet: usize, capacity: usize) -> Self {
+        let most = Self::most(capacity);
         Self { size: Self::INITIAL.min(most), threshold: most, packet, most, recovery: 0, acked: 0 }
     }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::Target;
+use super::congestion::Window;
 use super::outbox::{Outbox, Session, Wire};
 use super::wire::*;
 use crate::sim::Op;
@@ -18,8 +19,6 @@ const URGENT_DELAY: Duration = Duration::from_micros(4);
 pub const LAZY_DELAY: Duration = Duration::from_micros(200);
 /// In a quick exchange, one that nobody waits for rides no more often than this.
 const RIDE_INTERVAL: Duration = Duration::from_micros(100);
-/// This much is acknowledged at once, to keep the sender's window open.
-const ACK_EVERY: usize = 256 << 10;
 /// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
 const MAX_RUNS: usize = 380;
 /// A read's data is its answer, so acknowledgements show it as having no verdict.
@@ -39,6 +38,8 @@ pub struct Inflow {
     is_urgent: bool,
     rides_from: Instant,
     unacked: usize,
+    /// This much is acknowledged at once, to keep the sender's window open.
+    ack_every: usize,
     newest_at: Instant,
     /// After this long a silence the sender has given up too.
     patience: Duration,
@@ -50,6 +51,7 @@ impl Inflow {
         salt: Salt,
         origin: Origin,
         session: Session,
+        capacity: usize,
         timeout: Duration,
         now: Instant,
     ) -> Self {
@@ -65,6 +67,7 @@ impl Inflow {
             is_urgent: false,
             rides_from: now,
             unacked: 0,
+            ack_every: Window::most(capacity) / 4,
             newest_at: now,
             patience: timeout * 5 / 4 + Duration::from_millis(100),
         }
@@ -122,54 +125,65 @@ impl Inflow {
         target: &mut impl Target,
         outbox: &mut Outbox<W>,
     ) {
-        let Frame::Piece { seq, first, piece, urgent, data } = frame else { return };
+        let Frame::Piece { seq, first, more, piece, urgent, data } = frame else { return };
         self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
         match () {
-            () if self.unacked >= ACK_EVERY => self.hurry(now),
+            () if self.unacked >= self.ack_every => self.hurry(now),
             () if urgent => self.hurry(now + URGENT_DELAY),
             () => drop(self.ack_due.get_or_insert_with(|| now + LAZY_DELAY)),
         }
-        let index = seq.wrapping_sub(self.floor) as usize;
-        if index >= WINDOW {
-            return;
+        if piece.op == Op::Read {
+            return self.serve(seq, more, piece, target, outbox);
         }
+
+        let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] == verdict::NONE) else {
+            return;
+        };
+        self.verdicts[index] = match piece.op {
+            Op::Send if piece.len < piece.total => {
+                self.partial.add(first, &self.origin, &piece, data.into(), target)
+            }
+            Op::Send => target.send(&self.origin, &piece, data.into()),
+            _ => target.write(&self.origin, &piece, data.into()),
+        } as u8;
+    }
+
+    /// Where a frame's verdict is kept. `None` if the sender has it already.
+    #[inline(always)]
+    fn place_of(&mut self, seq: u32) -> Option<usize> {
+        let index = Some(seq.wrapping_sub(self.floor) as usize).filter(|index| *index < WINDOW)?;
         while index >= self.verdicts.len() {
             self.verdicts.push_back(verdict::NONE);
         }
-        self.verdicts[index] = match (self.verdicts[index], piece.op) {
-            (before @ (verdict::NONE | SERVED), Op::Read) => {
-                self.serve(seq, &piece, before == SERVED, target, outbox)
-            }
-            (verdict::NONE, Op::Send) if piece.len < piece.total => {
-                self.partial.add(first, &self.origin, &piece, data.into(), target) as u8
-            }
-            (verdict::NONE, Op::Send) => target.send(&self.origin, &piece, data.into()) as u8,
-            (verdict::NONE, _) => target.write(&self.origin, &piece, data.into()) as u8,
-            (before, _) => before,
-        };
+        Some(index)
     }
 
     #[inline(never)]
     fn serve<W: Wire>(
         &mut self,
         seq: u32,
-        piece: &Piece,
-        again: bool,
+        more: u8,
+        first: Piece,
         target: &mut impl Target,
         outbox: &mut Outbox<W>,
-    ) -> u8 {
-        let head = Head::new(frame::READ_DATA, 0, piece.len, 0, seq);
-        let room = outbox.frame(&mut self.session, 0, &[head.as_bytes()], piece.len);
-        let status = target.read(&self.origin, piece, room, again);
-        if !status.is_ok() {
-            outbox.retract(size_of::<Head>() + piece.len);
-            return status as u8;
+    ) {
+        for nth in 0..=more {
+            let (seq, offset) = (seq.wrapping_add(nth.into()), first.offset + usize::from(nth) * first.len);
+            let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] >= SERVED) else {
+                continue;
+            };
+            let (head, again) =
+                (Head::new(frame::READ_DATA, 0, first.len, 0, seq), self.verdicts[index] == SERVED);
+            let room = outbox.frame(&mut self.session, 0, &[head.as_bytes()], first.len);
+            let status = target.read(&self.origin, &Piece { offset, ..first }, room, again);
+            self.verdicts[index] = if status.is_ok() { SERVED } else { status as u8 };
+            if !status.is_ok() {
+                outbox.retract(size_of::<Head>() + first.len);
+            } else if again {
+                outbox.wire.count(Counter::RetransPkts, 1);
+                outbox.wire.count(Counter::RetransBytes, first.len);
+            }
         }
-        if again {
-            outbox.wire.count(Counter::RetransPkts, 1);
-            outbox.wire.count(Counter::RetransBytes, piece.len);
-        }
-        SERVED
     }
 
     /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.

@@ -7,6 +7,7 @@
 
 mod congestion;
 mod inflow;
+mod line;
 #[cfg(any(test, fuzzing))]
 pub mod model;
 mod network;
@@ -21,6 +22,7 @@ mod wire;
 
 pub use network::Network;
 pub use outbox::Room;
+pub use outflow::Settled;
 pub use port::{Executor, Port};
 pub use transport::Transport;
 

@@ -11,7 +11,7 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 use super::outbox::{Room, Run, Wire};
 use super::seal::{Reject, Secret};
 use super::wire::{Header, MAD_SIZE, WINDOW, packet};
-use super::{Buffers, Network, Target, Transport};
+use super::{Buffers, Network, Settled, Target, Transport};
 use crate::os::{Span, View};
 use crate::sim::assembly::Recipient;
 use crate::sim::counters::Counter;
@@ -169,8 +169,9 @@ pub struct Host {
     flow: Option<usize>,
     pub failed_at: Option<Instant>,
     waiting: VecDeque<(usize, Piece)>,
-    /// For each request: the bytes that have a verdict, and the first failure.
-    pub ended: BTreeMap<usize, (usize, Status)>,
+    /// For each request: its frames, those that have a verdict, and the first failure.
+    pub started: BTreeMap<usize, u32>,
+    pub ended: BTreeMap<usize, (u32, Status)>,
 }
 
 impl Host {
@@ -201,6 +202,7 @@ impl Host {
             flow: None,
             failed_at: None,
             waiting: VecDeque::new(),
+            started: BTreeMap::new(),
             ended: BTreeMap::new(),
         }
     }
@@ -234,14 +236,15 @@ impl Host {
         }
         if let Some(flow) = self.flow {
             let outflow = &mut self.transport.outflows[flow];
-            for (part, status) in outflow.outcomes.drain(..) {
+            for Settled { part, status, others } in outflow.outcomes.drain(..) {
                 let ended = self.ended.entry(part.wqe).or_default();
-                ended.0 += part.len.max(1);
+                ended.0 += 1 + others;
                 ended.1.note(status);
             }
             while let Some((id, piece)) = self.waiting.front_mut()
-                && let (len, 1..) = outflow.start(piece, *id, *id % 2 == 0)
+                && let (len, frames @ 1..) = outflow.start(piece, *id, *id % 2 == 0)
             {
+                *self.started.entry(*id).or_default() += frames;
                 (piece.offset, piece.len) = (piece.offset + len, piece.len - len);
                 self.waiting.pop_front_if(|(_, piece)| piece.len == 0);
             }

@@ -97,7 +97,8 @@ fn secret(settings: &Settings, warns: bool) -> Result<Secret> {
     Ok(Secret::new(&bytes))
 }
 
-pub fn send(socket: &udp::Socket, to: SocketAddrV4, run: Run) -> std::io::Result<()> {
+#[inline(always)]
+pub fn send(socket: &udp::Socket, to: Option<SocketAddrV4>, run: Run) -> std::io::Result<()> {
     match run.parts {
         [packet] if run.is_one_packet() => socket.send_one(to, *packet),
         parts => socket.send(to, parts, (!run.is_one_packet()).then_some(run.segment)),
@@ -108,7 +109,7 @@ pub fn send(socket: &udp::Socket, to: SocketAddrV4, run: Run) -> std::io::Result
 impl Wire for udp::Socket {
     fn send(&mut self, to: SocketAddrV4, run: Run) {
         // The refusal of the port before this one fails the first try.
-        let _ = send(self, to, run).or_else(|_| send(self, to, run));
+        let _ = send(self, Some(to), run).or_else(|_| send(self, Some(to), run));
     }
 
     fn mtu(&mut self, to: SocketAddrV4) -> usize {

@@ -77,9 +77,6 @@ impl Room<'_> {
 /// The world outside a transport.
 pub trait Wire {
     fn send(&mut self, to: SocketAddrV4, run: Run);
-    fn send_one(&mut self, to: SocketAddrV4, packet: View) {
-        self.send(to, Run { parts: &[packet], len: packet.len(), segment: packet.len() });
-    }
     fn mtu(&mut self, to: SocketAddrV4) -> usize;
     fn count(&mut self, counter: Counter, amount: usize);
 }
@@ -154,6 +151,7 @@ impl<W: Wire> Outbox<W> {
     }
 
     /// The packet will hold `least` bytes after its header, or more.
+    #[inline(always)]
     fn begin(&mut self, to: SocketAddrV4, header: Header, least: usize) {
         if to != self.to
             || !self.joins(size_of::<Header>() + least)
@@ -175,6 +173,7 @@ impl<W: Wire> Outbox<W> {
     }
 
     /// Whether a frame would join the packet being filled.
+    #[inline(always)]
     pub fn has_room(&self, session: &Session, size: usize) -> bool {
         self.is_filling() && self.packet - size_of::<Header>() + size <= session.room()
             // A packet that completes a run must not outgrow it.
@@ -183,6 +182,7 @@ impl<W: Wire> Outbox<W> {
 
     /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
     /// before anything goes to another session.
+    #[inline(always)]
     pub fn frame(&mut self, session: &mut Session, floor: u32, parts: &[&[u8]], len: usize) -> Room<'_> {
         let size = parts.iter().map(|part| part.len()).sum::<usize>() + len;
         if !self.has_room(session, size) {
@@ -221,7 +221,8 @@ impl<W: Wire> Outbox<W> {
         fill(span.slice(start, len));
         span.skip(start + len).write(tail.into());
         session.sealing.seal(session.pn, packet, size_of::<Header>());
-        self.wire.send_one(session.to, (&*packet).into());
+        let len = packet.len();
+        self.wire.send(session.to, Run { parts: &[(&*packet).into()], len, segment: len });
     }
 
     /// Takes the last frame back.
@@ -230,6 +231,7 @@ impl<W: Wire> Outbox<W> {
         (self.end, self.packet) = (self.end - size, self.packet - size);
     }
 
+    #[inline(always)]
     pub fn finish(&mut self, session: &Session) {
         if self.is_filling() {
             self.seal(&session.sealing, session.pn, size_of::<Header>());
@@ -237,6 +239,7 @@ impl<W: Wire> Outbox<W> {
     }
 
     /// Whether a packet of this size can go in one call with those before it.
+    #[inline(always)]
     fn joins(&self, size: usize) -> bool {
         let run = self.run;
         run > 0
@@ -246,6 +249,7 @@ impl<W: Wire> Outbox<W> {
             && run + size <= MAX_RUN
     }
 
+    #[inline(always)]
     fn seal(&mut self, key: &Key, pn: u64, clear: usize) {
         self.extend(key.tag_size());
         key.seal(pn, &mut self.bytes[self.done..self.end], clear);
@@ -266,6 +270,7 @@ impl<W: Wire> Outbox<W> {
         self.seal(&secret.key(kind, [&salt, &[]]), 0, size_of::<(Header, Salt)>());
     }
 
+    #[inline(never)]
     fn send_run(&mut self) {
         let (len, segment, mut at) = (std::mem::take(&mut self.run), self.segment, self.start);
         if len == 0 {

@@ -4,6 +4,7 @@
 //! for an acknowledgement, so a timeout never sends data that may have arrived.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
@@ -28,6 +29,7 @@ const BURST_GAP: Duration = Duration::from_micros(50);
 const FEWEST_PROBES: u32 = 8;
 /// From this probe on, the flow counts as impaired, and asks whether the peer still knows it.
 const WORRYING_PROBES: u32 = 6;
+const HALVED: Range<usize> = MAX_RUN / 2..2 * MAX_RUN - MAX_RUN / 4;
 /// Beside its payload, for the window.
 const FRAME_COST: usize = 64;
 
@@ -57,6 +59,14 @@ impl Entry {
     }
 }
 
+/// A frame's verdict.
+pub struct Settled {
+    pub part: Part,
+    pub status: Status,
+    /// More frames of the same request, which succeeded as this did.
+    pub others: u32,
+}
+
 /// What a flow's clock asks of the transport.
 #[derive(PartialEq)]
 pub enum Due {
@@ -71,7 +81,7 @@ pub struct Outflow {
     /// `None` until the peer's welcome.
     pub session: Option<Session>,
     pub failure: Option<Status>,
-    pub outcomes: VecDeque<(Part, Status)>,
+    pub outcomes: VecDeque<Settled>,
     /// A datagram that is lost stays lost.
     reliable: bool,
     floor: u32,
@@ -195,7 +205,8 @@ impl Outflow {
 
     #[inline]
     fn has_room(&mut self) -> bool {
-        let slack = if self.is_shut { (self.window.size / 2).min(4 * MAX_RUN) } else { 0 };
+        let slack =
+            if self.is_shut { (self.window.size / 2).min(4 * MAX_RUN).max(self.window.size / 4) } else { 0 };
         self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
             || self.entries.len() + MAX_FRAGMENTS > WINDOW;
         !self.is_shut && self.lost.is_empty()
@@ -248,6 +259,9 @@ impl Outflow {
     /// Puts what may go into the outbox, and leaves the last packet open.
     pub fn transmit<W: Wire>(&mut self, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
         let mut run = 0;
+        // The peer of a quiet flow can start on one half of a short burst while the other is sent.
+        let mut half =
+            (self.flying_bytes == 0 && HALVED.contains(&self.new_bytes)).then_some(self.new_bytes / 2);
         while self.failure.is_none() {
             let seq = match self.lost.front() {
                 Some(_) if self.flying_bytes >= self.window.size => break,
@@ -258,6 +272,12 @@ impl Outflow {
                 None => self.floor.wrapping_add((self.entries.len() - self.new) as u32),
             };
             self.send(seq, now, buffers, outbox);
+            if let (Some(_), Some(session)) =
+                (half.take_if(|half| self.new > 0 && self.new_bytes <= *half), &self.session)
+            {
+                outbox.finish(session);
+                outbox.flush();
+            }
         }
         // The request to hurry goes with the last frame, or if there was none, by itself.
         let hurry = !self.in_burst && std::mem::take(&mut self.wants_ack) && self.flying_bytes > 0;
@@ -274,15 +294,32 @@ impl Outflow {
         *run > cost || self.new_bytes + cost > MAX_RUN
     }
 
+    /// How many new frames after this new one read on from it, as much each.
+    fn reads_after(&self, place: usize) -> usize {
+        let Entry { piece: first, wqe, .. } = self.entries[place];
+        let reads_on = |(nth, entry): &(usize, &Entry)| {
+            entry.part() == Part { wqe, offset: first.offset + nth * first.len, len: first.len }
+        };
+        self.entries.range(place..).take(MAX_READS).enumerate().take_while(reads_on).count() - 1
+    }
+
     fn send<W: Wire>(&mut self, seq: u32, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
         let place = seq.wrapping_sub(self.floor);
+        let is_new_read = |entry: &Entry| entry.state == State::New && entry.piece.op == Op::Read;
+        let more = if self.entries.get(place as usize).is_some_and(is_new_read) {
+            self.reads_after(place as usize)
+        } else {
+            0
+        };
         let (Some(entry), Some(session)) = (self.entries.get_mut(place as usize), &mut self.session) else {
             return;
         };
         let piece = entry.piece;
         let len = if piece.op == Op::Read { 0 } else { piece.len };
         match entry.state {
-            State::New => (self.new, self.new_bytes) = (self.new - 1, self.new_bytes - entry.cost()),
+            State::New => {
+                (self.new, self.new_bytes) = (self.new - 1 - more, self.new_bytes - (1 + more) * entry.cost())
+            }
             State::Lost => {
                 outbox.wire.count(Counter::RetransPkts, 1);
                 outbox.wire.count(Counter::RetransBytes, len);
@@ -294,11 +331,12 @@ impl Outflow {
             Fragment { index: entry.index, offset: (offset as u32).into(), total: (total as u32).into() };
         let (addr, rkey) = (piece.remote.addr.into(), piece.remote.rkey.into());
         let rdma = Rdma { addr, total: total.into(), offset: offset.into(), rkey };
-        let (kind, more) = match piece.op {
+        let reads = Reads { rdma, more: more as u8 };
+        let (kind, detail) = match piece.op {
             Op::Send if piece.len == piece.total => (frame::SEND, &[][..]),
             Op::Send => (frame::FRAGMENT, fragment.as_bytes()),
             Op::Write => (frame::WRITE, rdma.as_bytes()),
-            Op::Read => (frame::READ, rdma.as_bytes()),
+            Op::Read => (frame::READ, reads.as_bytes()),
             Op::Probe => (frame::PROBE, rdma.as_bytes()),
         };
         // Nothing more can go until these are answered.
@@ -308,17 +346,21 @@ impl Outflow {
         self.asked |= urgent || piece.op == Op::Read;
         let flags = piece.flags.bits() | if urgent { frame::URGENT } else { 0 };
         let head = Head::new(kind, flags, piece.len, place, piece.imm);
-        let room = outbox.frame(session, self.floor, &[head.as_bytes(), more], len);
+        let room = outbox.frame(session, self.floor, &[head.as_bytes(), detail], len);
         let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.part(), room) };
         entry.state = State::Flying;
-        self.flying_bytes += entry.cost();
+        self.flying_bytes += (1 + more) * entry.cost();
         if !status.is_ok() {
-            outbox.retract(size_of::<Head>() + more.len() + len);
+            outbox.retract(size_of::<Head>() + detail.len() + len);
             // Settling may raise the floor, which an open packet has already named.
             outbox.finish(session);
             return self.settle(seq, status);
         }
         self.left(seq, now);
+        for nth in 1..=more {
+            self.entries[place as usize + nth].state = State::Flying;
+            self.left(seq.wrapping_add(nth as u32), now);
+        }
     }
 
     /// A frame is in the packet begun last.
@@ -349,7 +391,12 @@ impl Outflow {
             self.flying_bytes -= cost;
         }
 
-        self.outcomes.push_back((part, status));
+        match self.outcomes.back_mut() {
+            Some(last) if last.part.wqe == part.wqe && last.status.is_ok() && status.is_ok() => {
+                last.others += 1
+            }
+            _ => self.outcomes.push_back(Settled { part, status, others: 0 }),
+        }
         while self.entries.pop_front_if(|entry| entry.state == State::Settled).is_some() {
             self.floor = self.floor.wrapping_add(1);
         }

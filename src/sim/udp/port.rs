@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::inflow::LAZY_DELAY;
-use super::network::{self, wall_clock};
-use super::outbox::{Room, Run, Wire};
+use super::line::Line;
+use super::network::wall_clock;
+use super::outbox::Room;
 use super::seal::Reject;
 use super::wire::{MAD_SIZE, VERSION};
 use super::{Buffers, Network, Target, Transport};
@@ -16,7 +17,7 @@ use crate::error::{Context, Result};
 use crate::os::fork::Fd;
 use crate::os::{Span, View, sys, udp};
 use crate::sim::assembly::Recipient;
-use crate::sim::counters::{Counter, Counters};
+use crate::sim::counters::Counters;
 use crate::sim::engine::Token;
 use crate::sim::piece::{Origin, Piece, PieceFlags};
 use crate::sim::responder::{Grant, Inbox};
@@ -31,56 +32,6 @@ const BATCH: [usize; 2] = [4, 64];
 const BULKY: usize = 1200;
 /// How far ahead of a piece its MR is checked for being still mapped.
 const CHECK_AHEAD: usize = 62 << 10;
-
-pub struct Line {
-    socket: udp::Socket,
-    counters: Counters,
-    offload: bool,
-    /// The socket may have errors queued.
-    troubled: bool,
-}
-
-impl Wire for Line {
-    /// What cannot be sent is as good as lost on the way.
-    fn send(&mut self, to: SocketAddrV4, run: Run) {
-        let send = |run: Run, troubled: &mut bool| {
-            // An error that another destination earned fails one call.
-            network::send(&self.socket, to, run).or_else(|_| {
-                *troubled = true;
-                network::send(&self.socket, to, run)
-            })
-        };
-        if run.is_one_packet() {
-            return drop(send(run, &mut self.troubled));
-        }
-        if self.offload {
-            match send(run, &mut self.troubled).map_err(|error| error.raw_os_error()) {
-                // The kernel or the interface cannot segment.
-                Err(Some(libc::EIO | libc::ENOPROTOOPT)) => self.offload = false,
-                // The path's MTU has shrunk, and only single packets are fragmented.
-                Err(Some(libc::EINVAL | libc::EMSGSIZE)) => {}
-                _ => return,
-            }
-        }
-        run.each_packet(|packet| drop(send(packet, &mut self.troubled)));
-    }
-
-    #[inline(always)]
-    fn send_one(&mut self, to: SocketAddrV4, packet: View) {
-        if self.socket.send_one(to, packet).is_err() {
-            self.troubled = true;
-            let _ = self.socket.send_one(to, packet);
-        }
-    }
-
-    fn mtu(&mut self, to: SocketAddrV4) -> usize {
-        self.socket.mtu(to)
-    }
-
-    fn count(&mut self, counter: Counter, amount: usize) {
-        self.counters.add(counter, amount);
-    }
-}
 
 pub struct Port {
     pub transport: Transport<Line>,
@@ -109,7 +60,7 @@ impl Port {
         let at = network.socket_of(addr.gid, addr.qpn);
         let socket = udp::Socket::bind(at).context(format_args!("cannot open UDP port {at}"))?;
         engine::watch(poller.as_fd(), &socket, Token::Port)?;
-        let (capacity, line) = (socket.capacity(), Line { socket, counters, offload: true, troubled: false });
+        let (capacity, line) = (socket.capacity(), Line::new(socket, network.ip, counters));
         let transport =
             Transport::new(network.clone(), addr, kind, line, capacity, (Instant::now(), wall_clock()));
         let buffer = vec![0; 1 << 16].into();
@@ -159,6 +110,7 @@ impl Port {
     }
 
     /// Takes what has arrived, and acknowledges. True if there was anything.
+    #[inline(always)]
     pub fn poll<S: Sink>(
         &mut self,
         target: &mut Executor<S>,
@@ -213,6 +165,7 @@ impl Port {
     }
 
     /// Once, so that a flood cannot fill the log.
+    #[cold]
     fn complain(&mut self, from: SocketAddrV4, why: Reject) {
         let cause = match why {
             _ if self.complained => return,
@@ -267,6 +220,9 @@ impl<S> Executor<'_, S> {
                 sys::populate(rest.slice(0, len), writes).map_err(|_| Status::BadAddress)?;
             }
             *mapped = piece.offset..piece.offset + len;
+        }
+        if piece.op == Op::Write {
+            whole.stir_after(piece.offset, piece.len);
         }
         Ok(whole.slice(piece.offset, piece.len))
     }

@@ -71,7 +71,7 @@ proptest! {
         for (id, (host, op, len, refused)) in requests.into_iter().enumerate() {
             let (bytes, status) = (len.max(1), if refused { Status::Rnr } else { Status::Ok });
             let ledger = if op == Op::Read { &pair.hosts[host].initiator } else { &pair.hosts[1 - host].target };
-            prop_assert_eq!(pair.hosts[host].ended.get(&id), Some(&(bytes, status)));
+            prop_assert_eq!(pair.hosts[host].ended.get(&id), Some(&(pair.hosts[host].started[&id], status)));
             prop_assert_eq!(ledger.moved.get(&id).copied(), (!refused).then_some(bytes));
             prop_assert!(!ledger.corrupt && ledger.landings == 0);
         }

@@ -159,13 +159,17 @@ impl<W: Wire> Transport<W> {
         let due = outflow.tick(now, &mut self.outbox);
         outflow.transmit(now, buffers, &mut self.outbox);
         if let Some(session) = outflow.session.as_mut().filter(|_| self.outbox.is_filling()) {
-            if let Some(inflow) = self.acks.rider(&self.inflows, session.to, now)
-                && self.outbox.has_room(session, self.acks.frame.len())
-            {
+            let rider = self.acks.rider(&self.inflows, session.to, now);
+            let fits = rider.filter(|_| self.outbox.has_room(session, self.acks.frame.len()));
+            if let Some(inflow) = fits {
                 self.outbox.frame(session, 0, &[&self.acks.frame], 0);
                 self.acks.sent(&mut self.inflows, inflow, now);
             }
             self.outbox.finish(session);
+            if let (Some(inflow), None) = (rider, fits) {
+                // A packet of its own can still end the run.
+                self.send_ack(inflow, false, now);
+            }
         }
         if due == Due::Hello {
             self.hello(flow, now);
@@ -299,7 +303,7 @@ impl<W: Wire> Transport<W> {
         let size = |wire: &mut W| {
             packet_size(wire.mtu(to).min(IP_AND_UDP + usize::from(greeting.packet_size.get())))
         };
-        let theirs = greeting.flow.get();
+        let (theirs, capacity) = (greeting.flow.get(), self.capacity.min(greeting.capacity.get() as usize));
         if header.kind != packet::HELLO {
             let outflow = self
                 .outflows
@@ -314,7 +318,7 @@ impl<W: Wire> Transport<W> {
                 let salts = [&outflow.salt, &greeting.salt];
                 let session =
                     Session::new(&secret, packet::DATA, salts, to, theirs, size(&mut self.outbox.wire));
-                outflow.welcomed(session, self.capacity.min(greeting.capacity.get() as usize), now);
+                outflow.welcomed(session, capacity, now);
             }
             return Ok(());
         }
@@ -349,7 +353,7 @@ impl<W: Wire> Transport<W> {
                 );
                 let timeout = Duration::from_millis(greeting.timeout_ms.get().into());
                 target.opened(&origin);
-                self.inflows.insert(Inflow::new(name(flow), salt, origin, session, timeout, now))
+                self.inflows.insert(Inflow::new(name(flow), salt, origin, session, capacity, timeout, now))
             })
         });
         match flow.map(|flow| &self.inflows[flow]) {

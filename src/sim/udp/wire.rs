@@ -17,6 +17,8 @@ pub const TAG_SIZE: usize = 16;
 pub const WINDOW: usize = 4096;
 /// No send has as many.
 pub const MAX_FRAGMENTS: usize = 64;
+/// One `READ` stands for at most so many frames.
+pub const MAX_READS: usize = 16;
 pub const MAD_SIZE: usize = 256;
 
 macro_rules! layouts {
@@ -72,7 +74,8 @@ layouts! {
     }
     Fragment { index: u8, offset: U32, total: U32 }
     Rdma { addr: U64, total: U64, offset: U64, rkey: U32 }
-    Ack {
+    Reads { rdma: Rdma, more: u8 }
+Ack {
         flow: U64,
         /// The newest packet that has arrived, and how long ago that was.
         pn: U64,
@@ -142,10 +145,12 @@ impl Head {
 }
 
 pub enum Frame<'a> {
-    /// `first` is the number of the frame that starts this one's send.
+    /// `first` is the number of the frame that starts this one's send. A read stands for `more` frames too,
+    /// each asking for the bytes after the last's.
     Piece {
         seq: u32,
         first: u32,
+        more: u8,
         piece: Piece,
         urgent: bool,
         data: &'a [u8],
@@ -204,7 +209,7 @@ impl<'a> Iterator for Frames<'a> {
         let (flags, seq) =
             (PieceFlags::from_bits_truncate(head.what & 7), self.floor.wrapping_add(head.seq.get().into()));
         let mut piece = Piece::send(flags, imm, len);
-        let mut first = seq;
+        let (mut first, mut more) = (seq, 0u8);
         match head.what >> 4 {
             frame::SEND => {}
             frame::FRAGMENT => {
@@ -216,6 +221,9 @@ impl<'a> Iterator for Frames<'a> {
                 let Rdma { addr, total, offset, rkey } = self.take()?;
                 piece.op = [Op::Write, Op::Read, Op::Probe][usize::from(kind - frame::WRITE)];
                 piece.remote = Remote { addr: addr.get(), rkey: rkey.get() };
+                if piece.op == Op::Read {
+                    more = self.take()?;
+                }
                 (piece.total, piece.offset) = (total.get().try_into().ok()?, offset.get().try_into().ok()?);
             }
             frame::ACK => {
@@ -229,11 +237,12 @@ impl<'a> Iterator for Frames<'a> {
             _ => return None,
         }
         let data = self.rest.split_off(..if piece.op == Op::Read { 0 } else { len })?;
-        let sound = usize::from(head.seq.get()) < WINDOW
-            && piece.offset.checked_add(len)? <= piece.total
+        let sound = usize::from(head.seq.get()) + usize::from(more) < WINDOW
+            && usize::from(more) < MAX_READS
+            && piece.offset.checked_add(len * (1 + usize::from(more)))? <= piece.total
             && len <= limits::MAX_SEND
             && (piece.op != Op::Send || piece.total <= limits::MAX_TRAIN)
             && (piece.op != Op::Probe || len == 0);
-        sound.then_some(Frame::Piece { seq, first, piece, urgent, data })
+        sound.then_some(Frame::Piece { seq, first, more, piece, urgent, data })
     }
 }
