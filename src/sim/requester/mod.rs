@@ -308,7 +308,11 @@ impl Requester {
         let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
         let payload = Payload { copied: wr.head, local: wr.local };
         let keys_fit = shared.keys.check(wr.local, wr.op.needs());
-        let is_plain = keys_fit && shared.forgets && wr.op == Op::Send && shared.kind == QpType::Srd;
+        let is_plain = keys_fit
+            && shared.forgets
+            && wr.op == Op::Send
+            && payload.len() <= limits::MAX_SEND
+            && shared.kind == QpType::Srd;
         let has_left = path.is_remote() && is_plain && {
             let piece =
                 Piece::send(piece_flags(wr.flags, wr.imm.is_some()), wr.imm.unwrap_or(0), payload.len());

@@ -12,6 +12,7 @@ use super::wire::*;
 use crate::sim::Op;
 use crate::sim::assembly::Assemblies;
 use crate::sim::counters::Counter;
+use crate::sim::limits::MAX_SEND;
 use crate::sim::piece::{Origin, Piece};
 
 /// An urgent acknowledgement waits just long enough to ride on the program's reply.
@@ -35,7 +36,7 @@ pub struct Inflow {
     /// Under the numbers of their first frames.
     pub partial: Assemblies,
     pub ack_due: Option<Instant>,
-    is_urgent: bool,
+    pub is_urgent: bool,
     rides_from: Instant,
     unacked: usize,
     /// This much is acknowledged at once, to keep the sender's window open.
@@ -129,6 +130,8 @@ impl Inflow {
         self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
         match () {
             () if self.unacked >= self.ack_every => self.hurry(now),
+            // A reply would bring it too late for the sender to post its receive.
+            () if urgent && piece.total > MAX_SEND => self.hurry(now),
             () if urgent => self.hurry(now + URGENT_DELAY),
             () => drop(self.ack_due.get_or_insert_with(|| now + LAZY_DELAY)),
         }

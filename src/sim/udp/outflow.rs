@@ -212,7 +212,7 @@ impl Outflow {
         !self.is_shut && self.lost.is_empty()
     }
 
-    /// For a short send that may leave at once: the packet's floor, and the frame's head.
+    /// For a send that may leave at once: the packet's floor, and the frame's head.
     #[inline(always)]
     pub fn head_at_once(&mut self, piece: &Piece, awaited: bool) -> Option<(u32, Head)> {
         let flags = piece.flags.bits() | if awaited { frame::URGENT } else { 0 };

@@ -28,7 +28,7 @@ use crate::sim::*;
 const WARM_SWEEPS: u8 = 16;
 /// Receive calls in one poll, and in one sweep.
 const BATCH: [usize; 2] = [4, 64];
-/// After a datagram shorter than this, a poll returns, since the program may be waiting for it.
+/// After a datagram shorter than this, or the last of a burst, a poll returns: the program may be waiting for it.
 const BULKY: usize = 1200;
 /// How far ahead of a piece its MR is checked for being still mapped.
 const CHECK_AHEAD: usize = 62 << 10;
@@ -136,7 +136,7 @@ impl Port {
                     self.complain(found.peer, why);
                 }
             }
-            if !sweeping && found.len < BULKY {
+            if !sweeping && (found.len < BULKY || self.transport.is_pressed()) {
                 break;
             }
             self.transport.acknowledge(now, now);

@@ -23,8 +23,6 @@ use crate::sim::{Addr, Gid, QpType, Status};
 /// A flow's name is its index, under random bits.
 const INDEX_BITS: u32 = 20;
 const MAX_INFLOWS: usize = 1 << 14;
-/// It fits any packet, and is quicker copied than lent.
-const SHORT_SEND: usize = 1 << 10;
 /// While closing, peers are asked this often to confirm their verdicts.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -177,7 +175,7 @@ impl<W: Wire> Transport<W> {
         self.outbox.flush();
     }
 
-    /// The quickest way for a send: it leaves first, and the books are kept while it travels. False if it
+    /// The quickest way for a send of one packet: it leaves first, and the books are kept while it travels. False if it
     /// must be started as usual.
     #[inline(always)]
     pub fn send_at_once(
@@ -190,9 +188,12 @@ impl<W: Wire> Transport<W> {
         now: Instant,
     ) -> bool {
         let outflow = &mut self.outflows[flow];
-        let head = (piece.len <= SHORT_SEND).then(|| outflow.head_at_once(&piece, awaited)).flatten();
-        let (Some((floor, head)), Some(session)) = (head, &mut outflow.session) else { return false };
-        let room = session.room() - size_of::<Head>() - piece.len;
+        let (Some((floor, head)), Some(session)) =
+            (outflow.head_at_once(&piece, awaited), &mut outflow.session)
+        else {
+            return false;
+        };
+        let Some(room) = (session.room() - size_of::<Head>()).checked_sub(piece.len) else { return false };
         let rider = self.acks.rider(&self.inflows, session.to, now).filter(|_| self.acks.frame.len() <= room);
         self.outbox.send_packet(
             session,
@@ -388,6 +389,11 @@ impl<W: Wire> Transport<W> {
         self.outbox.frame(&mut inflow.session, 0, &[&self.acks.frame], 0);
         self.outbox.finish(&inflow.session);
         self.acks.sent(&mut self.inflows, flow, now);
+    }
+
+    /// Whether a peer has said that it is waiting for us.
+    pub fn is_pressed(&self) -> bool {
+        self.acks.owing.iter().any(|flow| self.inflows[*flow].is_urgent)
     }
 
     /// Sends the acknowledgements that are due by `by`, and all else that waits in the outbox.
