@@ -108,6 +108,12 @@ impl Qp {
         self.adapter.engine()
     }
 
+    /// As `engine`, unless that would mean waiting.
+    #[inline(always)]
+    pub fn engine_at_hand(&mut self) -> Option<Guard<'_, Engine>> {
+        self.adapter.engine_at_hand()
+    }
+
     /// True if anything happened.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {

@@ -41,6 +41,13 @@ impl<T> Owner<T> {
         // SAFETY: there is one `Owner`, and the guard borrows it.
         unsafe { self.0.own(reclaimed) }
     }
+
+    /// `None` if the value is lent.
+    #[inline(always)]
+    pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
+        // SAFETY: as for `lock`.
+        unsafe { self.0.try_own() }
+    }
 }
 
 impl<T> Lock<T> {
@@ -62,6 +69,17 @@ impl<T> Lock<T> {
             reclaimed(&mut guard);
         }
         guard
+    }
+
+    /// `None` if the value is lent.
+    ///
+    /// # Safety
+    /// As for `own`.
+    #[inline(always)]
+    pub unsafe fn try_own(&self) -> Option<Guard<'_, T>> {
+        self.owner_inside.store(true, Ordering::Relaxed);
+        fence::light();
+        Some(Guard(self, None, PhantomData)).filter(|_| !self.lent.load(Ordering::Relaxed))
     }
 
     #[cold]

@@ -124,7 +124,7 @@ impl<'a> Span<'a> {
     }
 
     #[inline(always)]
-    fn fetch_line(self, offset: usize) {
+    pub fn fetch_line(self, offset: usize) {
         let line = self.ptr.wrapping_add(offset);
         // SAFETY: a prefetch neither faults nor changes a byte.
         unsafe {

@@ -289,7 +289,12 @@ impl Endpoint {
         let sent = fits
             && objects.avs[av].addr(tx.dest).is_some_and(
                 #[inline(always)]
-                |dest| Rdm::try_inject(&mut qp.engine(), tx, dest),
+                |dest| {
+                    qp.engine_at_hand().is_some_and(
+                        #[inline(always)]
+                        |mut engine| Rdm::try_inject(&mut engine, tx, dest),
+                    )
+                },
             );
         if sent {
             Outlets { objects, bindings: &self.bindings }.count(tx.kind);

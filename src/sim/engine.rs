@@ -272,7 +272,7 @@ impl Engine {
             let inbound = &mut self.inbound[*stream];
             if inbound.lane.has_work() {
                 inbound.used = true;
-                worked |= inbound.lane.poll(&mut self.responder, &mut self.events, Some(sink), POLL_BATCH);
+                worked |= inbound.lane.poll_with(&mut self.responder, &mut self.events, sink, POLL_BATCH);
             }
         }
         if self.requester.port().is_some_and(|port| port.is_warm()) && self.poll_port(Some(sink), false) {

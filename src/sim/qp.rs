@@ -58,6 +58,12 @@ impl Qp {
         self.engine.lock(|engine| resume(engine, &self.attention, &self.service))
     }
 
+    /// `None` if the service thread has it.
+    #[inline(always)]
+    pub fn engine_at_hand(&mut self) -> Option<Guard<'_, Engine>> {
+        self.engine.try_lock()
+    }
+
     /// Runs the engine once. True if anything happened.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {

@@ -37,7 +37,7 @@ impl<S: Sink> Recipient for Inbox<'_, S> {
     }
 
     fn landing(&mut self, from: &Origin, piece: &Piece, data: View) -> Option<Landing> {
-        let is_lent = self.responder.config.lends && self.responder.is_for_us(from) && !from.gone;
+        let is_lent = self.responder.lends_from(from) && !from.gone;
         let sink = self.sink.as_deref_mut().filter(|_| is_lent)?;
         self.events.deliver(sink);
         let start = Message { stream: from.stream, src: from.src, imm: piece.imm(), data, refusable: true };
@@ -119,6 +119,18 @@ impl Responder {
     #[inline(always)]
     fn is_for_us(&self, from: &Origin) -> bool {
         self.receiving && !self.deaf && from.dest_qkey == self.addr.qkey && from.kind == self.config.kind
+    }
+
+    /// Whether sends from there go straight to the program, which must then `count_sends`.
+    #[inline(always)]
+    pub fn lends_from(&self, from: &Origin) -> bool {
+        self.config.lends && self.is_for_us(from)
+    }
+
+    #[inline(always)]
+    pub fn count_sends(&self, sends: usize, bytes: usize) {
+        self.counters.add(Counter::RecvWrs, sends);
+        self.counters.add(Counter::RecvBytes, bytes);
     }
 
     /// For what is not for us. The requester takes `Unresponsive` as silence, and tries again.

@@ -54,6 +54,28 @@ pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Binda
     })
 }
 
+/// As `transfer`, but `None` if the lock would cost anything, or `call` declines.
+///
+/// # Safety
+/// The caller's pointer.
+#[inline(always)]
+pub unsafe fn transfer_at_once(
+    ep: *mut fid,
+    call: impl FnOnce(&mut Endpoint, &mut Bindable) -> Result<bool>,
+) -> Option<isize> {
+    // SAFETY: the caller's promise.
+    let child = &unsafe { handle::<Ep>(ep) }.filter(|handle| handle.made_by.is_current())?.body.child;
+    // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
+    let state = &mut *child.domain.serialized.then(|| unsafe { child.domain.state.try_own() })??;
+    match contain(
+        #[inline(always)]
+        || call(&mut state.eps[child.index], &mut state.objects),
+    ) {
+        Ok(taken) => taken.then_some(0),
+        Err(error) => Some(report(error)),
+    }
+}
+
 pub unsafe extern "C" fn endpoint(
     domain: *mut fid,
     info: *const fi_info,

@@ -1,28 +1,40 @@
 //! `fi_msg` and `fi_tagged`.
 
-use super::ep::transfer;
+use super::ep::{transfer, transfer_at_once};
 use super::*;
 use crate::provider::request::{Form, Rx, Tx};
 
 /// Declares data transfer entry points from their C arguments and the request that they make.
 ///
 /// `[quick] method` tries the endpoint's quick way first. Each makes the request afresh, so that
-/// the quick one's can live in registers.
+/// the quick one's can live in registers. They stay there if the lock is free, as nothing else is then called.
 macro_rules! transfers {
     ($($name:ident($($arg:ident: $type:ty),*) => $([$quick:ident])? $method:ident $request:expr;)+) => {$(
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C" fn $name(ep: *mut fid, $($arg: $type),*) -> isize {
+            #[inline(never)]
+            unsafe extern "C" fn in_turn(ep: *mut fid, $($arg: $type),*) -> isize {
+                // SAFETY: the caller's pointers.
+                unsafe {
+                    transfer(ep, #[inline(always)] |endpoint, objects| {
+                        $(if endpoint.$quick(objects, &$request) {
+                            return Ok(());
+                        })?
+                        endpoint.$method(objects, &mut $request)
+                    })
+                }
+            }
             // SAFETY: the caller's pointers.
             unsafe {
-                transfer(ep, #[inline(always)] |endpoint, objects| {
-                    $(if endpoint.$quick(objects, &$request) {
-                        return Ok(());
-                    })?
-                    endpoint.$method(objects, &mut $request)
-                })
+                $(if let Some(result) = transfer_at_once(ep, #[inline(always)] |endpoint, objects| {
+                    Ok(endpoint.$quick(objects, &$request))
+                }) {
+                    return result;
+                })?
+                in_turn(ep, $($arg),*)
             }
         }
-    )+};
+)+};
 }
 pub(super) use transfers;
 

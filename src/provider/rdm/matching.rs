@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::chains::Chains;
+use super::fifo::Fifo;
 use crate::efa::Addr;
 
 const LONGEST_SEARCH: usize = 16;
@@ -41,7 +42,7 @@ impl Pattern {
 
 /// Receives that wait for messages.
 pub struct Posted<T> {
-    recent: VecDeque<(Pattern, T)>,
+    recent: Fifo<(Pattern, T)>,
     /// With their ages: the lowest number is the oldest.
     older: Slab<(Pattern, T, u64)>,
     by_key: Chains<Option<(u64, Option<Addr>)>>,
@@ -50,14 +51,14 @@ pub struct Posted<T> {
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { recent: VecDeque::new(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
+        Self { recent: Fifo::default(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
     }
 }
 
 impl<T> Posted<T> {
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) {
-        self.recent.push_back((pattern, value));
+        self.recent.push((pattern, value));
     }
 
     #[inline(always)]
@@ -69,7 +70,7 @@ impl<T> Posted<T> {
     /// Drops what `oldest_if_it_takes` gave.
     #[inline(always)]
     pub fn drop_oldest(&mut self) {
-        self.recent.pop_front();
+        self.recent.pop();
     }
 
     /// Takes the oldest match, unless `split` takes a part of it instead.
@@ -78,16 +79,16 @@ impl<T> Posted<T> {
             if let Some(index) = self.find_older(&label) {
                 return split(&mut self.older[index].1).or_else(|| Some(self.remove_older(index).1));
             }
-            if let Some(at) =
-                self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label))
-            {
-                return split(&mut self.recent[at].1)
+            let found =
+                self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label));
+            if let Some(at) = found {
+                return split(&mut self.recent.get_mut(at)?.1)
                     .or_else(|| self.recent.remove(at).map(|(_, value)| value));
             }
             if self.recent.len() <= LONGEST_SEARCH {
                 return None;
             }
-            for (pattern, value) in self.recent.drain(..) {
+            while let Some((pattern, value)) = self.recent.pop() {
                 self.indexed += 1;
                 self.by_key.push(pattern.key(), self.older.insert((pattern, value, self.indexed)));
             }
@@ -119,7 +120,10 @@ impl<T> Posted<T> {
         match self.older.iter().filter(|(_, (_, value, _))| is_it(value)).min_by_key(|(_, (_, _, age))| *age)
         {
             Some((index, _)) => Some(self.remove_older(index)),
-            None => self.recent.remove(self.recent.iter().position(|(_, value)| is_it(value))?),
+            None => {
+                let at = self.recent.iter().position(|(_, value)| is_it(value))?;
+                self.recent.remove(at)
+            }
         }
     }
 }

@@ -5,6 +5,7 @@
 //! `recv` matches the messages that they make.
 
 mod chains;
+mod fifo;
 mod matching;
 mod recv;
 mod send;

@@ -10,7 +10,10 @@ use crate::os::sys;
 use crate::sim::assembly::Assemblies;
 use crate::sim::piece::{Origin, Piece, PieceFlags};
 use crate::sim::responder::{Grant, Inbox, Responder};
-use crate::sim::{Addr, Events, Op, QpType, Sink, Status, Stream};
+use crate::sim::{Addr, Events, Message, Op, QpType, Sink, Status, Stream};
+
+/// After so many sends in one go, we are far enough behind to fetch ahead without taking lines from the producer.
+const BEHIND: usize = 16;
 
 /// Lanes start at different lines, so that polling many idle ones does not thrash one cache set.
 pub fn first_position(salt: u64) -> u64 {
@@ -85,8 +88,63 @@ impl Consumer {
         !self.is_attached() && (self.broken || (self.origin.gone && !self.has_work()))
     }
 
+    /// As `poll`, for a program that is there.
+    #[inline(always)]
+    pub fn poll_with<S: Sink>(
+        &mut self,
+        responder: &mut Responder,
+        events: &mut Events,
+        sink: &mut S,
+        most: usize,
+    ) -> bool {
+        let is_plain =
+            self.open.is_none() && !self.broken && events.is_empty() && responder.lends_from(&self.origin);
+        let (passed, is_stuck) = if is_plain { self.lend_sends(responder, sink, most) } else { (0, true) };
+        (is_stuck && self.poll(responder, events, Some(sink), most.saturating_sub(passed))) || passed > 0
+    }
+
+    /// The common case by itself: whole sends that the program takes. Gives the bytes passed, and whether
+    /// it stopped at another kind of record.
+    #[inline(never)]
+    fn lend_sends(&mut self, responder: &Responder, sink: &mut impl Sink, most: usize) -> (usize, bool) {
+        let (Origin { stream, src, gone, .. }, start) = (self.origin, self.pos);
+        let (mut pos, mut sends, mut bytes, mut flags, mut is_stuck) = (start, 0, 0, 0, false);
+        while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
+            let record = self.lane.record(pos);
+            let header: Header = record.view().read(8);
+            let (len, size) = (usize::from(header.len), record_size(header.len.into()));
+            if sends >= BEHIND {
+                record.fetch_line(2 * LINE);
+            }
+            is_stuck = header.kind != kind::SEND || size >= record.len() || {
+                let imm = (header.flags & PieceFlags::IMM.bits() != 0).then_some(header.imm);
+                !sink.message(Message {
+                    stream,
+                    src,
+                    imm,
+                    data: record.view().slice(BODY, len),
+                    refusable: !gone,
+                })
+            };
+            if is_stuck {
+                break;
+            }
+            (pos, sends, bytes, flags) = (pos + size as u64, sends + 1, bytes + len, flags | header.flags);
+            if pos - self.published >= PUBLISH_EVERY {
+                self.pos = pos;
+                self.publish();
+            }
+        }
+        self.pos = pos;
+        responder.count_sends(sends, bytes);
+        if flags & ANSWER != 0 {
+            self.publish();
+        }
+        ((pos - start) as usize, is_stuck)
+    }
+
     /// Executes records, until it has passed `most` bytes of the ring. True if it did anything.
-    #[inline]
+    #[inline(never)]
     pub fn poll<S: Sink>(
         &mut self,
         responder: &mut Responder,
