@@ -285,7 +285,8 @@ impl Endpoint {
             return false;
         };
         let kind = if tx.kind & FI_TAGGED != 0 { options::TAGGED } else { options::MSG };
-        let fits = tx.sgl.len() <= self.options.sizes.inject[kind].min(self.options.sizes.max[kind]);
+        let fits =
+            tx.sgl.len() <= self.options.sizes.inject[kind] && tx.sgl.len() <= self.options.sizes.max[kind];
         let sent = fits
             && objects.avs[av].addr(tx.dest).is_some_and(
                 #[inline(always)]

@@ -108,8 +108,13 @@ impl Counters {
 
     #[inline(always)]
     pub fn add_send(&self, wrs: Counter, bytes: Counter, len: usize) {
+        self.add_packets((wrs, limits::packets(len)), (bytes, len));
+    }
+
+    #[inline(always)]
+    pub fn add_packets(&self, (wrs, count): (Counter, usize), (bytes, len): (Counter, usize)) {
         let (wrs, bytes) = (self.table.counter(self.qpn, wrs), self.table.counter(self.qpn, bytes));
-        bump(wrs, limits::packets(len));
+        bump(wrs, count);
         bump(bytes, len);
     }
 

@@ -168,10 +168,22 @@ impl Engine {
         imm: Option<u32>,
         len: usize,
         wr_id: impl FnOnce(u32) -> u64,
-        fill: impl Fn(u32, Span) + Copy,
+        fill: impl Fn(u32, Span),
     ) -> bool {
         debug_assert!(len <= limits::MAX_SEND);
         self.requester.try_inject(dest, imm, len, wr_id, fill)
+    }
+
+    /// As `try_inject`, and quicker still, but only for the peer on this host that was sent to last.
+    #[inline(always)]
+    pub fn try_inject_again(
+        &mut self,
+        dest: Addr,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl FnOnce(u32, Span),
+    ) -> bool {
+        self.requester.try_inject_again(dest, imm, len, fill)
     }
 
     /// Always accepted: depth and size limits are the driver's to keep.

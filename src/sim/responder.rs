@@ -129,8 +129,7 @@ impl Responder {
 
     #[inline(always)]
     pub fn count_sends(&self, sends: usize, bytes: usize) {
-        self.counters.add(Counter::RecvWrs, sends);
-        self.counters.add(Counter::RecvBytes, bytes);
+        self.counters.add_packets((Counter::RecvWrs, sends), (Counter::RecvBytes, bytes));
     }
 
     /// For what is not for us. The requester takes `Unresponsive` as silence, and tries again.

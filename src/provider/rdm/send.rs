@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use super::wire::*;
 use super::{Call, Chore, INJECT_SIZE, Rdm};
 use crate::efa::*;
-use crate::os::View;
+use crate::os::{Span, View};
 use crate::provider::abi::*;
 use crate::provider::atomic::Family;
 use crate::provider::cq::Failure;
@@ -75,6 +75,13 @@ fn wr_flags(flags: u64) -> WrFlags {
     if flags & FI_INJECT != 0 { WrFlags::SIGNALED | WrFlags::INLINE } else { WrFlags::SIGNALED }
 }
 
+/// Writes a whole message in place.
+#[inline(always)]
+fn write_eager(into: Span, psn: u32, tag: u64, flags: u16, data: View) {
+    into.put(0, Header { tag, psn, kind: kind::EAGER, flags });
+    into.skip(size_of::<Header>()).write(data);
+}
+
 /// Posts one packet of an operation.
 #[inline(always)]
 fn post_packet(engine: &mut Engine, route: Route, token: Token, psn: u32, wr: SendWr) {
@@ -86,18 +93,21 @@ impl Rdm {
     #[inline(always)]
     pub fn try_inject(engine: &mut Engine, tx: &Tx, dest: Addr) -> bool {
         let Some(data) = tx.sgl.clone_if_single().map(|sgl| sgl.first()) else { return false };
-        let (tag, flags) = (tx.tag, tx.header_flags());
-        engine.try_inject(
-            dest,
-            tx.imm(),
-            size_of::<Header>() + data.len(),
-            |psn| WrId::Inject { tagged: flags == TAGGED, psn }.pack(),
-            #[inline(always)]
-            move |psn, into| {
-                into.put(0, Header { tag, psn, kind: kind::EAGER, flags });
-                into.skip(size_of::<Header>()).write(data.view());
-            },
-        )
+        let (tag, flags, imm, Addr { gid, qpn, qkey }) = (tx.tag, tx.header_flags(), tx.imm(), dest);
+        engine.try_inject_again(dest, imm, size_of::<Header>() + data.len(), #[inline(always)] move |psn, into| write_eager(into, psn, tag, flags, data.view()))
+    // Built anew, so that the common case need not keep them in memory.
+    || Self::try_inject_elsewhere(engine, &(Addr { gid, qpn, qkey }, tag, flags, imm, data.view()))
+    }
+
+    #[inline(never)]
+    fn try_inject_elsewhere(
+        engine: &mut Engine,
+        &(dest, tag, flags, imm, data): &(Addr, u64, u16, Option<u32>, View),
+    ) -> bool {
+        let id = |psn| WrId::Inject { tagged: flags == TAGGED, psn }.pack();
+        engine.try_inject(dest, imm, size_of::<Header>() + data.len(), id, |psn, into| {
+            write_eager(into, psn, tag, flags, data)
+        })
     }
 
     pub fn send(&mut self, engine: &mut Engine, mut outlets: Outlets, tx: &mut Tx, flags: u64, dest: Addr) {

@@ -13,7 +13,7 @@ use crate::sim::responder::{Grant, Inbox, Responder};
 use crate::sim::{Addr, Events, Message, Op, QpType, Sink, Status, Stream};
 
 /// After so many sends in one go, we are far enough behind to fetch ahead without taking lines from the producer.
-const BEHIND: usize = 16;
+const BEHIND: usize = 12;
 
 /// Lanes start at different lines, so that polling many idle ones does not thrash one cache set.
 pub fn first_position(salt: u64) -> u64 {

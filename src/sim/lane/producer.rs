@@ -128,6 +128,7 @@ impl Producer {
         self.pos + size as u64 <= self.room_until || self.find_room(size)
     }
 
+    #[cold]
     fn find_room(&mut self, size: usize) -> bool {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
         let wraps = same_lap && offset(self.pos) + size + LINE > self.size;

@@ -199,12 +199,13 @@ impl Requester {
     #[inline(always)]
     pub fn route(&mut self, dest: Addr) -> Route {
         match self.paths.get(self.last_used as usize) {
-            Some(path) if path.dest == dest && path.fate.is_none() => path.route,
+            Some(path) if path.leads_to(dest) => path.route,
             _ => self.find_route(dest.gid, dest.qpn, dest.qkey),
         }
     }
 
     /// Takes the address apart, so that the caller's can stay in registers.
+    #[inline(never)]
     fn find_route(&mut self, gid: Gid, qpn: u16, qkey: u32) -> Route {
         let dest = Addr { gid, qpn, qkey };
         self.last_used = match self.by_dest.get(&dest) {
@@ -243,7 +244,40 @@ impl Requester {
         }
     }
 
-    /// On a lane, it keeps nothing of the send: should that be refused, the lane brings its bytes back.
+    /// For the lane used last. It keeps nothing of the send: should that be refused, the lane brings its bytes back.
+    #[inline(always)]
+    pub fn try_inject_again(
+        &mut self,
+        dest: Addr,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl FnOnce(u32, Span),
+    ) -> bool {
+        let path = self.paths.get_mut(self.last_used as usize);
+        let Some(path) = path else { return false };
+        if !self.shared.forgets || !path.leads_to(dest) {
+            return false;
+        }
+        let psn = path.psn;
+        let sent = path.try_send(
+            WrFlags::empty(),
+            imm,
+            len,
+            None,
+            #[inline(always)]
+            move |into| fill(psn, into),
+        );
+        if sent {
+            path.psn = psn.wrapping_add(1);
+            self.shared.wqes.counters.add_packets((Counter::SendWrs, 1), (Counter::SendBytes, len));
+            if len >= WORTH_CLAIMING {
+                // So that the next poll prepares the lane for another.
+                self.watch(self.last_used);
+            }
+        }
+        sent
+    }
+
     #[inline(always)]
     pub fn try_inject(
         &mut self,
@@ -251,50 +285,19 @@ impl Requester {
         imm: Option<u32>,
         len: usize,
         wr_id: impl FnOnce(u32) -> u64,
-        fill: impl Fn(u32, Span) + Copy,
-    ) -> bool {
-        let route = self.route(dest);
-        let path = &mut self.paths[route.index as usize];
-        let psn = path.psn;
-        if path.is_remote() {
-            return self.try_inject_remote(route, imm, len, wr_id(psn), fill);
-        }
-        let sent = self.shared.forgets
-            && path.try_send(
-                WrFlags::empty(),
-                imm,
-                len,
-                None,
-                #[inline(always)]
-                move |into| fill(psn, into),
-            );
-        if sent {
-            path.psn = psn.wrapping_add(1);
-            self.shared.wqes.counters.add_send(Counter::SendWrs, Counter::SendBytes, len);
-            if len >= WORTH_CLAIMING {
-                // So that the next poll prepares the lane for another.
-                self.watch(route.index);
-            }
-        }
-        sent
-    }
-
-    #[inline(never)]
-    fn try_inject_remote(
-        &mut self,
-        route: Route,
-        imm: Option<u32>,
-        len: usize,
-        wr_id: u64,
         fill: impl Fn(u32, Span),
     ) -> bool {
+        let route = self.route(dest);
         let (path, shared) = (&mut self.paths[route.index as usize], &mut self.shared);
+        if !path.is_remote() {
+            return self.try_inject_again(dest, imm, len, fill);
+        }
         let (psn, piece) =
             (path.psn, Piece::send(piece_flags(WrFlags::empty(), imm.is_some()), imm.unwrap_or(0), len));
         let sent = shared.forgets && path.try_send_remote(piece, false, shared, |into| fill(psn, into));
         if sent {
-            let wr = SendWr { imm, ..SendWr::new(wr_id, Op::Send, WrFlags::INLINE, Sgl::NONE) };
-            let mut wqe = Wqe { total: len, copied: vec![0; len], ..Wqe::new(&wr, route, path.dest, 0) };
+            let wr = SendWr { imm, ..SendWr::new(wr_id(psn), Op::Send, WrFlags::INLINE, Sgl::NONE) };
+            let mut wqe = Wqe { total: len, copied: vec![0; len], ..Wqe::new(&wr, route, dest, 0) };
             fill(psn, wqe.copied.as_mut_slice().into());
             shared.wqes.count_posted(&wqe);
             shared.wqes.insert(wqe);

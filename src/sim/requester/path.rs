@@ -95,6 +95,11 @@ impl Path {
     }
 
     #[inline(always)]
+    pub fn leads_to(&self, dest: Addr) -> bool {
+        self.dest == dest && self.fate.is_none()
+    }
+
+    #[inline(always)]
     pub fn is_remote(&self) -> bool {
         matches!(self.link, Link::Udp(_))
     }
