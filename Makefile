@@ -5,7 +5,7 @@
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
 # make soak          ten minutes of mixed traffic, with flat memory and descriptor counts
-# make bench          the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
+# make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
 # make lint          formatting, clippy, header drift and shellcheck
 # make clean
 #
@@ -74,14 +74,16 @@ test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(EXAMPLES) 
 		$(foreach example,$(EXAMPLES),'c-tests/example $(example)') \
 		$(call mpi_tests,ompi4-mtl ompi4-btl ompi4-run hpcc netpipe)
 
-# Each loss meets each MTU, and each of those meets both sealed and clear text.
+# Every link runs the programs that move data. One runs all, and with WIDE=1 so does each of the others.
+LINK_TESTS := $(if $(WIDE),$(filter-out %_dgram,$(FABRIC_TESTS)),$(TRAFFIC_TESTS))
+CALM_LINK_TESTS := $(LINK_TESTS) $(TESTS)/fabric/test_dgram
 test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4
 	@$(RUN_TESTS) $(call between_hosts,,$(LINK_TEST) c-tests/network/test_jobs $(FABRIC_TESTS) $(STRESS_TESTS)) \
-		$(call between_hosts,MTU=1500 $(CLEAR),$(TRAFFIC_TESTS) $(TESTS)/fabric/test_dgram) \
-		$(call between_hosts,LOSS=1 $(CLEAR),$(TRAFFIC_TESTS)) \
-		$(call between_hosts,LOSS=1 MTU=1500,$(TRAFFIC_TESTS)) \
-		$(call between_hosts,LOSS=10,$(TRAFFIC_TESTS)) \
-		$(call between_hosts,LOSS=10 MTU=1500 $(CLEAR),$(TRAFFIC_TESTS))
+		$(call between_hosts,$(CLEAR),$(CALM_LINK_TESTS)) $(call between_hosts,MTU=1500,$(CALM_LINK_TESTS)) \
+		$(call between_hosts,MTU=1500 $(CLEAR),$(CALM_LINK_TESTS)) \
+		$(foreach loss,1 10,$(foreach mtu,9001 1500, \
+			$(call between_hosts,LOSS=$(loss) MTU=$(mtu),$(LINK_TESTS)) \
+			$(call between_hosts,LOSS=$(loss) MTU=$(mtu) $(CLEAR),$(LINK_TESTS))))
 
 # The C tests break the checker's rules on purpose, so it only watches MPI.
 test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi4

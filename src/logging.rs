@@ -51,3 +51,12 @@ pub fn forward_to(logger: fn(&Record)) {
     init();
     let _ = FORWARD.set(logger);
 }
+
+/// As `log::error!`, but only the first time that this place is reached.
+macro_rules! error_once {
+    ($($text:tt)+) => {{
+        static SAID: std::sync::Once = std::sync::Once::new();
+        SAID.call_once(|| log::error!($($text)+));
+    }};
+}
+pub(crate) use error_once;

@@ -88,6 +88,10 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
         Err(help) => help.exit(),
     };
     conclude(match command {
+        Command::Run(_) if json => {
+            output::note("run takes no --json, since its output is the program's");
+            return ExitCode::from(2);
+        }
         Command::Run(args) => return run::run(args),
         Command::Hunt(args) => return hunt::run(args, json),
         Command::Fault(args) => fault::run(args, json),

@@ -11,6 +11,7 @@ use rustix::fs::{FlockOperation, flock};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::error::{Context, Result};
+use crate::logging::error_once;
 use crate::settings::Settings;
 
 pub struct Timeline {
@@ -50,8 +51,7 @@ impl Timeline {
              \"pid\":{pid},\"tid\":{qpn},\"ts\":{micros:.3},\"args\":{{{args}}}}},\n"
         );
         if let Err(error) = (&self.file).write_all(line.as_bytes()) {
-            static SAID: std::sync::Once = std::sync::Once::new();
-            SAID.call_once(|| log::error!("the trace is incomplete: {error}"));
+            error_once!("the trace is incomplete: {error}");
         }
     }
 }

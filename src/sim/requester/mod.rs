@@ -82,8 +82,9 @@ impl Buffers for Memory<'_> {
             let lent = rest.filter(|span| room.would_borrow(span.len()));
             wqe.payload()
                 .gather(part.offset, room.span.slice(0, if lent.is_some() { copied } else { part.len }));
-            if let Some(span) = lent {
-                room.lend(span);
+            match lent {
+                Some(span) => room.lend(span),
+                None => wqe.local.first().stir_after(part.offset, part.len),
             }
         });
         fetched.err().unwrap_or_default()

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::backlog::Backlog;
 use super::wqe::piece_flags;
 use super::{Memory, Route, Shared};
+use crate::logging::error_once;
 use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
@@ -52,8 +53,7 @@ impl Path {
                     self.link = Link::Udp(port.transport.open(dest, Instant::now()));
                 }
                 (way, _) => {
-                    static SAID: std::sync::Once = std::sync::Once::new();
-                    way.err().inspect(|why| SAID.call_once(|| log::error!("{why}")));
+                    way.err().inspect(|why| error_once!("{why}"));
                     self.fate = Some(Status::Unreachable);
                 }
             }
@@ -72,8 +72,7 @@ impl Path {
                 }
                 // Nobody would hear of a reply that failed, and its peer would wait for ever.
                 libc::EMFILE | libc::ENFILE if !self.has_own_work_only(shared) => {
-                    static SAID: std::sync::Once = std::sync::Once::new();
-                    SAID.call_once(|| log::error!("cannot reach {dest} yet: {error}"));
+                    error_once!("cannot reach {dest} yet: {error}");
                     self.link = Link::Waiting(Instant::now() + CONNECT_INTERVAL)
                 }
                 libc::ECONNREFUSED | libc::ECONNRESET | libc::EPIPE | libc::EACCES => {

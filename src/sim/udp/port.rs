@@ -221,9 +221,7 @@ impl<S> Executor<'_, S> {
             }
             *mapped = piece.offset..piece.offset + len;
         }
-        if piece.op == Op::Write {
-            whole.stir_after(piece.offset, piece.len);
-        }
+        whole.stir_after(piece.offset, piece.len);
         Ok(whole.slice(piece.offset, piece.len))
     }
 
