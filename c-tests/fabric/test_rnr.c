@@ -131,6 +131,34 @@ static void unmanaged_overrun_is_refused(void)
 		expect_numbered(n);
 }
 
+/* More refusals than the send queue holds must not stop the sender, nor hold up what it sends later. */
+static void many_refusals_block_nothing(void)
+{
+	start(FI_RM_DISABLED, 0);
+
+	size_t count = me.info->rx_attr->size + 3 * me.info->tx_attr->size, refused = 0;
+	bool *taken = calloc(count, sizeof *taken);
+	void *sends[256];
+
+	barrier_asleep();
+	for (size_t first = 0; rank == 0 && first < count; first += COUNT(sends)) {
+		for (size_t i = 0; i < COUNT(sends); i++)
+			sends[i] = send_numbered(first + i);
+		for (size_t i = 0; i < COUNT(sends); i++)
+			refused += !(taken[first + i] = !await(sends[i]).err);
+	}
+	CHECK(rank == 1 || refused > me.info->tx_attr->size);
+	barrier_asleep();
+	for (size_t first = 0; first < count; first += COUNT(sends))
+		broadcast(0, taken + first, COUNT(sends));
+	for (size_t n = 0; rank == 1 && n < count; n++)
+		if (taken[n])
+			expect_numbered(n);
+	barrier();
+	rank ? expect_numbered(count) : (void)done(send_numbered(count));
+	barrier();
+}
+
 static void managed_overrun_loses_nothing(void)
 {
 	start(FI_RM_ENABLED, 0);
@@ -154,6 +182,7 @@ const struct test_case cases[] = {
 	DIRECT_CASE(retries_forever_by_default, 2),
 	DIRECT_CASE(retries_while_sender_sleeps, 2),
 	CASE(unmanaged_overrun_is_refused, 2),
+	CASE(many_refusals_block_nothing, 2),
 	CASE(managed_overrun_loses_nothing, 2),
 	{0},
 };

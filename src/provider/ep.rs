@@ -221,7 +221,11 @@ impl Endpoint {
 
     /// Work that is still pending gets no completion.
     pub fn close(self) {
-        self.live.into_iter().for_each(|mut live| live.qp.linger());
+        let Some(mut live) = self.live else { return };
+        if let Protocol::Rdm(rdm) = &mut live.protocol {
+            rdm.close(&mut live.qp);
+        }
+        live.qp.linger();
     }
 
     pub fn park(&mut self) {

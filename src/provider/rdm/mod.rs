@@ -9,6 +9,7 @@ mod fifo;
 mod matching;
 mod recv;
 mod send;
+mod skips;
 mod stream;
 mod wire;
 
@@ -21,6 +22,7 @@ use super::outlets::Outlets;
 use crate::efa::*;
 use recv::Receiver;
 use send::Sender;
+use skips::Skips;
 use stream::Streams;
 use wire::{Header, Reply, Token, WrId, kind};
 
@@ -36,10 +38,7 @@ enum Chore {
         status: Status,
         data: Vec<u8>,
     },
-    Skip {
-        route: Route,
-        psn: u32,
-    },
+    Skips,
     Pull(usize),
     /// End an operation whose buffers a peer was reading.
     Conceal(usize),
@@ -50,6 +49,7 @@ pub struct Rdm {
     sender: Sender,
     receiver: Receiver,
     streams: Streams,
+    skips: Skips,
     chores: Vec<Chore>,
     pd: Arc<Pd>,
 }
@@ -67,9 +67,15 @@ impl Rdm {
             sender: Sender::default(),
             receiver: Receiver::default(),
             streams: Streams::default(),
+            skips: Skips::default(),
             chores: Vec::new(),
             pd,
         }
+    }
+
+    /// Call before the queue pair lingers.
+    pub fn close(&mut self, qp: &mut Qp) {
+        self.skips.post(&mut qp.engine(), true);
     }
 
     #[inline(always)]
@@ -99,19 +105,14 @@ impl Call<'_> {
         for chore in chores.drain(..) {
             match chore {
                 Chore::Reply { dest, token, status, data } => {
-                    let header = Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 };
-                    let route = engine.route(dest);
-                    control(
-                        engine,
-                        route,
-                        &[header.as_bytes(), Reply { token, status: status as u64 }.as_bytes(), &data]
-                            .concat(),
-                    );
+                    let (header, route) =
+                        (Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 }, engine.route(dest));
+                    let head = [header.as_bytes(), Reply { token, status: status as u64 }.as_bytes(), &data]
+                        .concat();
+                    let wr = SendWr::new(WrId::Reply.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE);
+                    engine.post(route, &SendWr { head: &head, ..wr });
                 }
-                Chore::Skip { route, psn } if engine.is_open(route) => {
-                    control(engine, route, Header { tag: 0, psn, kind: kind::SKIP, flags: 0 }.as_bytes());
-                }
-                Chore::Skip { .. } => {}
+                Chore::Skips => self.rdm.skips.post(engine, false),
                 Chore::Pull(pull) => self.rdm.receiver.start_pull(engine, pull),
                 Chore::Conceal(op) => self.conceal(engine, op),
                 Chore::Sated(sated) => engine.set_sated(sated),
@@ -124,13 +125,6 @@ impl Call<'_> {
     fn reply(&mut self, dest: Addr, token: Option<Token>, status: Status, data: Vec<u8>) {
         self.rdm.chores.extend(token.map(|token| Chore::Reply { dest, token, status, data }));
     }
-}
-
-fn control(engine: &mut Engine, route: Route, head: &[u8]) {
-    engine.post(
-        route,
-        &SendWr { head, ..SendWr::new(WrId::Control.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE) },
-    );
 }
 
 impl Sink for Call<'_> {

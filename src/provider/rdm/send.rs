@@ -203,7 +203,8 @@ impl Call<'_> {
     #[inline]
     pub(super) fn work_done(&mut self, id: WrId, route: Route, wc: &Wc) {
         if let (WrId::Packet { psn, .. } | WrId::Inject { psn, .. }, false) = (id, wc.status.is_ok()) {
-            self.rdm.chores.push(Chore::Skip { route, psn });
+            self.rdm.skips.add(route, psn);
+            self.rdm.chores.push(Chore::Skips);
         }
         match id {
             WrId::Packet { op: index, .. } | WrId::Rdma { op: index } => {
@@ -222,7 +223,11 @@ impl Call<'_> {
                     Failure::of(wc.status, wc.peer),
                 );
             }
-            WrId::Control | WrId::Pull { .. } => {
+            WrId::Skip => {
+                self.rdm.skips.ended(route);
+                self.rdm.chores.push(Chore::Skips);
+            }
+            WrId::Reply | WrId::Pull { .. } => {
                 log::debug!("a reply to {} was lost: {}", wc.peer, wc.status)
             }
         }

@@ -1,6 +1,7 @@
 //! Each sender's packets: put back in order, and acted on.
 
 use rustc_hash::FxHashMap;
+use zerocopy::IntoBytes;
 
 use super::Call;
 use super::recv::{Body, Envelope, HELD_OVERHEAD};
@@ -55,6 +56,12 @@ impl Call<'_> {
         if header.kind == kind::REPLY {
             return body.split().map(|(reply, data)| self.reply_arrived(packet.src, reply, data)).is_some()
                 || malformed(packet);
+        }
+        if header.kind == kind::SKIP && header.tag > 1 {
+            return (0..header.tag.min(MAX_SKIPPED.into()) as u32).all(|nth| {
+                let one = Header { tag: 1, psn: header.psn.wrapping_add(nth), ..header };
+                self.other_packet_arrived(&Message { data: one.as_bytes().into(), ..*packet })
+            });
         }
         let incoming = self.rdm.streams.get(packet.stream);
         match header.psn.wrapping_sub(incoming.next_psn) as i32 {

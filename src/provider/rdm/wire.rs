@@ -27,11 +27,13 @@ pub mod kind {
     pub const OFFER: u16 = 3;
     /// An `Intro`, an [`AtomicHeader`](super::AtomicHeader), operands and compare values.
     pub const ATOMIC: u16 = 4;
-    /// Stands in for a packet that failed, so that those after it need not wait.
+    /// Stands in for packets that failed, as many as its tag says.
     pub const SKIP: u16 = 5;
     /// A [`Reply`](super::Reply), and any fetched values.
     pub const REPLY: u16 = 6;
 }
+
+pub const MAX_SKIPPED: u32 = 4096;
 
 pub const TAGGED: u16 = 1;
 pub const WANTS_REPLY: u16 = 1 << 1;
@@ -86,15 +88,25 @@ const_assert!(size_of::<(Header, Intro, AtomicHeader)>() + crate::provider::atom
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WrId {
     /// A packet of an operation.
-    Packet { op: u32, psn: u32 },
+    Packet {
+        op: u32,
+        psn: u32,
+    },
     /// An injected message, which has no operation.
-    Inject { tagged: bool, psn: u32 },
+    Inject {
+        tagged: bool,
+        psn: u32,
+    },
     /// RDMA for an operation.
-    Rdma { op: u32 },
+    Rdma {
+        op: u32,
+    },
     /// RDMA for a long message that we are receiving.
-    Pull { pull: u32 },
-    /// A reply or a skip.
-    Control,
+    Pull {
+        pull: u32,
+    },
+    Reply,
+    Skip,
     /// An injected message that the adapter no longer knew.
     Anonymous,
 }
@@ -107,7 +119,8 @@ impl WrId {
             Self::Inject { tagged, psn } => (1, tagged.into(), psn),
             Self::Rdma { op } => (2, op, 0),
             Self::Pull { pull } => (3, pull, 0),
-            Self::Control => (4, 0, 0),
+            Self::Reply => (4, 0, 0),
+            Self::Skip => (5, 0, 0),
             Self::Anonymous => return crate::efa::Wc::ANONYMOUS,
         };
         u64::from(psn) << 32 | u64::from(index << 3 | kind)
@@ -121,7 +134,8 @@ impl WrId {
             1 => Self::Inject { tagged: index != 0, psn },
             2 => Self::Rdma { op: index },
             3 => Self::Pull { pull: index },
-            4 => Self::Control,
+            4 => Self::Reply,
+            5 => Self::Skip,
             _ => Self::Anonymous,
         }
     }

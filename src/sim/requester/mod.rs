@@ -26,7 +26,7 @@ use path::Path;
 use wqe::{Wqe, Wqes, piece_flags};
 
 /// The way to one peer. After a failure the next one to that peer is a different route.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     index: u32,
     serial: u32,
