@@ -90,7 +90,7 @@ fn bump(count: &mut AtomicUsize) {
     count.store(count.load(Relaxed) + 1, Relaxed);
 }
 
-fn owner_meets_guest(patient: bool, lends: bool) {
+fn owner_meets_guest(patient: bool, lends: bool, tries: bool) {
     loom::model(move || {
         let (mut owner, guest) = biased::Owner::new(AtomicUsize::new(0));
         drop(owner.lock(|_| ()));
@@ -99,6 +99,7 @@ fn owner_meets_guest(patient: bool, lends: bool) {
             true => Some(guest.enter()).map(|mut count| bump(&mut count)),
             false => guest.try_visit(bump),
         });
+        let tried = tries && owner.try_lock().map(|mut count| bump(&mut count)).is_some();
         let mut count = owner.lock(|_| ());
         bump(&mut count);
         if lends {
@@ -108,14 +109,14 @@ fn owner_meets_guest(patient: bool, lends: bool) {
         }
         let visits = visitor.join().unwrap().iter().count();
         let total = owner.lock(|_| ()).load(Relaxed);
-        assert_eq!(total, 1 + visits);
+        assert_eq!(total, 1 + usize::from(tried) + visits);
     });
 }
 
 #[test]
 fn the_biased_lock_excludes() {
     for (patient, lends) in [(false, false), (false, true), (true, false), (true, true)] {
-        owner_meets_guest(patient, lends);
+        owner_meets_guest(patient, lends, !lends);
     }
 }
 
@@ -124,7 +125,10 @@ fn the_biased_lock_needs_each_safeguard() {
     use Safeguard::*;
     for safeguard in [LightFence, HeavyFence, Order(Release), Order(Acquire)] {
         MISSING.set(Some(safeguard));
-        assert!(std::panic::catch_unwind(|| owner_meets_guest(false, false)).is_err(), "{safeguard:?}");
+        assert!(
+            std::panic::catch_unwind(|| owner_meets_guest(false, false, false)).is_err(),
+            "{safeguard:?}"
+        );
     }
     MISSING.set(None);
 }

@@ -156,3 +156,69 @@ impl Assemblies {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::piece::PieceFlags;
+    use super::super::{Addr, QpType, Sgl, limits};
+    use super::*;
+
+    /// Lands every send that it may, in no buffer, and notes how each ends.
+    #[derive(Default)]
+    struct Endings(Vec<Status>);
+
+    impl Recipient for Endings {
+        fn send(&mut self, _: &Origin, _: &Piece, _: View) -> Status {
+            Status::Rnr
+        }
+
+        fn landing(&mut self, _: &Origin, _: &Piece, _: View) -> Option<Landing> {
+            Some(Landing { id: 0, skip: 0, sgl: Sgl::EMPTY })
+        }
+
+        fn landed(&mut self, _: Landing, _: usize, status: Status) {
+            self.0.push(status);
+        }
+    }
+
+    fn add(
+        sends: &mut Assemblies,
+        to: &mut Endings,
+        id: u32,
+        (offset, len, total): (usize, usize, usize),
+    ) -> Status {
+        let from = Origin { stream: 0, src: Addr::default(), kind: QpType::Srd, dest_qkey: 0, gone: false };
+        let piece = Piece { offset, total, ..Piece::send(PieceFlags::empty(), 0, len) };
+        sends.add(id, &from, &piece, vec![0; len].as_slice().into(), to)
+    }
+
+    #[test]
+    fn fragments_that_disagree_give_the_landing_back() {
+        for second in [(10, 10, 21), (5, 15, 20)] {
+            let (mut sends, mut to) = Default::default();
+            assert_eq!(add(&mut sends, &mut to, 1, (0, 10, 20)), Status::Ok);
+            assert_eq!(add(&mut sends, &mut to, 1, second), Status::BadResponse);
+            assert!(sends.is_empty() && to.0 == [Status::RemoteAbort]);
+        }
+    }
+
+    #[test]
+    fn a_send_whose_start_comes_late_is_gathered_and_gets_its_verdict_last() {
+        let (mut sends, mut to) = Default::default();
+        assert_eq!(add(&mut sends, &mut to, 1, (10, 10, 20)), Status::Ok);
+        assert_eq!(add(&mut sends, &mut to, 1, (0, 10, 20)), Status::Rnr);
+        assert!(sends.is_empty() && sends.gathered == 0 && to.0.is_empty());
+    }
+
+    #[test]
+    fn sends_that_never_finish_take_bounded_memory() {
+        for offset in [0, limits::MAX_TRAIN - 1] {
+            let (mut sends, mut to) = Default::default();
+            let verdicts = Vec::from_iter(
+                (0..10_000).map(|id| add(&mut sends, &mut to, id, (offset, 1, limits::MAX_TRAIN))),
+            );
+            assert_eq!(verdicts.last(), Some(&Status::BadResponse));
+            assert!(sends.by_id.len() <= MOST.0 && sends.footprint() <= MOST.1);
+        }
+    }
+}

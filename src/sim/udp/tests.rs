@@ -4,8 +4,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::model::*;
+use super::outbox::Run;
 use super::seal::{Reject, Secret, Seen};
 use super::wire::packet;
+use crate::os::View;
 use crate::sim::{Op, QpType, Status, limits};
 
 fn secrets(sealed: bool) -> [Secret; 2] {
@@ -96,6 +98,16 @@ proptest! {
             input.extend((packet.len() as u16).to_le_bytes().into_iter().chain(packet));
         }
         fuzz(&input);
+    }
+
+    #[test]
+    fn a_run_splits_into_the_same_bytes(parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..40), 0..9), segment in 1..30usize) {
+        let (views, bytes): (Vec<View>, _) = (parts.iter().map(|part| part.as_slice().into()).collect(), parts.concat());
+        let mut packets = Vec::new();
+        Run { parts: &views, len: bytes.len(), segment }.each_packet(|packet| {
+            packets.push(packet.parts.iter().flat_map(|part| part.to_vec()).collect::<Vec<_>>());
+        });
+        prop_assert_eq!(packets, bytes.chunks(segment).collect::<Vec<_>>());
     }
 
     #[test]
