@@ -14,7 +14,7 @@ use crate::sim::counters::Counter;
 pub const MAX_RUN: usize = 65_535 - IP_AND_UDP;
 const MAX_SEGMENTS: usize = 64;
 /// Less than this is quicker to copy than to gather.
-const WORTH_LENDING: usize = 1024;
+const WORTH_LENDING: usize = 2048;
 
 /// Memory that goes before the outbox's own byte `at`.
 struct Loan {
