@@ -369,7 +369,33 @@ static void resources_run_out(void)
 	CHECK(fi_av_insert(me.av, &address, 1, &addr, 0, NULL) != 1);
 }
 
+/* Failures come out of order, and more of them than the provider tells its peer of at once. */
+static void what_survives_keeps_its_order(void)
+{
+	enum { SENDS = 2048 };
+	static const size_t lens[] = {8, 8, 8, 20000};
+	static void *sends[SENDS];
+	static bool taken[SENDS];
+	uint8_t *buf = buffer(20000, rank ? BLANK : 1);
+
+	setting("SEED", "1");
+	setting("FAULTS", rank ? NULL : "fail=60%, reorder");
+	START(.caps = FI_TAGGED);
+	for (int n = 0; rank == 0 && n < SENDS; n++)
+		sends[n] = SEND(1, buf, lens[n % COUNT(lens)], .tag = 1 + n);
+	for (int n = 0; rank == 0 && n < SENDS; n++)
+		taken[n] = !await(sends[n]).err;
+	for (int first = 0; first < SENDS; first += 256)
+		broadcast(0, taken + first, 256);
+	CHECK(memchr(taken, true, SENDS) && memchr(taken, false, SENDS));
+	for (int n = 0; rank == 1 && n < SENDS; n++)
+		if (taken[n])
+			EQUAL(done(RECV(ANY_RANK, buf, 20000, .tag = 1, .ignore = ~0ull)).tag, 1 + n);
+	barrier();
+}
+
 const struct test_case cases[] = {
+	CASE(what_survives_keeps_its_order, 2),
 	BOTH_FABRICS(chaos_keeps_only_promised_order, 2),
 	BOTH_FABRICS(last_byte_may_come_first, 2),
 	BOTH_FABRICS(blocks_of_128_stay_whole, 2),

@@ -349,6 +349,47 @@ static void many_into_one(void)
 	}
 }
 
+/* FragCreates. */
+static long fragments_made(void)
+{
+	FILE *table = fopen("/proc/thread-self/net/snmp", "r");
+	const char *format = "Ip: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld";
+	long made = -1;
+
+	for (char line[1024]; fgets(line, sizeof line, table);)
+		sscanf(line, format, &made);
+	fclose(table);
+	CHECK(made >= 0);
+	return made;
+}
+
+static void send_megabytes(int count)
+{
+	uint8_t *buf = buffer(MIB, rank ? BLANK : 1);
+
+	while (count--)
+		rank ? received(RECV(ANY_RANK, buf, MIB), buf, MIB, 1) : done(SEND(1, buf, MIB));
+	barrier();
+}
+
+static void packets_follow_a_shrinking_mtu(void)
+{
+	START();
+	send_megabytes(10);
+	OK(system("ip link set fab mtu 1400"));
+	barrier();
+	send_megabytes(3);
+
+	long before = fragments_made();
+
+	send_megabytes(3);
+
+	long made = fragments_made() - before;
+
+	OK(system("ip link set fab mtu ${MTU:-9001}"));
+	EQUAL(made, 0);
+}
+
 const struct test_case cases[] = {
 	CASE(no_interface_no_port, 2),
 	CASE(bad_settings_say_why, 1),
@@ -365,5 +406,6 @@ const struct test_case cases[] = {
 	CASE(short_partition_costs_only_time, 2),
 	DGRAM_CASE(datagrams_stay_unreliable, 2),
 	CASE(many_into_one, 4),
+	CASE(packets_follow_a_shrinking_mtu, 2),
 	{0},
 };

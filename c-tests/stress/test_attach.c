@@ -136,27 +136,26 @@ static void attach_is_lost_with_sends_waiting(void)
 	see_off(guest);
 }
 
-/* The send that fails takes a receive with it only if that was matched first. */
-static void take_the_good_message(void)
+/* The message that breaks fails its receive, and the next one arrives. */
+static void take_the_good_message(size_t len)
 {
 	uint8_t *in[] = {buffer(64 * KIB, BLANK), buffer(64 * KIB, BLANK)};
-	void *contexts[] = {RECV(ANY_RANK, in[0], 64 * KIB, .tag = 1), RECV(ANY_RANK, in[1], 64 * KIB, .tag = 1)};
+	void *bad = RECV(ANY_RANK, in[0], 64 * KIB, .tag = 1), *good = RECV(ANY_RANK, in[1], 64 * KIB, .tag = 1);
 
-	shared->step = 2;
+	if (shared)
+		shared->step = 2;
+	failed(bad, FI_ECONNABORTED, STATUS_ANY);
+	received(good, in[1], len, 2);
+}
 
-	struct completion first = await(contexts[0]);
-
-	if (first.err) {
-		EQUAL(first.err, FI_ECONNABORTED);
-		received(contexts[1], in[1], 64 * KIB, 2);
-	} else {
-		verify_buffer(in[0], 64 * KIB, 2);
-	}
+static void take_the_second_long_message(void)
+{
+	take_the_good_message(64 * KIB);
 }
 
 static void an_unreadable_send_holds_up_no_other(void)
 {
-	struct card *guest = meet(take_the_good_message);
+	struct card *guest = meet(take_the_second_long_message);
 	uint8_t *gone = map(64 * KIB);
 
 	reach(guest, 2);
@@ -169,10 +168,63 @@ static void an_unreadable_send_holds_up_no_other(void)
 	see_off(guest);
 }
 
+static bool is_in_state(pid_t pid, char state)
+{
+	char path[64], found = 0;
+
+	snprintf(path, sizeof path, "/proc/%d/stat", pid);
+
+	FILE *file = fopen(path, "r");
+
+	EQUAL(fscanf(file, "%*d (%*[^)]) %c", &found), 1);
+	fclose(file);
+	return found == state;
+}
+
+/* It gets a lane that the host can attach to, and then leaves while the host is stopped. */
+static void send_and_vanish(void)
+{
+	reach(shared, 2);
+	done(SEND(HOST, own.memory, 8, .tag = 2));
+	reach(shared, 3);
+	SEND(HOST, own.memory, 64 * KIB, .tag = 1);
+	SEND(HOST, buffer(24, 2), 24, .tag = 1, .form = INJECT);
+	_exit(0);
+}
+
+static void an_inject_outlives_the_send_before_it(void)
+{
+	needs_one_host("there is no cross-memory attach between hosts");
+	open_node();
+
+	struct card *guest = invite(GUEST, needs_attach, send_and_vanish);
+	pid_t stopped = getpid();
+
+	guest->step = 2;
+	done(RECV(ANY_RANK, own.memory + WINDOW, 8, .tag = 2));
+
+	pid_t warden = fork_child();
+
+	if (!warden) {
+		while (!is_in_state(stopped, 'T'))
+			usleep(100);
+		guest->step = 3;
+		while (!is_in_state(guest->pid, 'Z'))
+			usleep(100);
+		_exit(kill(stopped, SIGCONT));
+	}
+	OK(raise(SIGSTOP));
+	EQUAL(reap(warden), 0);
+	/* So that no receive is posted when it comes. */
+	settle();
+	take_the_good_message(24);
+}
+
 const struct test_case cases[] = {
 	CASE(a_hole_fails_only_its_own_request, 1),
 	CASE(region_closes_with_the_peer_stopped, 1),
 	CASE(attach_is_lost_with_sends_waiting, 1),
 	CASE(an_unreadable_send_holds_up_no_other, 1),
+	CASE(an_inject_outlives_the_send_before_it, 1),
 	{0},
 };

@@ -18,12 +18,16 @@ pub trait Recipient {
     /// Asks where a send should land, given its first fragment. `landed` must follow.
     fn landing(&mut self, from: &Origin, piece: &Piece, data: View) -> Option<Landing>;
     fn landed(&mut self, landing: Landing, total: usize, status: Status);
+    /// A send that had no landing will never be whole.
+    fn broken(&mut self, from: &Origin, piece: &Piece, start: View);
 }
 
 struct Assembly {
     total: usize,
     missing: usize,
     landing: Option<Landing>,
+    /// Its first fragment, once that has come.
+    first: Option<Piece>,
     /// With a landing, only what could not go straight there.
     bytes: Vec<u8>,
 }
@@ -74,11 +78,11 @@ impl Assemblies {
         to: &mut impl Recipient,
     ) -> Status {
         if self.by_id.len() >= MOST.0 {
-            return self.fail(id, Status::BadResponse, to);
+            return self.fail(id, from, Status::BadResponse, to);
         }
         let assembly = self.by_id.entry(id).or_insert_with(|| {
             let landing = if piece.offset == 0 { to.landing(from, piece, data) } else { None };
-            Assembly { total: piece.total, missing: piece.total, landing, bytes: Vec::new() }
+            Assembly { total: piece.total, missing: piece.total, landing, first: None, bytes: Vec::new() }
         });
         if let Some(landing) = &assembly.landing {
             landing.store(piece.offset, data);
@@ -86,7 +90,10 @@ impl Assemblies {
         }
         match self.room(id, piece) {
             Some(room) => room.write(data),
-            None => return self.fail(id, Status::BadResponse, to),
+            None => return self.fail(id, from, Status::BadResponse, to),
+        }
+        if piece.offset == 0 {
+            self.by_id.entry(id).and_modify(|assembly| assembly.first = Some(*piece));
         }
         self.count(id, from, piece, to)
     }
@@ -118,7 +125,7 @@ impl Assemblies {
     fn count(&mut self, id: u32, from: &Origin, piece: &Piece, to: &mut impl Recipient) -> Status {
         let fits = |assembly: &&mut Assembly| assembly.total == piece.total && assembly.missing >= piece.len;
         let Some(assembly) = self.by_id.get_mut(&id).filter(fits) else {
-            return self.fail(id, Status::BadResponse, to);
+            return self.fail(id, from, Status::BadResponse, to);
         };
         assembly.missing -= piece.len;
         match (assembly.missing == 0).then(|| self.remove(id)).flatten() {
@@ -140,19 +147,25 @@ impl Assemblies {
 
     /// Ends a send that cannot be finished, and gives `verdict` back.
     #[cold]
-    pub fn fail(&mut self, id: u32, verdict: Status, to: &mut impl Recipient) -> Status {
-        if let Some(Assembly { landing: Some(landing), total, .. }) = self.remove(id) {
-            to.landed(landing, total, Status::RemoteAbort);
+    pub fn fail(&mut self, id: u32, from: &Origin, verdict: Status, to: &mut impl Recipient) -> Status {
+        match self.remove(id) {
+            Some(Assembly { landing: Some(landing), total, .. }) => {
+                to.landed(landing, total, Status::RemoteAbort)
+            }
+            Some(Assembly { first: Some(first), bytes, .. }) => {
+                to.broken(from, &first, bytes[..first.len].into())
+            }
+            _ => {}
         }
         verdict
     }
 
     /// Ends the sends of which no more will come.
-    pub fn abandon(&mut self, is_over: impl Fn(u32) -> bool, to: &mut impl Recipient) {
+    pub fn abandon(&mut self, from: &Origin, is_over: impl Fn(u32) -> bool, to: &mut impl Recipient) {
         let mut over: Vec<_> = self.by_id.keys().copied().filter(|id| is_over(*id)).collect();
         over.sort_unstable();
         for id in over {
-            self.fail(id, Status::RemoteAbort, to);
+            self.fail(id, from, Status::RemoteAbort, to);
         }
     }
 }
@@ -179,6 +192,8 @@ mod tests {
         fn landed(&mut self, _: Landing, _: usize, status: Status) {
             self.0.push(status);
         }
+
+        fn broken(&mut self, _: &Origin, _: &Piece, _: View) {}
     }
 
     fn add(

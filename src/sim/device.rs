@@ -39,7 +39,9 @@ pub mod limits {
     /// The retry count that means "for ever".
     pub const RNR_FOREVER: u8 = 7;
     /// A protocol above may post this much as one send, which stands for a train of packets.
-    pub const MAX_TRAIN: usize = (64 << 10) + 64;
+    pub const MAX_TRAIN: usize = (64 << 10) + MAX_HEAD;
+    /// Room for that protocol's own header.
+    pub const MAX_HEAD: usize = 64;
 
     /// How many packets the hardware would make of so many bytes.
     #[inline(always)]

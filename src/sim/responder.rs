@@ -44,6 +44,13 @@ impl<S: Sink> Recipient for Inbox<'_, S> {
         sink.landing(start, piece.total)
     }
 
+    fn broken(&mut self, from: &Origin, piece: &Piece, start: View) {
+        if self.responder.lends_from(from) && self.events.len() < MAX_EVENTS {
+            let start = start.slice(0, start.len().min(limits::MAX_HEAD)).to_vec().into();
+            self.events.push(Event::Broken { stream: from.stream, src: from.src, imm: piece.imm(), start });
+        }
+    }
+
     fn landed(&mut self, landing: Landing, total: usize, status: Status) {
         if status.is_ok() {
             self.responder.counters.add_send(Counter::RecvWrs, Counter::RecvBytes, total);

@@ -157,6 +157,13 @@ pub enum Event {
         imm: Option<u32>,
         bytes: std::ops::Range<usize>,
     },
+    /// A send that will never be whole, and had no landing.
+    Broken {
+        stream: Stream,
+        src: Addr,
+        imm: Option<u32>,
+        start: Box<[u8]>,
+    },
     /// The sink has its landing back, filled unless the sender failed.
     Landed(usize, Status),
     /// Nothing more comes on this stream.
@@ -180,6 +187,9 @@ pub trait Sink {
     }
 
     fn landed(&mut self, _id: usize, _: Status) {}
+
+    /// The start of a send that had no landing, and whose sender failed.
+    fn broken(&mut self, _start: Message) {}
 
     fn closed(&mut self, _: Stream) {}
 
@@ -250,6 +260,9 @@ impl Events {
                 Event::Held { stream, src, imm, bytes } => {
                     let data = self.bytes[bytes].into();
                     sink.message(Message { stream, src, imm, data, refusable: false });
+                }
+                Event::Broken { stream, src, imm, start } => {
+                    sink.broken(Message { stream, src, imm, data: (*start).into(), refusable: false })
                 }
                 Event::Landed(id, status) => sink.landed(id, status),
                 Event::Closed(stream) => sink.closed(stream),

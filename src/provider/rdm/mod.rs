@@ -146,6 +146,10 @@ impl Sink for Call<'_> {
         self.message_begun(&start, total)
     }
 
+    fn broken(&mut self, start: Message) {
+        self.message_broke(&start);
+    }
+
     fn landed(&mut self, id: usize, status: Status) {
         self.pulled(id, status);
     }

@@ -38,6 +38,8 @@ pub enum Body {
     Bytes(Vec<u8>),
     /// Still at the sender, to be read from there.
     Windows(Vec<Window>),
+    /// Its sender failed before all of it had come.
+    Lost,
 }
 
 struct Held {
@@ -89,6 +91,11 @@ pub struct Receiver {
 impl Receiver {
     pub fn is_sated(&self) -> bool {
         self.held >= MAX_HELD
+    }
+
+    /// Skips have room beyond that, since only they can unblock a stream.
+    pub fn has_room_for_skips(&self) -> bool {
+        self.held < MAX_HELD + MAX_HELD / 8
     }
 
     pub fn start_pull(&mut self, engine: &mut Engine, index: usize) {
@@ -363,6 +370,7 @@ impl Call<'_> {
                 return self.rdm.chores.push(Chore::Pull(pull));
             }
             Body::Windows(_) => {}
+            Body::Lost => return self.complete(&target, &envelope, Status::RemoteAbort),
             Body::Bytes(bytes) => target.sgl.scatter(0, bytes.as_slice().into()),
         }
         self.complete(&target, &envelope, Status::Ok);

@@ -15,6 +15,8 @@ use crate::provider::request::{Receipt, with_data};
 #[derive(Default)]
 struct Incoming {
     next_psn: u32,
+    /// So many packets from `next_psn` on have failed, and are not waited for.
+    skipped: u32,
     /// Packets that overtook others, with their immediate data.
     early: FxHashMap<u32, (Option<u32>, Vec<u8>)>,
 }
@@ -57,22 +59,18 @@ impl Call<'_> {
             return body.split().map(|(reply, data)| self.reply_arrived(packet.src, reply, data)).is_some()
                 || malformed(packet);
         }
-        if header.kind == kind::SKIP && header.tag > 1 {
-            return (0..header.tag.min(MAX_SKIPPED.into()) as u32).all(|nth| {
-                let one = Header { tag: 1, psn: header.psn.wrapping_add(nth), ..header };
-                self.other_packet_arrived(&Message { data: one.as_bytes().into(), ..*packet })
-            });
+        if header.kind == kind::SKIP {
+            return self.skip_arrived(header, packet);
         }
         let incoming = self.rdm.streams.get(packet.stream);
         match header.psn.wrapping_sub(incoming.next_psn) as i32 {
             0 => {}
-            // The sender gave up on a packet that did arrive, and sent a skip for it.
+            // A skip has taken its turn.
             ..0 => return true,
             _ if incoming.early.contains_key(&header.psn) => return true,
             _ if packet.refusable && self.rdm.receiver.is_sated() => return false,
             _ => {
-                incoming.early.insert(header.psn, (packet.imm, packet.data.to_vec()));
-                self.hold(packet.data.len() + HELD_OVERHEAD);
+                self.keep_early(header.psn, packet);
                 return true;
             }
         }
@@ -83,12 +81,58 @@ impl Call<'_> {
         taken
     }
 
+    fn keep_early(&mut self, psn: u32, packet: &Message) {
+        self.rdm.streams.get(packet.stream).early.insert(psn, (packet.imm, packet.data.to_vec()));
+        self.hold(packet.data.len() + HELD_OVERHEAD);
+    }
+
+    /// The sender may have given up on packets that did arrive. Those stand.
+    fn skip_arrived(&mut self, header: Header, packet: &Message) -> bool {
+        let (Incoming { next_psn, early, .. }, count) =
+            (self.rdm.streams.get(packet.stream), header.tag.min(MAX_SKIPPED.into()) as u32);
+        let is_missing = |psn: &u32| psn.wrapping_sub(*next_psn) as i32 >= 0 && !early.contains_key(psn);
+        let Some(psn) = (0..count).map(|nth| header.psn.wrapping_add(nth)).find(is_missing) else {
+            return true;
+        };
+        let (is_next, left) = (psn == *next_psn, count - psn.wrapping_sub(header.psn));
+        if !is_next && packet.refusable && !self.rdm.receiver.has_room_for_skips() {
+            return false;
+        }
+        let rest = Header { psn, tag: left.into(), ..header };
+        if is_next {
+            self.execute(rest, [].as_slice().into(), packet);
+            self.move_on(packet);
+        } else {
+            self.keep_early(psn, &Message { data: rest.as_bytes().into(), ..*packet });
+        }
+        true
+    }
+
+    /// Lets what follows a message go on, and fails the receive that it meets.
+    pub(super) fn message_broke(&mut self, start: &Message) {
+        let stand_in = match start.data.split::<Header>() {
+            Some((header @ Header { kind: kind::EAGER | kind::AWAITED, .. }, _)) => {
+                Header { kind: kind::BROKEN, ..header }
+            }
+            Some((header @ Header { kind: kind::ATOMIC, .. }, _)) => {
+                Header { kind: kind::SKIP, tag: 1, ..header }
+            }
+            _ => return,
+        };
+        self.other_packet_arrived(&Message { data: stand_in.as_bytes().into(), ..*start });
+    }
+
     /// Goes on from the packet whose turn it was to those that had overtaken it.
     fn move_on(&mut self, packet: &Message) {
         loop {
             let incoming = self.rdm.streams.get(packet.stream);
             incoming.next_psn = incoming.next_psn.wrapping_add(1);
-            let Some((imm, bytes)) = incoming.early.remove(&incoming.next_psn) else { return };
+            incoming.skipped = incoming.skipped.saturating_sub(1);
+            let (imm, bytes) = match incoming.early.remove(&incoming.next_psn) {
+                Some(packet) => packet,
+                None if incoming.skipped > 0 => continue,
+                None => return,
+            };
             self.release(bytes.len() + HELD_OVERHEAD);
             let next = Message { imm, data: bytes.as_slice().into(), refusable: false, ..*packet };
             next.data.split().map(|(header, body)| self.execute(header, body, &next));
@@ -98,7 +142,14 @@ impl Call<'_> {
     /// Acts on the packet whose turn it is. False refuses it.
     fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool {
         match header.kind {
-            kind::SKIP => return true,
+            kind::SKIP => {
+                let skipped = &mut self.rdm.streams.get(packet.stream).skipped;
+                *skipped = (*skipped).max(header.tag as u32);
+                return true;
+            }
+            kind::BROKEN => {
+                return self.arrived(envelope(header, packet, 0, None), Body::Lost, packet.refusable);
+            }
             kind::EAGER => {
                 return self.message_arrived(
                     envelope(header, packet, body.len(), None),

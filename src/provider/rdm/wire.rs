@@ -31,6 +31,8 @@ pub mod kind {
     pub const SKIP: u16 = 5;
     /// A [`Reply`](super::Reply), and any fetched values.
     pub const REPLY: u16 = 6;
+    /// Never sent: it takes the turn of a message whose sender failed in the middle of it.
+    pub const BROKEN: u16 = 7;
 }
 
 pub const MAX_SKIPPED: u32 = 4096;

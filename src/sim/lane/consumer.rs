@@ -244,7 +244,7 @@ impl Consumer {
             (Op::Send, 0) => self.sends.filled(piece.remote.rkey, &self.origin, &piece, inbox) as u64,
             (_, 0) => inbox.responder.finish(&self.origin, &piece, inbox.events) as u64,
             (Op::Send, _) if refusal != NO_CMA => {
-                self.sends.abandon(|id| id == piece.remote.rkey, inbox);
+                self.sends.abandon(&self.origin, |id| id == piece.remote.rkey, inbox);
                 refusal
             }
             _ => refusal,
@@ -259,7 +259,7 @@ impl Consumer {
         }
         let grant = match (piece.op, piece.remote.rkey) {
             (Op::Send, id) if !inbox.responder.receiving => {
-                return Some(self.sends.fail(id, Status::BadDestQpn, inbox) as u64);
+                return Some(self.sends.fail(id, &self.origin, Status::BadDestQpn, inbox) as u64);
             }
             // An earlier fragment failed.
             (Op::Send, id) if piece.offset > 0 && !self.sends.has(id) => {
@@ -295,7 +295,9 @@ impl Consumer {
             }
             grant => {
                 let Some(bulk) = transfer(record, &piece, &grant, &mut self.sends) else {
-                    return Some(self.sends.fail(piece.remote.rkey, Status::BadResponse, inbox) as u64);
+                    return Some(
+                        self.sends.fail(piece.remote.rkey, &self.origin, Status::BadResponse, inbox) as u64,
+                    );
                 };
                 if bulk::is_shared(piece.len) {
                     bulk.offer();
@@ -310,7 +312,7 @@ impl Consumer {
 
     /// Call when the lane is finished.
     pub fn abandon<S: Sink>(&mut self, inbox: &mut Inbox<S>) {
-        self.sends.abandon(|_| true, inbox);
+        self.sends.abandon(&self.origin, |_| true, inbox);
     }
 }
 

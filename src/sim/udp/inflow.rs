@@ -107,8 +107,11 @@ impl Inflow {
             self.verdicts.drain(..rise.min(self.verdicts.len()));
             self.floor = header.floor.get();
             if !self.partial.is_empty() {
-                self.partial
-                    .abandon(|first| self.floor.wrapping_sub(first) as i32 >= MAX_FRAGMENTS as i32, target);
+                self.partial.abandon(
+                    &self.origin,
+                    |first| self.floor.wrapping_sub(first) as i32 >= MAX_FRAGMENTS as i32,
+                    target,
+                );
             }
         }
     }
@@ -192,7 +195,13 @@ impl Inflow {
     /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.
     pub fn write_ack(&self, urgent: bool, now: Instant, into: &mut Vec<u8>) {
         let delay_us = (now.saturating_duration_since(self.newest_at).as_micros() as u32).into();
-        let ack = Ack { flow: self.session.theirs.into(), pn: self.session.seen.newest.into(), delay_us };
+        let packet_size = (self.session.packet_size as u16).into();
+        let ack = Ack {
+            flow: self.session.theirs.into(),
+            pn: self.session.seen.newest.into(),
+            delay_us,
+            packet_size,
+        };
         into.clear();
         into.resize(size_of::<Head>(), 0);
         into.extend(ack.as_bytes());

@@ -14,6 +14,8 @@ pub struct Line {
     pub socket: Socket,
     /// The socket may have errors queued.
     pub troubled: bool,
+    /// The MTU on the way to this peer may have shrunk.
+    pub shrunk: Option<SocketAddrV4>,
     /// It only sends. Being connected, it spares the kernel a route lookup for each call.
     shortcut: Option<(SocketAddrV4, Socket)>,
     streak: (SocketAddrV4, u32),
@@ -27,6 +29,7 @@ impl Line {
         Self {
             socket,
             troubled: false,
+            shrunk: None,
             shortcut: None,
             streak: (SocketAddrV4::new(ip, 0), 0),
             offload: true,
@@ -38,13 +41,18 @@ impl Line {
     #[inline(always)]
     fn try_send(&mut self, to: SocketAddrV4, run: Run) -> bool {
         let shortcut = self.shortcut.as_ref().filter(|(peer, _)| *peer == to).map(|(_, socket)| socket);
-        let sent =
-            network::send(shortcut.unwrap_or(&self.socket), shortcut.is_none().then_some(to), run).is_ok();
+        let sent = network::send(shortcut.unwrap_or(&self.socket), shortcut.is_none().then_some(to), run);
+        if sent
+            .as_ref()
+            .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMSGSIZE | libc::EINVAL)))
+        {
+            self.shrunk = Some(to);
+        }
         self.streak = (to, if self.streak.0 == to { self.streak.1.saturating_add(1) } else { 1 });
         if self.streak.1 == STREAK && shortcut.is_none() {
             self.shortcut = Socket::connect(self.ip, to).ok().map(|socket| (to, socket));
         }
-        sent
+        sent.is_ok()
     }
 
     /// An error that an earlier packet earned fails one call.

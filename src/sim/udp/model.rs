@@ -117,6 +117,8 @@ impl Recipient for Ledger {
         })
     }
 
+    fn broken(&mut self, _: &Origin, _: &Piece, _: View) {}
+
     fn landed(&mut self, landing: Landing, total: usize, status: Status) {
         if status.is_ok() {
             self.note(landing.id, 0, landing.sgl.first().view().slice(0, total));

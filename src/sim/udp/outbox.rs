@@ -114,6 +114,10 @@ impl Session {
         Self { to, theirs, packet_size, pn: 0, seen: Seen::default(), kind, sealing, opening }
     }
 
+    pub fn shrink(&mut self, packet_size: usize) {
+        self.packet_size = self.packet_size.min(packet_size.max(PACKET_SIZES[0]));
+    }
+
     /// The bytes of frames that one packet holds.
     pub fn room(&self) -> usize {
         self.packet_size - size_of::<Header>() - self.sealing.tag_size()

@@ -415,6 +415,7 @@ impl Outflow {
                 self.take_verdicts(floor, runs);
                 self.window.on_acked(before - self.flying_bytes, before + self.new_bytes);
                 self.owes_floor |= urgent;
+                self.session.iter_mut().for_each(|session| session.shrink(ack.packet_size.get().into()));
                 let pn = ack.pn.get();
                 if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed <= pn) {
                     let held = Duration::from_micros(ack.delay_us.get().into());

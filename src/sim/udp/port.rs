@@ -141,6 +141,9 @@ impl Port {
             }
             self.transport.acknowledge(now, now);
         }
+        if let Some(to) = self.transport.outbox.wire.shrunk.take() {
+            self.transport.refit(to);
+        }
         self.now = now;
         self.deferred &= worked;
         if worked {
@@ -242,6 +245,10 @@ impl<S: Sink> Recipient for Executor<'_, S> {
 
     fn landing(&mut self, from: &Origin, piece: &Piece, data: View) -> Option<Landing> {
         self.inbox.landing(from, piece, data)
+    }
+
+    fn broken(&mut self, from: &Origin, piece: &Piece, start: View) {
+        self.inbox.broken(from, piece, start);
     }
 
     fn landed(&mut self, landing: Landing, total: usize, status: Status) {

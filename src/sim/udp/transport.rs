@@ -409,7 +409,7 @@ impl<W: Wire> Transport<W> {
     fn end_inflow(&mut self, flow: usize, target: &mut impl Target) {
         self.acks.owing.retain(|owing| *owing != flow);
         let mut inflow = self.inflows.remove(flow);
-        inflow.partial.abandon(|_| true, target);
+        inflow.partial.abandon(&inflow.origin, |_| true, target);
         target.closed(inflow.origin.stream);
     }
 
@@ -435,7 +435,7 @@ impl<W: Wire> Transport<W> {
             let unmet = header.flow == 0 && self.network.socket_of(outflow.dest.gid, outflow.dest.qpn) == to;
             match (&mut outflow.session, errno) {
                 (Some(session), libc::EMSGSIZE) if named(session) => {
-                    session.packet_size = session.packet_size.min(packet_size(mtu));
+                    session.shrink(packet_size(mtu));
                 }
                 (session, libc::ECONNREFUSED) if session.as_ref().map_or(unmet, named) => {
                     outflow.failure.get_or_insert(Status::BadDestQpn);
@@ -445,6 +445,17 @@ impl<W: Wire> Transport<W> {
         }
         let inflow = self.inflows.iter().find(|(_, inflow)| named(&inflow.session)).map(|(flow, _)| flow);
         inflow.filter(|_| errno == libc::ECONNREFUSED).inspect(|flow| self.end_inflow(*flow, target));
+    }
+
+    /// Fits the packets for a peer to the path's MTU again.
+    #[cold]
+    pub fn refit(&mut self, to: SocketAddrV4) {
+        let size = packet_size(self.outbox.wire.mtu(to));
+        let outward = self.outflows.iter_mut().filter_map(|(_, outflow)| outflow.session.as_mut());
+        let sessions = outward.chain(self.inflows.iter_mut().map(|(_, inflow)| &mut inflow.session));
+        for session in sessions.filter(|session| session.to == to) {
+            session.shrink(size);
+        }
     }
 
     /// Before closing: asks peers to confirm their verdicts, lest they take delivered work for

@@ -80,6 +80,8 @@ Ack {
         /// The newest packet that has arrived, and how long ago that was.
         pn: U64,
         delay_us: U32,
+/// The largest that the inflow can send, which bounds what a read should ask for.
+packet_size: U16,
     }
     /// Neighbouring frames with one verdict.
     Run { count: U16, verdict: u8 }
