@@ -23,8 +23,8 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 pub const REFUSED: u32 = u32::MAX;
 
 thread_local! {
-/// Buffers for landings, which have to outlive every borrow.
-static SPARE: RefCell<Vec<Span<'static>>> = const { RefCell::new(Vec::new()) };
+    /// Buffers for landings, which have to outlive every borrow.
+    static SPARE: RefCell<Vec<Span<'static>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Each byte of a request depends on the request and on its place.

@@ -75,13 +75,13 @@ layouts! {
     Fragment { index: u8, offset: U32, total: U32 }
     Rdma { addr: U64, total: U64, offset: U64, rkey: U32 }
     Reads { rdma: Rdma, more: u8 }
-Ack {
+    Ack {
         flow: U64,
         /// The newest packet that has arrived, and how long ago that was.
         pn: U64,
         delay_us: U32,
-/// The largest that the inflow can send, which bounds what a read should ask for.
-packet_size: U16,
+        /// The largest that the inflow can send, which bounds what a read should ask for.
+        packet_size: U16,
     }
     /// Neighbouring frames with one verdict.
     Run { count: U16, verdict: u8 }
