@@ -321,13 +321,17 @@ static void datagrams_stay_unreliable(void)
 	for (uint8_t round = 0; round < 3; round++) {
 		if (rank == 1 && round)
 			partition(round == 1);
+
+		/* A datagram that meets no receive is dropped. */
+		void *recv = rank == 1 && round != 1 ? RECV(ANY_RANK, buf, LEN) : NULL;
+
 		barrier();
 		if (rank == 0) {
 			buf[40] = round;
 			done(SEND(1, buf, LEN));
 			linger(0.2);
-		} else if (round != 1) {
-			done(RECV(ANY_RANK, buf, LEN));
+		} else if (recv) {
+			done(recv);
 			EQUAL(buf[40], round);
 		}
 		barrier();
