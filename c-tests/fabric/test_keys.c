@@ -104,12 +104,14 @@ static void try_closed_region(struct window good)
 
 static void try_among_good_ones(struct window good)
 {
-	uint8_t *in[9];
+	struct window bad[] = {offset(good, 1), {good.addr, good.key ^ 0x5a5a5a5a},
+			       expose(1, target, len, FI_REMOTE_WRITE)};
+	uint8_t *in[3 * COUNT(bad)];
 	void *reads[COUNT(in)];
 
 	for (size_t i = 0; rank == 0 && i < COUNT(in); i++) {
 		in[i] = buffer(len, BLANK);
-		reads[i] = READ(1, in[i], len, offset(good, i % 3 == 1));
+		reads[i] = READ(1, in[i], len, i % 3 == 1 ? bad[i / 3] : good);
 	}
 	for (size_t i = 0; rank == 0 && i < COUNT(in); i++) {
 		i % 3 == 1 ? expect_refusal(reads[i]) : (void)done(reads[i]);

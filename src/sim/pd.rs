@@ -62,9 +62,12 @@ impl Region {
 
     /// Checks a peer's access, and gives the memory that it names.
     pub fn open(self: &Arc<Self>, addr: u64, len: usize, needs: Access) -> Option<(Span<'static>, Pin)> {
-        let span = self.span.get(addr.checked_sub(self.iova)? as usize, len)?;
-        self.access.contains(needs).then_some(())?;
-        Some((span, self.pin()?))
+        Some((self.reach(addr, len, needs)?, self.pin()?))
+    }
+
+    #[inline]
+    fn reach(&self, addr: u64, len: usize, needs: Access) -> Option<Span<'static>> {
+        self.span.get(addr.checked_sub(self.iova)? as usize, len).filter(|_| self.access.contains(needs))
     }
 
     fn covers(&self, span: Span, needs: Access) -> bool {
@@ -74,6 +77,12 @@ impl Region {
 }
 
 impl Pin {
+    /// Checks another access with the same key, and gives its memory, which this pin then holds too.
+    #[inline]
+    pub fn reach(&self, at: Remote, len: usize, needs: Access) -> Option<Span<'static>> {
+        self.0.reach(at.addr, len, needs).filter(|_| at.rkey == self.0.key && self.0.is_open())
+    }
+
     pub fn is_evicted(&self) -> bool {
         self.0.state.load(Ordering::Relaxed) & EVICTING != 0
     }
@@ -198,4 +207,23 @@ pub type Pins = [Option<Pin>; Sgl::MAX];
 
 fn keyed(sgl: &Sgl) -> impl Iterator<Item = (Span<'static>, u32)> {
     sgl.entries().filter(|(_, key)| *key != Sgl::UNKEYED)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pin_reaches_only_what_its_key_opens() {
+        let region = Region::new(vec![0; 64].leak().into(), 1000, Access::REMOTE_READ, 7);
+        let (_, pin) = region.open(1000, 8, Access::REMOTE_READ).unwrap();
+        let reach = |addr, rkey, needs| pin.reach(Remote { addr, rkey }, 8, needs).map(Span::addr);
+        assert_eq!(reach(1056, 7, Access::REMOTE_READ), Some(region.span.addr() + 56));
+        assert_eq!(reach(1057, 7, Access::REMOTE_READ), None);
+        assert_eq!(reach(999, 7, Access::REMOTE_READ), None);
+        assert_eq!(reach(1000, 8, Access::REMOTE_READ), None);
+        assert_eq!(reach(1000, 7, Access::REMOTE_WRITE), None);
+        region.state.fetch_or(CLOSED, Ordering::Relaxed);
+        assert_eq!(reach(1000, 7, Access::REMOTE_READ), None);
+    }
 }

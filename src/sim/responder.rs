@@ -20,7 +20,22 @@ const MAX_EVENTS: usize = 1 << 20;
 /// Memory that a piece may touch, for as long as this lives.
 pub struct Grant {
     pub span: Span<'static>,
-    _pin: Option<Pin>,
+    pin: Option<Pin>,
+}
+
+impl Grant {
+    /// The memory of a later read or write from the same origin, if this grant can hold it too. A pin
+    /// of its own would cost four atomic instructions.
+    #[inline]
+    pub fn extend(&self, granted: &Piece, piece: &Piece) -> Option<Span<'static>> {
+        let pin =
+            self.pin.as_ref().filter(|_| piece.flags.contains(granted.flags & PieceFlags::INTRODUCED))?;
+        Some(pin.reach(piece.remote, piece.total, remote_right(piece.op))?.slice(piece.offset, piece.len))
+    }
+}
+
+fn remote_right(op: Op) -> Access {
+    if op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE }
 }
 
 /// The responder, for the length of one poll. With no `sink`, the program is away.
@@ -220,10 +235,9 @@ impl Responder {
             return Err(Status::UnknownPeer);
         }
         if piece.total == 0 {
-            return Ok(Grant { span: Span::EMPTY, _pin: None });
+            return Ok(Grant { span: Span::EMPTY, pin: None });
         }
-        let needs = if piece.op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-        let Remote { addr, rkey } = piece.remote;
+        let (Remote { addr, rkey }, needs) = (piece.remote, remote_right(piece.op));
         let opened = match self.windows.get(&rkey) {
             Some((peer, region)) if *peer == from.src => region.open(addr, piece.total, needs),
             _ => self.keys.open(piece.remote, piece.total, needs),
@@ -233,7 +247,7 @@ impl Responder {
             // It moves no byte, so no copy would find the hole.
             sys::populate(whole, true).map_err(|_| Status::BadAddress)?;
         }
-        Ok(Grant { span: whole.slice(piece.offset, piece.len), _pin: Some(pin) })
+        Ok(Grant { span: whole.slice(piece.offset, piece.len), pin: Some(pin) })
     }
 
     /// Call when an opened piece's bytes have moved.

@@ -17,6 +17,8 @@ struct Member {
     pos: u64,
     header: Header,
     piece: Piece,
+    /// Good while `grants` holds it.
+    span: Span<'static>,
     refusal: u64,
 }
 
@@ -47,24 +49,34 @@ impl Batch {
     pub fn plan(
         &mut self,
         lane: &Lane,
-        (mut pos, mut header, mut piece, mut grant): (u64, Header, Piece, Grant),
+        (mut pos, mut header, mut piece, grant): (u64, Header, Piece, Grant),
         mut open: impl FnMut(&Piece) -> Option<Grant>,
     ) {
-        let (kind, mut bytes) = (header.kind, 0);
+        let (kind, mut bytes, mut span, mut granted) = (header.kind, 0, grant.span, piece);
         let most = MOST_BYTES[usize::from(kind & kind::BULK != 0)];
         self.members.clear();
         self.taken = 0;
+        self.grants.push(grant);
         loop {
-            self.members.push(Member { pos, header, piece, refusal: 0 });
-            self.grants.push(grant);
+            self.members.push(Member { pos, header, piece, span, refusal: 0 });
             (pos, bytes) = (pos + record_size(header.len.into()) as u64, bytes + piece.len);
             if self.members.len() == MOST_RECORDS || bytes >= most || !lane.is_stamped(pos) {
                 return;
             }
             header = lane.record(pos).view().read(8);
             let next = lane.parse(pos, header).filter(|next| header.kind == kind && joins(header, next));
-            let Some(opened) = next.and_then(|next| Some((next, open(&next)?))) else { return };
-            (piece, grant) = opened;
+            let Some(next) = next else { return };
+            piece = next;
+            span = match self.grants.last().and_then(|grant| grant.extend(&granted, &piece)) {
+                Some(span) => span,
+                None => {
+                    let Some(grant) = open(&piece) else { return };
+                    granted = piece;
+                    let span = grant.span;
+                    self.grants.push(grant);
+                    span
+                }
+            };
         }
     }
 
@@ -73,17 +85,17 @@ impl Batch {
         let (mut spans, mut discard) = (recycle(std::mem::take(&mut self.near)), [0; LINE + RDMA_DATA]);
         let (discard, flow) = (Span::from(&mut discard[..]), flow(&self.members[0].piece));
         let file_offset = |member: &Member| (RING_START + offset(member.pos) + RDMA_DATA) as u64;
-        spans.push(self.grants[0].span);
-        for ((before, member), grant) in self.members.iter().zip(&self.members[1..]).zip(&self.grants[1..]) {
+        spans.push(self.members[0].span);
+        for (before, member) in self.members.iter().zip(&self.members[1..]) {
             // What lies between two payloads is thrown away when read, and written back as it is.
             let len = before.piece.len;
             let between =
                 if flow == Flow::Out { lane.record(before.pos).skip(RDMA_DATA + len) } else { discard };
-            spans.extend([between.slice(0, (member.pos - before.pos) as usize - len), grant.span]);
+            spans.extend([between.slice(0, (member.pos - before.pos) as usize - len), member.span]);
         }
         if spans.len() == 1 || !sys::copy_file_vectored(&spans, flow, file, file_offset(&self.members[0])) {
-            for (member, grant) in self.members.iter_mut().zip(&self.grants) {
-                let copied = sys::copy_file(grant.span, flow, file, file_offset(member));
+            for member in &mut self.members {
+                let copied = sys::copy_file(member.span, flow, file, file_offset(member));
                 member.refusal = copied.map_or(Status::BadAddress as u64, |()| 0);
             }
         }
@@ -94,14 +106,14 @@ impl Batch {
     /// Copies by cross-memory attach.
     pub fn copy_attached(&mut self, lane: &Lane) {
         let flow = flow(&self.members[0].piece);
-        let bulks = self.members.iter().zip(&self.grants).map(|(member, grant)| Bulk {
+        let bulks = self.members.iter().map(|member| Bulk {
             record: lane.record(member.pos),
             side: Side::Target,
-            mine: grant.span,
+            mine: member.span,
         });
-        for (bulk, grant) in bulks.clone().zip(&self.grants) {
+        for (bulk, member) in bulks.clone().zip(&self.members) {
             // One that the initiator has taken back moves nothing.
-            let (mine, theirs) = (bulk.claim().map_or(Span::EMPTY, |_| grant.span), bulk.theirs() as usize);
+            let (mine, theirs) = (bulk.claim().map_or(Span::EMPTY, |_| member.span), bulk.theirs() as usize);
             match self.far.last_mut() {
                 // The kernel's work for each far range outweighs a page of copying.
                 Some(last) if last.addr.wrapping_add(last.len) == theirs => last.len += mine.len(),

@@ -225,6 +225,27 @@ impl Producer {
         }
     }
 
+    /// Starts a whole read or write that is too small to attach, if there is room.
+    #[inline]
+    pub fn start_small(&mut self, piece: Piece, wqe: usize, payload: Payload) -> bool {
+        let Piece { op, flags, imm, remote: Remote { addr, rkey }, len, .. } = piece;
+        let body = size_of::<Rdma>() + len;
+        if len >= bulk::SMALLEST || !self.has_room(record_size(body)) {
+            return false;
+        }
+        let (part, fetches) = (Part { wqe, offset: 0, len }, op == Op::Read);
+        self.flights.push_back(Flight { pos: self.pos, part, fetches, bulk: None });
+        let record = self.lane.record(self.pos);
+        record.put(BODY, Rdma { addr, total: len as u64, offset: 0, len: len as u32, rkey });
+        if !fetches {
+            payload.gather(0, record.slice(RDMA_DATA, len));
+        }
+        let kind = if fetches { kind::READ } else { kind::WRITE };
+        self.commit(Header { kind, flags: flags.bits() | ANSWER, len: body as u16, imm });
+        self.claim_ahead(2);
+        true
+    }
+
     /// Starts as much of a piece as suits the lane, and says how much. `None` if it is full.
     pub fn start(&mut self, piece: &Piece, wqe: usize, payload: Payload, pins: Pins) -> Option<usize> {
         let (kind, flow) = match piece.op {

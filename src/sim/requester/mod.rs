@@ -355,7 +355,7 @@ impl Requester {
         } else {
             wqe.keep(payload);
             shared.wqes.insert(wqe);
-            if !has_left {
+            if !has_left && !path.try_rdma(wr, part) {
                 path.enqueue(part, shared, events);
             }
         }

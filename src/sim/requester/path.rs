@@ -10,7 +10,7 @@ use crate::logging::error_once;
 use crate::os::Span;
 use crate::sim::engine::{self, Token};
 use crate::sim::lane::Producer;
-use crate::sim::piece::{Outcome, Part, Piece};
+use crate::sim::piece::{Outcome, Part, Payload, Piece};
 use crate::sim::udp::Settled;
 use crate::sim::*;
 
@@ -144,6 +144,18 @@ impl Path {
         let Link::Lane(lane) = &mut self.link else { return false };
         self.backlog.is_clear()
             && lane.send(piece_flags(flags, imm.is_some()), imm.unwrap_or(0), len, part, fill)
+    }
+
+    /// As `try_send`, for a small read or write. Its bytes move before the post returns, so it needs no pin.
+    #[inline(always)]
+    pub fn try_rdma(&mut self, wr: &SendWr, part: Part) -> bool {
+        let (Link::Lane(lane), None, Op::Read | Op::Write) = (&mut self.link, self.fate, wr.op) else {
+            return false;
+        };
+        let whole = Piece::send(piece_flags(wr.flags, wr.imm.is_some()), wr.imm.unwrap_or(0), part.len);
+        let (piece, payload) =
+            (Piece { op: wr.op, remote: wr.remote, ..whole }, Payload { copied: wr.head, local: wr.local });
+        self.backlog.is_clear() && lane.start_small(piece, part.wqe, payload)
     }
 
     /// As `try_send`, over UDP. The request has to be kept all the same.
