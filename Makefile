@@ -1,7 +1,7 @@
 # make               the library and the command, under build; needs only cargo and a C compiler
 # make demo          libfabric's fi_pingpong over softefa
 # make test          the Rust, C and Open MPI 4 tests, on the system's libfabric
-# make test-network  the C and MPI tests between network namespaces, with and without loss
+# make test-network  the C and MPI tests between network namespaces, with and without loss; WIDE=1 runs more
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
 # make soak          ten minutes of mixed traffic, with flat memory and descriptor counts
