@@ -24,12 +24,11 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// The memory of a later read or write from the same origin, if this grant can hold it too. A pin
-    /// of its own would cost four atomic instructions.
+    /// The memory of a read or write that follows one held here, from the same origin, if this grant can
+    /// hold it too. A pin of its own would cost four atomic instructions.
     #[inline]
-    pub fn extend(&self, granted: &Piece, piece: &Piece) -> Option<Span<'static>> {
-        let pin =
-            self.pin.as_ref().filter(|_| piece.flags.contains(granted.flags & PieceFlags::INTRODUCED))?;
+    pub fn extend(&self, held: &Piece, piece: &Piece) -> Option<Span<'static>> {
+        let pin = self.pin.as_ref().filter(|_| piece.flags.contains(held.flags & PieceFlags::INTRODUCED))?;
         Some(pin.reach(piece.remote, piece.total, remote_right(piece.op))?.slice(piece.offset, piece.len))
     }
 }

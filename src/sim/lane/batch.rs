@@ -52,7 +52,7 @@ impl Batch {
         (mut pos, mut header, mut piece, grant): (u64, Header, Piece, Grant),
         mut open: impl FnMut(&Piece) -> Option<Grant>,
     ) {
-        let (kind, mut bytes, mut span, mut granted) = (header.kind, 0, grant.span, piece);
+        let (kind, mut bytes, mut span) = (header.kind, 0, grant.span);
         let most = MOST_BYTES[usize::from(kind & kind::BULK != 0)];
         self.members.clear();
         self.taken = 0;
@@ -66,17 +66,14 @@ impl Batch {
             header = lane.record(pos).view().read(8);
             let next = lane.parse(pos, header).filter(|next| header.kind == kind && joins(header, next));
             let Some(next) = next else { return };
-            piece = next;
-            span = match self.grants.last().and_then(|grant| grant.extend(&granted, &piece)) {
+            span = match self.grants.last().and_then(|grant| grant.extend(&piece, &next)) {
                 Some(span) => span,
                 None => {
-                    let Some(grant) = open(&piece) else { return };
-                    granted = piece;
-                    let span = grant.span;
-                    self.grants.push(grant);
-                    span
+                    let Some(grant) = open(&next) else { return };
+                    self.grants.push_mut(grant).span
                 }
             };
+            piece = next;
         }
     }
 

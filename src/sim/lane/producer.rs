@@ -57,6 +57,10 @@ pub struct Producer {
     last_len: usize,
 }
 
+fn body_len(piece: &Piece, is_attached: bool) -> usize {
+    if is_attached { bulk::BODY_LEN } else { size_of::<Rdma>() + piece.len }
+}
+
 impl Producer {
     pub fn connect(src: Addr, kind: QpType, dest: Addr, cma: bool) -> Result<Self> {
         let socket = Socket::connect(dest.gid.device(), dest.qpn)?;
@@ -228,20 +232,16 @@ impl Producer {
     /// Starts a whole read or write that is too small to attach, if there is room.
     #[inline]
     pub fn start_small(&mut self, piece: Piece, wqe: usize, payload: Payload) -> bool {
-        let Piece { op, flags, imm, remote: Remote { addr, rkey }, len, .. } = piece;
-        let body = size_of::<Rdma>() + len;
-        if len >= bulk::SMALLEST || !self.has_room(record_size(body)) {
+        if piece.len >= bulk::SMALLEST || !self.has_room(record_size(body_len(&piece, false))) {
             return false;
         }
-        let (part, fetches) = (Part { wqe, offset: 0, len }, op == Op::Read);
-        self.flights.push_back(Flight { pos: self.pos, part, fetches, bulk: None });
-        let record = self.lane.record(self.pos);
-        record.put(BODY, Rdma { addr, total: len as u64, offset: 0, len: len as u32, rkey });
-        if !fetches {
-            payload.gather(0, record.slice(RDMA_DATA, len));
-        }
-        let kind = if fetches { kind::READ } else { kind::WRITE };
-        self.commit(Header { kind, flags: flags.bits() | ANSWER, len: body as u16, imm });
+        self.put_piece(
+            if piece.op == Op::Read { kind::READ } else { kind::WRITE },
+            &piece,
+            wqe,
+            payload,
+            None,
+        );
         self.claim_ahead(2);
         true
     }
@@ -272,27 +272,42 @@ impl Producer {
             _ => (self.size / 4).min(32 << 10),
         };
         let piece = piece.front(most);
-        let body = if attached.is_some() { bulk::BODY_LEN } else { size_of::<Rdma>() + piece.len };
-        if !self.has_room(record_size(body)) {
+        if !self.has_room(record_size(body_len(&piece, attached.is_some()))) {
             return None;
         }
-        let record = self.lane.record(self.pos);
-        let Piece { remote: Remote { addr, rkey }, total, offset, len, .. } = piece;
-        record.put(BODY, Rdma { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey });
         let bulk = attached
-            .map(|span| Box::new(Attached { span: span.slice(0, len), flow, pins, is_evicted: false }));
-        match &bulk {
-            Some(attached) => Bulk { record, side: Side::Initiator, mine: attached.span }.offer(),
-            None if flow == Flow::Out => payload.gather(offset, record.slice(RDMA_DATA, len)),
-            None => {}
-        }
-        let kind = kind | if bulk.is_some() { kind::BULK } else { 0 };
-        let fetches = kind == kind::READ;
-        self.flights.push_back(Flight { pos: self.pos, part: Part { wqe, offset, len }, fetches, bulk });
-        self.commit(Header { kind, flags: piece.flags.bits() | ANSWER, len: body as u16, imm: piece.imm });
+            .map(|span| Box::new(Attached { span: span.slice(0, piece.len), flow, pins, is_evicted: false }));
+        self.put_piece(kind, &piece, wqe, payload, bulk);
         self.claim_ahead(1);
         self.claim_ahead(2);
-        Some(len)
+        Some(piece.len)
+    }
+
+    /// Writes and commits a piece's record, which must have room.
+    #[inline(always)]
+    fn put_piece(
+        &mut self,
+        kind: u8,
+        piece: &Piece,
+        wqe: usize,
+        payload: Payload,
+        bulk: Option<Box<Attached>>,
+    ) {
+        let Piece { flags, imm, remote: Remote { addr, rkey }, total, offset, len, .. } = *piece;
+        let attached = bulk.as_ref().map(|attached| attached.span);
+        let kind = kind | if attached.is_some() { kind::BULK } else { 0 };
+        let fetches = kind == kind::READ;
+        // Before the copy, as in `send`.
+        self.flights.push_back(Flight { pos: self.pos, part: Part { wqe, offset, len }, fetches, bulk });
+        let record = self.lane.record(self.pos);
+        record.put(BODY, Rdma { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey });
+        match attached {
+            Some(mine) => Bulk { record, side: Side::Initiator, mine }.offer(),
+            None if !fetches => payload.gather(offset, record.slice(RDMA_DATA, len)),
+            None => {}
+        }
+        let len = body_len(piece, attached.is_some()) as u16;
+        self.commit(Header { kind, flags: flags.bits() | ANSWER, len, imm });
     }
 
     /// Whether so many bytes of a piece are worth cross-memory attach, and the consumer can do that.
