@@ -75,6 +75,7 @@ test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(EXAMPLES) 
 		$(call mpi_tests,ompi4-mtl ompi4-btl ompi4-run hpcc netpipe)
 
 # Every link runs the programs that move data. One runs all, and with WIDE=1 so does each of the others.
+# test_huge then moves 4 GiB under loss, which on a slow machine needs a longer TEST_CASE_TIMEOUT.
 LINK_TESTS := $(if $(WIDE),$(filter-out %_dgram,$(FABRIC_TESTS)),$(TRAFFIC_TESTS))
 CALM_LINK_TESTS := $(LINK_TESTS) $(TESTS)/fabric/test_dgram
 test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4
