@@ -7,7 +7,7 @@ fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
     link_library_with("-Wl,-z,nodelete");
     link_library_with("-Wl,-soname,libsoftefa.so.0");
-    for input in ["src/efa/capi", "cbindgen.toml", "include/softefa.h"] {
+    for input in ["src/capi", "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
 
@@ -16,7 +16,7 @@ fn main() {
     if !fetched && !packed {
         cbindgen::Builder::new()
             .with_config(cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml"))
-            .with_src("src/efa/capi/mod.rs")
+            .with_src("src/capi/mod.rs")
             .generate()
             .expect("the C API should translate to a header")
             .write_to_file("include/softefa.h");

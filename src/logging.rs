@@ -8,6 +8,8 @@ use std::sync::OnceLock;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::os::sys::uncancellable;
+
 static FORWARD: OnceLock<fn(&Record)> = OnceLock::new();
 
 struct Logger;
@@ -19,7 +21,7 @@ impl Log for Logger {
 
     fn log(&self, record: &Record) {
         match FORWARD.get() {
-            Some(forward) if record.level() != Level::Error => forward(record),
+            Some(forward) if record.level() != Level::Error => uncancellable(|| forward(record)),
             _ => print(record.args()),
         }
     }
@@ -29,7 +31,7 @@ impl Log for Logger {
 
 /// One write, so that the lines of several processes do not mix.
 pub fn print(text: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("softefa: {text}\n").as_bytes());
+    let _ = uncancellable(|| std::io::stderr().write_all(format!("softefa: {text}\n").as_bytes()));
 }
 
 pub fn init() {

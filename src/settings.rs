@@ -47,6 +47,7 @@ pub struct Settings {
     pub check: Check,
     pub trace: Option<PathBuf>,
     pub job: String,
+    pub launcher: Option<u32>,
 }
 
 impl Default for Settings {
@@ -65,6 +66,7 @@ impl Default for Settings {
             check: Check::Off,
             trace: None,
             job: String::new(),
+            launcher: None,
         }
     }
 }
@@ -85,7 +87,7 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "CMA",
-        help: "Copy large transfers straight between processes, by cross-memory attach, where the \
+        help: "Do RDMA and large sends straight between processes, by cross-memory attach, where the \
                system allows it (default: 1)",
         apply: |settings, text| switch(text).map(|on| settings.cma = on),
     },
@@ -155,6 +157,12 @@ pub const TABLE: &[Setting] = &[
             ..=MAX_JOB => anything(text).map(|name| settings.job = name),
             _ => Err(format!("takes a name of {MAX_JOB} bytes at most")),
         },
+    },
+    Setting {
+        name: "LAUNCHER",
+        help: "PID of the process that started the job. Where Yama restricts ptrace, its descendants may \
+               still use cross-memory attach on each other (default: none; softefa run sets it)",
+        apply: |settings, text| number(text, 1..=i32::MAX as u32).map(|pid| settings.launcher = Some(pid)),
     },
 ];
 
@@ -227,7 +235,7 @@ fn switch(text: &str) -> Result<bool, String> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::Settings;
 
     fn with(name: &str, value: &str) -> Result<Settings, String> {
         let (settings, error) = Settings::read(|v| (v == format!("FI_SOFTEFA_{name}")).then(|| value.into()));

@@ -9,7 +9,7 @@ use super::launch::{Launcher, Options};
 use super::{output, plugin, supervisor};
 use crate::error::{Context, Result};
 use crate::os::libfabric::{self, Libfabric};
-use crate::os::sys::{self, Flow};
+use crate::os::sys;
 use crate::settings::Settings;
 
 const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
@@ -142,18 +142,20 @@ fn plugin(library: Option<Libfabric>) -> Value {
 fn cross_memory_attach(specimen: u64) -> Value {
     const CHECK: &str = "cross-memory attach";
     let slower = |found: String, remedy: &str| {
-        let found = format!("{found}, so large transfers are copied twice");
+        let found =
+            format!("{found}, so large transfers are copied twice, and RDMA waits for its target to run");
         json!({"check": CHECK, "status": "slower", "found": found, "remedy": remedy})
     };
     if !Settings::from_env_lossy().cma {
         return slower("turned off".into(), "unset FI_SOFTEFA_CMA");
     }
     let (mut copy, parent) = ([0; SPECIMEN.len()], std::os::unix::process::parent_id() as i32);
-    let read = sys::copy_process(copy.as_mut_slice().into(), Flow::In, parent, specimen);
+    let read = sys::read_process(copy.as_mut_slice().into(), parent, specimen);
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (read, yama.trim()) {
         (Ok(()), _) if copy == SPECIMEN => ok(CHECK, "allowed".into()),
-        (_, "1" | "2") => slower("refused by Yama".into(), "sudo sysctl kernel.yama.ptrace_scope=0"),
+        (_, "1") => ok(CHECK, "allowed by Yama within each job that `softefa run` starts".into()),
+        (_, "2") => slower("refused by Yama".into(), "sudo sysctl kernel.yama.ptrace_scope=0"),
         (_, "3") => {
             slower("refused by Yama".into(), "set kernel.yama.ptrace_scope=0 in /etc/sysctl.d, and reboot")
         }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::host::{self, Which};
 use super::output::{self, Table, or_dash};
-use crate::efa::{Device, Faults, QpTrace, User, limits};
+use crate::efa::{Context, Faults, MAX_QPN, QpTrace, User};
 use crate::error::Result;
 use crate::settings;
 
@@ -26,7 +26,7 @@ pub struct Args {
     which: Which,
     /// Only this queue pair
     #[arg(long, value_name = "N")]
-    #[arg(value_parser = |text: &str| settings::number(text.trim(), 0..=limits::MAX_QP as u16 - 1))]
+    #[arg(value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_QPN as u16 - 1))]
     qp: Option<u16>,
     /// Only these processes
     #[arg(long, value_delimiter = ',', value_parser = |text: &str| settings::number(text.trim(), 1..=u32::MAX))]
@@ -38,14 +38,14 @@ pub struct Args {
 
 /// One process on one device.
 struct Target<'a> {
-    device: &'a Device,
+    device: &'a Context,
     user: User,
     /// Those that are selected.
     qps: Vec<QpTrace>,
 }
 
 impl Args {
-    fn select<'a>(&self, devices: &'a [Device]) -> Vec<Target<'a>> {
+    fn select<'a>(&self, devices: &'a [Context]) -> Vec<Target<'a>> {
         let mut targets = Vec::new();
         for device in devices {
             let mut all = device.qp_traces();

@@ -1,9 +1,8 @@
 //! The devices of this host, opened only to look at them.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
-use crate::efa::{Device, User, state_name};
+use crate::efa::{Context, User};
 use crate::error::Result;
 use crate::settings::{self, Check, MAX_DEVICES, Settings};
 
@@ -24,7 +23,7 @@ fn index(name: &str) -> Result<u8, String> {
 
 impl Which {
     /// Those that the settings ask for, and those that other programs here have had.
-    pub fn open(&self) -> Result<Vec<Device>> {
+    pub fn open(&self) -> Result<Vec<Context>> {
         let settings = Settings::from_env()?;
         let mut indices: BTreeSet<u8> = (0..settings.devices).chain(used()?).collect();
         if let Some(only) = self.device {
@@ -39,20 +38,19 @@ impl Which {
     }
 }
 
-pub fn look_at(index: u8, settings: &Settings) -> Result<Device> {
+pub fn look_at(index: u8, settings: &Settings) -> Result<Context> {
     let (faults, job) = (String::new(), ONLOOKER.into());
-    Device::open(index, &Settings { faults, job, check: Check::Off, trace: None, ..settings.clone() })
+    Context::open(index, &Settings { faults, job, check: Check::Off, trace: None, ..settings.clone() })
 }
 
 /// Opening a device creates its state, so the only way to learn which exist is by their files.
 fn used() -> Result<Vec<u8>> {
-    let is_used =
-        |index| state_name(index).map(|name| Path::new("/dev/shm").join(name).exists().then_some(index));
+    let is_used = |index| Context::has_been_opened(index).map(|is_used| is_used.then_some(index));
     (0..MAX_DEVICES).filter_map(|index| is_used(index).transpose()).collect()
 }
 
 /// The programs that have the device open.
-pub fn programs(device: &Device) -> Vec<User> {
+pub fn programs(device: &Context) -> Vec<User> {
     device.users().into_iter().filter(|user| user.job != ONLOOKER).collect()
 }
 

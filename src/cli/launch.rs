@@ -173,6 +173,7 @@ impl Launcher {
             ("CHECK", text(check)),
             ("TRACE", settings.trace.clone().map(Into::into)),
             ("JOB", text(&job)),
+            ("LAUNCHER", text(&std::process::id().to_string())),
         ];
         let mut command = Command::new(&program[0]);
         command.envs(&self.selection);

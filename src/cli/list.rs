@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::host::{self, Which};
 use super::output::{self, Table, or_dash};
-use crate::efa::{Device, PeerTrace, QpTrace, limits};
+use crate::efa::{Context, PeerTrace, QpTrace};
 use crate::error::Result;
 
 /// A table shows so many of a queue pair's peers. JSON has them all.
@@ -20,17 +20,17 @@ pub fn devices(which: Which, json: bool) -> Result<()> {
         let [sent, received] = ["tx_bytes", "rx_bytes"].map(|name| device.counter(name).unwrap_or(0));
         table.row([
             device.name(),
-            device.gid.to_string(),
-            output::amount(limits::LINK_BITS_PER_SECOND as f64, "b/s"),
+            device.gid().to_string(),
+            output::amount(device.profile.link_bits_per_second as f64, "b/s"),
             processes.to_string(),
-            format!("{qps} of {}", limits::MAX_QP),
+            format!("{qps} of {}", device.profile.max_qp),
             output::amount(sent as f64, "B"),
             output::amount(received as f64, "B"),
         ]);
         list.push(json!({
-            "device": device.name(), "gid": device.gid.to_string(),
-            "link_bits_per_second": limits::LINK_BITS_PER_SECOND, "processes": processes,
-            "qps": qps, "max_qps": limits::MAX_QP, "tx_bytes": sent, "rx_bytes": received,
+            "device": device.name(), "gid": device.gid().to_string(),
+            "link_bits_per_second": device.profile.link_bits_per_second, "processes": processes,
+            "qps": qps, "max_qps": device.profile.max_qp, "tx_bytes": sent, "rx_bytes": received,
         }));
     }
     if json { output::print_json(&list.into()) } else { output::print(table) }
@@ -87,18 +87,18 @@ fn peers(qp: &QpTrace) -> String {
 }
 
 fn counter_values(read: impl Fn(&str) -> Option<u64>) -> Map<String, Value> {
-    Device::counter_names().filter_map(|name| Some((name.into(), read(name)?.into()))).collect()
+    Context::counter_names().filter_map(|name| Some((name.into(), read(name)?.into()))).collect()
 }
 
 pub fn counters(which: Which, json: bool) -> Result<()> {
     let devices = which.open()?;
     if json {
         let entry =
-            |d: &Device| json!({"device": d.name(), "counters": counter_values(|name| d.counter(name))});
+            |d: &Context| json!({"device": d.name(), "counters": counter_values(|name| d.counter(name))});
         return output::print_json(&devices.iter().map(entry).collect());
     }
-    let mut table = Table::new(["COUNTER".into()].into_iter().chain(devices.iter().map(Device::name)));
-    for name in Device::counter_names() {
+    let mut table = Table::new(["COUNTER".into()].into_iter().chain(devices.iter().map(Context::name)));
+    for name in Context::counter_names() {
         let values = devices.iter().map(|device| device.counter(name).unwrap_or(0).to_string());
         table.row([name.into()].into_iter().chain(values));
     }

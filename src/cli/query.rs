@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::host::Which;
 use super::output::{self, Table};
-use crate::efa::Device;
+use crate::efa::Context;
 use crate::efa::mad::{Attribute, Channel, Options, Reading, Target};
 use crate::error::Result;
 use crate::settings::{self, Settings};
@@ -85,17 +85,17 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
 
 impl Origin {
     pub fn open(&self, options: Options) -> Result<Channel> {
-        let index = |device: &Device| device.gid.device();
+        let index = |device: &Context| device.gid().device();
         let from = self.which.open()?.first().map(index);
         let Some((from, last)) = from.zip(Which::default().open()?.last().map(index)) else {
             return Err(err!(libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0"));
         };
         // Unlike a mere look at the host, requests meet the faults in our own settings.
         let settings = Settings::from_env()?;
-        let devices = (0..=last).map(|index| Device::open(index, &settings).map(Arc::new));
+        let devices = (0..=last).map(|index| Context::open(index, &settings).map(Arc::new));
         let options =
             Options { timeout: self.timeout, tries: self.tries, trace: self.debug.into(), ..options };
-        Channel::open(devices.collect::<Result<_>>()?, from.into(), options)
+        Channel::open(&devices.collect::<Result<Vec<_>>>()?, from.into(), options)
     }
 }
 

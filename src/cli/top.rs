@@ -58,7 +58,7 @@ impl Sample {
     fn take(which: &Which) -> Result<Self> {
         let mut counts = BTreeMap::new();
         for device in which.open()? {
-            let whole = Source { device: device.gid.device(), qp: None };
+            let whole = Source { device: device.gid().device(), qp: None };
             counts.insert(whole, SHOWN.map(|(name, ..)| device.counter(name).unwrap_or(0)));
             for trace in device.qp_traces() {
                 let qp = Qp { number: trace.addr.qpn, pid: trace.pid, created: trace.created };

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Device, Gid};
+use super::context::Context;
 use crate::error::Result;
 use crate::logging;
+use crate::sim::Gid;
 use crate::sim::mad::administrator::{NODE_PORT_GUID, PATH_DGID, PATH_SGID, PORT_LID, PORT_NUM};
 pub use crate::sim::mad::layout::{self, Attribute};
 use crate::sim::mad::{Address, GID_PREFIX, MAX_HOPS, SWITCH_LID, Subnet, guid_of};
@@ -99,8 +100,9 @@ pub struct Channel {
 
 impl Channel {
     /// Resolves the paths to the administrator and to a GID, so it may wait as a request does.
-    /// `devices` are the host's, in order from the first.
-    pub fn open(devices: Vec<Arc<Device>>, dev_idx: usize, mut options: Options) -> Result<Self> {
+    /// `contexts` are on the host's devices, in order from the first.
+    pub fn open(contexts: &[Arc<Context>], dev_idx: usize, mut options: Options) -> Result<Self> {
+        let devices = Vec::from_iter(contexts.iter().map(|context| context.device.clone()));
         let subnet = Subnet { port: devices[dev_idx].clone(), devices };
         for target in [&mut options.target, &mut options.sa] {
             if let Some(Target::Gid(gid)) = target {
@@ -124,7 +126,7 @@ impl Channel {
     }
 
     fn is_far(&self, gid: Gid) -> bool {
-        !self.subnet.port.is_local(gid)
+        !self.subnet.port.fabric.is_local(gid)
     }
 
     fn resolve(&self, target: &Target) -> Result<Address> {
@@ -276,8 +278,11 @@ impl Channel {
                 return Ok(reply);
             }
         }
-        let cause =
-            if port.condition().port_down { format!(": {}'s port is down", port.name()) } else { "".into() };
+        let cause = if port.faults.condition().port_down {
+            format!(": {}'s port is down", port.name())
+        } else {
+            "".into()
+        };
         let count = if tries == 1 { "1 try".into() } else { format!("{tries} tries") };
         Err(err!(libc::ETIMEDOUT, "{asked} got no reply in {count} of {timeout:?}{cause}"))
     }

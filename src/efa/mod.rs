@@ -1,20 +1,29 @@
-//! The driver: verbs objects over the adapter, for the provider and for the C API.
+//! The driver, and the only way from a front to the adapter.
+//!
+//! Every front uses the same `Context`, `Pd`, `Mr`, `Ah`, `Cq` and `Qp`. A `Cq` or a `Qp` belongs to one thread at
+//! a time. `shared` puts them behind locks, for a front whose objects any thread may use.
 
-#[allow(unsafe_code)]
-mod capi;
-mod device;
+mod context;
+mod cq;
 pub mod mad;
+mod notify;
 mod pd;
 mod qp;
 mod qp_state;
-mod verbs;
+pub mod shared;
+mod var;
 
-pub use device::{Context, Devices};
+pub use context::{Context, Devices};
+pub use cq::Cq;
+pub use notify::{Channel, Notifier, Owner};
 pub use pd::{Ah, Mr, Pd};
-pub use qp::{Qp, QpAttr};
+pub use qp::{Caps, Qp, SendQueue, Slot};
+pub use qp_state::QpAttr;
+pub use var::{Doorbells, MAX_VAR, Var};
 
+// Plain values, which hold nothing of the adapter, and the trait through which a poll hands them to a front.
 pub use crate::sim::{
-    Access, Addr, Chaos, Condition, Device, Engine, Events, Faults, Gid, Landing, Listener, Message, Misuse,
-    Op, PeerTrace, QpConfig, QpState, QpTrace, QpType, Quota, Remote, Route, SendWr, Sgl, Sink, Status,
-    Stream, User, Wc, WcKind, WrFlags, limits, state_name,
+    Access, Addr, Chaos, Faults, Gid, MAX_LARGE_SEND, MAX_PACKET, MAX_QPN, Message, Misuse, Op, PeerTrace,
+    Placement, Profile, QpConfig, QpState, QpTrace, QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink,
+    Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags,
 };

@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::{Access, Context, Gid, Quota, Remote, limits};
+use super::context::Context;
 use crate::error::Result;
+use crate::os::fork::PerProcess;
 use crate::os::{Span, sys};
-use crate::sim::{self, Pin, Region, Resource};
+use crate::sim::{self, Access, Gid, Quota, Region, Remote, Resource};
 
 pub struct Pd {
     pub context: Arc<Context>,
@@ -21,18 +22,27 @@ pub struct Pd {
 impl Pd {
     pub fn alloc(context: &Arc<Context>) -> Result<Arc<Self>> {
         let _quota = context.device.take(Resource::Pd)?;
-        Ok(Arc::new(Self { context: context.clone(), keys: Arc::default(), ahs: Mutex::default(), _quota }))
+        Ok(Arc::new(Self {
+            context: context.clone(),
+            keys: Arc::new(context.device.new_pd()),
+            ahs: Mutex::default(),
+            _quota,
+        }))
+    }
+
+    /// The one PD that all its callers share on a device, while any of them holds it.
+    pub fn shared(context: &Arc<Context>) -> Result<Arc<Self>> {
+        static SHARED: PerProcess<Mutex<Vec<Weak<Pd>>>> = PerProcess::new();
+        let mut shared = SHARED.get().lock();
+        shared.retain(|pd| pd.strong_count() > 0);
+        let found = shared.iter().filter_map(Weak::upgrade).find(|pd| Arc::ptr_eq(&pd.context, context));
+        found.map_or_else(|| Self::alloc(context).inspect(|pd| shared.push(Arc::downgrade(pd))), Ok)
     }
 
     /// Peers name the first byte `iova`.
     pub fn reg_mr(self: &Arc<Self>, span: Span<'static>, iova: u64, access: Access) -> Result<Mr> {
-        let (start, len) = (span.addr(), span.len());
-        ensure!(
-            len <= limits::MAX_MR_SIZE,
-            libc::EINVAL,
-            "an MR holds {} bytes at most, not {len}",
-            limits::MAX_MR_SIZE
-        );
+        let (start, len, most) = (span.addr(), span.len(), self.context.profile.max_mr_size);
+        ensure!(len <= most, libc::EINVAL, "an MR holds {most} bytes at most, not {len}");
         ensure!(iova.checked_add(len as u64).is_some(), libc::EINVAL, "the MR's addresses wrap around");
         let writable = access.contains(Access::LOCAL_WRITE);
         ensure!(
@@ -46,8 +56,18 @@ impl Pd {
             libc::EFAULT,
             "{len} bytes at {start:#x} are not all mapped and {rights}"
         );
-        let _quota = self.context.device.take(Resource::Mr)?;
-        Ok(Mr { region: self.keys.register(span, iova, access), pd: self.clone(), _quota })
+        let _quota = Some(self.context.device.take(Resource::Mr)?);
+        Ok(Mr { region: self.keys.register(span, iova, access, false)?, pd: self.clone(), _quota })
+    }
+
+    /// An acceleration: lets peers read the buffer of an operation in flight, from address 0 on. It skips the work
+    /// and the limits of `reg_mr`, so the buffer has to stay mapped.
+    pub fn reg_send_buffer(self: &Arc<Self>, span: Span<'static>) -> Result<Mr> {
+        Ok(Mr {
+            region: self.keys.register(span, 0, Access::REMOTE_READ, true)?,
+            pd: self.clone(),
+            _quota: None,
+        })
     }
 
     /// As on EFA, a PD's handles for one GID are one and the same.
@@ -70,10 +90,16 @@ impl Pd {
         self.ahs.lock().iter().find(|(_, (known, _))| *known == gid).map(|(ahn, _)| ahn as u16)
     }
 
-    /// The memory that a peer's key names, if the key allows that access and it is still mapped.
-    pub fn open(&self, at: Remote, len: usize, needs: Access) -> Option<(Span<'static>, Pin)> {
-        let writes = needs.contains(Access::REMOTE_WRITE);
-        self.keys.open(at, len, needs).filter(|(span, _)| sys::populate(*span, writes).is_ok())
+    /// Carries out an access on a peer's behalf, if its key allows that and the memory is still mapped.
+    pub fn access<T>(
+        &self,
+        at: Remote,
+        len: usize,
+        needs: Access,
+        access: impl FnOnce(Span) -> T,
+    ) -> Option<T> {
+        let (span, _pin) = self.keys.open(at, len, needs)?;
+        sys::populate(span, needs.contains(Access::REMOTE_WRITE)).ok().map(|()| access(span))
     }
 }
 
@@ -81,7 +107,7 @@ impl Pd {
 pub struct Mr {
     pd: Arc<Pd>,
     region: Arc<Region>,
-    _quota: Quota,
+    _quota: Option<Quota>,
 }
 
 impl Mr {
@@ -113,5 +139,21 @@ impl Drop for Ah {
     fn drop(&mut self) {
         self.pd.ahs.lock().remove(self.ahn.into());
         self.pd.keys.remove_ah(self.gid);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Arc, Pd};
+    use crate::efa::context::Devices;
+
+    #[test]
+    fn a_device_has_one_shared_pd_while_it_is_in_use() {
+        let devices = Devices::open().unwrap();
+        let first = Pd::shared(&devices.contexts[0]).unwrap();
+        assert!(Arc::ptr_eq(&first, &Pd::shared(&Devices::open().unwrap().contexts[0]).unwrap()));
+        let gone = Arc::downgrade(&first);
+        drop(first);
+        assert!(gone.upgrade().is_none());
     }
 }

@@ -2,27 +2,82 @@
 
 use std::sync::Arc;
 
-use super::*;
+use super::notify::Notifier;
+use super::pd::Pd;
+use super::qp_state::QpAttr;
 use crate::error::Result;
-use crate::os::biased::Guard;
-use crate::sim;
+use crate::os::Span;
+use crate::sim::{
+    self, Access, Addr, Events, Listener, Op, Posting, Profile, QpConfig, QpState, QpType, RNR_FOREVER,
+    Route, SendWr, Sgl, Sink, Status, WrFlags,
+};
 
-/// A modification: each field that is set is in the mask.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct QpAttr {
-    pub state: Option<QpState>,
-    pub cur_state: Option<QpState>,
-    pub pkey_index: Option<u16>,
-    pub port: Option<u8>,
-    pub qkey: Option<u32>,
-    pub sq_psn: Option<u32>,
-    pub rnr_retry: Option<u8>,
-    pub notify_drained: Option<bool>,
+/// The sizes of the work queues.
+#[derive(Clone, Copy)]
+pub struct Caps {
+    pub send_wr: usize,
+    pub recv_wr: usize,
+    pub send_sge: usize,
+    pub recv_sge: usize,
+}
+
+impl Caps {
+    /// What the device gives for what was asked.
+    pub fn granted(self, profile: &Profile) -> Result<Self> {
+        let (send_sge, recv_sge) = (self.send_sge.max(1), self.recv_sge.max(1));
+        for (name, asked, most) in [
+            ("max_send_wr", self.send_wr, profile.max_sq_wr),
+            ("max_send_sge", send_sge, profile.max_send_sge),
+            ("max_recv_sge", recv_sge, profile.max_recv_sge),
+            ("max_recv_wr", self.recv_wr, profile.max_rq_descriptors / recv_sge),
+        ] {
+            ensure!(asked <= most, libc::EINVAL, "{name} is {most} at most, not {asked}");
+        }
+        Ok(Self { send_wr: self.send_wr.next_power_of_two(), send_sge, recv_sge, ..self })
+    }
+}
+
+/// The places in a send or receive queue.
+pub struct WorkQueue {
+    pub size: usize,
+    /// Each slot holds a reference.
+    slots: Arc<()>,
+}
+
+/// A request's place in its queue. The front keeps it from the post until it has polled the completion.
+pub struct Slot {
+    _queue: Arc<()>,
+}
+
+impl WorkQueue {
+    #[inline(always)]
+    pub fn used(&self) -> usize {
+        Arc::strong_count(&self.slots) - 1
+    }
+
+    pub fn has_room(&self, count: usize) -> bool {
+        self.used() + count <= self.size
+    }
+
+    pub fn take(&self) -> Slot {
+        Slot { _queue: self.slots.clone() }
+    }
+}
+
+/// Fires the notifiers of a program that is not polling, so that it comes and polls.
+struct Notifiers(Vec<Arc<Notifier>>);
+
+impl Listener for Notifiers {
+    fn notify(&self, _: &mut Events) {
+        self.0.iter().for_each(|notifier| notifier.notify());
+    }
 }
 
 pub struct Qp {
     adapter: sim::Qp,
-    pub kind: QpType,
+    pub config: QpConfig,
+    pub sq: WorkQueue,
+    pub rq: WorkQueue,
     addr: Addr,
     state: QpState,
     rnr_retry: u8,
@@ -30,16 +85,31 @@ pub struct Qp {
 }
 
 impl Qp {
-    pub fn create(pd: &Arc<Pd>, config: QpConfig, listener: Arc<dyn Listener>) -> Result<Self> {
+    /// `notifiers` fire when a poll would find something, and the program is not polling.
+    pub fn create(pd: &Arc<Pd>, config: QpConfig, caps: Caps, notifiers: Vec<Arc<Notifier>>) -> Result<Self> {
+        Self::with_listener(pd, config, caps, Arc::new(Notifiers(notifiers)))
+    }
+
+    pub(super) fn with_listener(
+        pd: &Arc<Pd>,
+        config: QpConfig,
+        caps: Caps,
+        listener: Arc<dyn Listener>,
+    ) -> Result<Self> {
         let mut adapter = sim::Qp::create(&pd.context.device, &pd.keys, config, listener)?;
-        let addr = adapter.engine().addr();
+        let (addr, [sq, rq]) = (
+            adapter.addr(),
+            [caps.send_wr, caps.recv_wr].map(|size| WorkQueue { size, slots: Arc::default() }),
+        );
         log::info!("created {:?} QP {} on {}", config.kind, addr.qpn, pd.context.name());
         Ok(Self {
             adapter,
-            kind: config.kind,
+            config,
+            sq,
+            rq,
             addr,
             state: QpState::Reset,
-            rnr_retry: limits::RNR_FOREVER,
+            rnr_retry: RNR_FOREVER,
             pd: pd.clone(),
         })
     }
@@ -56,9 +126,9 @@ impl Qp {
         self.rnr_retry
     }
 
-    /// Changes nothing on failure. RESET and ERR begin a flush, which `Engine::is_flushed` follows.
+    /// Changes nothing on failure. After a move to RESET or ERR, call `flush`.
     pub fn modify(&mut self, attr: &QpAttr) -> Result<()> {
-        let to = self.state.check(self.kind, attr)?;
+        let to = self.state.check(self.config.kind, attr)?;
         self.addr.qkey = attr.qkey.unwrap_or(self.addr.qkey);
         self.rnr_retry = attr.rnr_retry.unwrap_or(self.rnr_retry);
         self.force(to);
@@ -66,16 +136,17 @@ impl Qp {
     }
 
     /// Moves as the device does on an error, whatever the table of moves says.
-    pub fn force(&mut self, state: QpState) {
+    pub(super) fn force(&mut self, state: QpState) {
         self.state = state;
         if state == QpState::Reset {
-            (self.addr.qkey, self.rnr_retry) = (0, limits::RNR_FOREVER);
+            (self.addr.qkey, self.rnr_retry) = (0, RNR_FOREVER);
         }
-        let mut engine = self.adapter.engine();
-        engine.configure(self.addr.qkey, self.rnr_retry, self.state);
-        if matches!(self.state, QpState::Reset | QpState::Err) {
-            engine.flush();
-        }
+        self.adapter.configure(self.addr.qkey, self.rnr_retry, self.state);
+    }
+
+    /// Ends all work as flushed. False while a peer is in the middle of a copy to or from our memory: call it again.
+    pub fn flush(&mut self) -> bool {
+        self.adapter.flush()
     }
 
     /// From RESET to RTS.
@@ -85,48 +156,120 @@ impl Qp {
         self.modify(&to(QpState::Rtr))?;
         self.modify(&QpAttr {
             sq_psn: Some(0),
-            rnr_retry: (self.kind == QpType::Srd).then_some(rnr_retry),
+            rnr_retry: (self.config.kind == QpType::Srd).then_some(rnr_retry),
             ..to(QpState::Rts)
         })
     }
 
-    /// Posts as verbs does: a request past the device's size limit completes with an error.
-    pub fn post_send(&mut self, dest: Addr, wr: &SendWr) {
-        let mut engine = self.adapter.engine();
-        let most = if wr.op == Op::Send { limits::MAX_SEND } else { limits::MAX_RDMA };
-        if wr.local.len() > most {
-            engine.reject(dest, wr, Status::LocalBadLength);
-        } else {
-            let route = engine.route(dest);
-            engine.post(route, wr);
+    #[inline(always)]
+    pub fn send_queue(&mut self) -> SendQueue<'_> {
+        SendQueue {
+            adapter: self.adapter.posting(),
+            places: &self.sq,
+            pd: &self.pd,
+            offloads: self.config.offloads,
         }
     }
 
-    /// For protocols that gather their own headers, and keep the limits themselves.
-    #[inline(always)]
-    pub fn engine(&mut self) -> Guard<'_, Engine> {
-        self.adapter.engine()
+    pub fn post_recv(&mut self, wr_id: u64, sgl: &Sgl) {
+        self.adapter.post_recv(wr_id, sgl);
     }
 
-    /// As `engine`, unless that would mean waiting.
-    #[inline(always)]
-    pub fn engine_at_hand(&mut self) -> Option<Guard<'_, Engine>> {
-        self.adapter.engine_at_hand()
+    /// Under `QpConfig::offloads`: whether sends that come while the program is away are kept for it, or refused.
+    pub fn hold_sends(&mut self, holds: bool) {
+        self.adapter.hold_sends(holds);
     }
 
-    /// True if anything happened.
+    /// Runs the queue pair once, and hands over what it finds. True if anything happened.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.adapter.poll(sink)
     }
 
-    /// Call before blocking: from here the listener hears of every event, waiting ones too.
+    /// Call before blocking: from here the notifiers hear of every event, waiting ones too.
     pub fn park(&mut self) {
         self.adapter.park();
     }
 
     /// Call before dropping, to give peers a bounded time to take what was posted.
     pub fn linger(&mut self) {
+        self.adapter.hold_sends(true);
         self.adapter.linger();
+    }
+}
+
+/// A queue pair's send queue, for the length of one or more posts. Routes are good while it lasts.
+pub struct SendQueue<'a> {
+    adapter: Posting<'a>,
+    pub places: &'a WorkQueue,
+    pub pd: &'a Arc<Pd>,
+    offloads: bool,
+}
+
+impl SendQueue<'_> {
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.adapter.outstanding().max(self.places.used()) < self.places.size
+    }
+
+    /// Gives `EAGAIN` if the queue is full, or if chaos says so. If room `needs_polling`, chaos may say so until a poll.
+    #[inline(always)]
+    pub fn check_room(&mut self, needs_polling: bool) -> Result<()> {
+        ensure!(self.has_room(), libc::EAGAIN, "the send queue is full");
+        ensure!(!self.adapter.feigns_full(needs_polling), libc::EAGAIN, "the adapter is busy");
+        Ok(())
+    }
+
+    /// Finds or opens the way to a peer.
+    #[inline(always)]
+    pub fn route(&mut self, dest: Addr) -> Route {
+        self.adapter.route(dest)
+    }
+
+    /// Whether a route found earlier is still good.
+    pub fn is_open(&self, route: Route) -> bool {
+        self.adapter.is_open(route)
+    }
+
+    /// Whether the keys in a list cover its buffers, for reading.
+    pub fn check_keys(&mut self, sgl: &Sgl) -> bool {
+        self.adapter.check_keys(sgl, Access::empty())
+    }
+
+    /// An acceleration: sends one packet of `len` bytes, which `fill` writes in place. False if it cannot go at once.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        route: Route,
+        wr_id: u64,
+        flags: WrFlags,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl Fn(Span),
+    ) -> bool {
+        self.adapter.try_send(route, wr_id, flags, imm, len, fill)
+    }
+
+    /// As in verbs, a request past the device's size limit completes with an error.
+    #[inline(always)]
+    pub fn post(&mut self, dest: Addr, wr: &SendWr) {
+        let Profile { mtu, max_rdma, .. } = self.pd.context.profile;
+        if !self.offloads && wr.local.len() > if wr.op == Op::Send { mtu } else { max_rdma } {
+            return self.reject(dest, wr, Status::LocalBadLength);
+        }
+        let route = self.route(dest);
+        self.adapter.post(route, wr);
+    }
+
+    /// For a protocol that numbers its packets on each route, and so has to know which one a packet takes.
+    #[inline(always)]
+    pub fn post_on(&mut self, route: Route, wr: &SendWr) {
+        debug_assert!(self.offloads);
+        self.adapter.post(route, wr);
+    }
+
+    /// Completes a work request with an error, without starting it.
+    pub fn reject(&mut self, dest: Addr, wr: &SendWr, status: Status) {
+        self.adapter.reject(dest, wr, status);
     }
 }

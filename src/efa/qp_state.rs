@@ -1,7 +1,20 @@
 //! The one table of moves between a queue pair's states.
 
-use super::{QpAttr, QpState, QpType};
 use crate::error::Result;
+use crate::sim::{QpState, QpType};
+
+/// A modification: each field that is set is in the mask.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QpAttr {
+    pub state: Option<QpState>,
+    pub cur_state: Option<QpState>,
+    pub pkey_index: Option<u16>,
+    pub port: Option<u8>,
+    pub qkey: Option<u32>,
+    pub sq_psn: Option<u32>,
+    pub rnr_retry: Option<u8>,
+    pub notify_drained: Option<bool>,
+}
 
 bitflags::bitflags! {
     /// Which attributes a modification gives, beside the state.
@@ -20,7 +33,7 @@ bitflags::bitflags! {
 impl QpState {
     /// The required and the optional attributes of each move that exists.
     fn moves_to(self, to: Self) -> Option<(Given, Given)> {
-        use QpState::*;
+        use QpState::{Err, Init, Reset, Rtr, Rts, Sqd, Sqe};
         let (none, place) = (Given::empty(), Given::PKEY_INDEX | Given::PORT | Given::QKEY);
         Some(match (self, to) {
             (_, Reset | Err) => (none, none),

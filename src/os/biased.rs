@@ -9,10 +9,9 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::fence;
-use super::sync::{AtomicBool, Mutex, MutexGuard, yield_now};
+use super::sync::{AtomicBool, Mutex, MutexGuard, fence, yield_now};
 
-pub struct Lock<T> {
+pub struct Lock<T: ?Sized> {
     owner_inside: AtomicBool,
     /// While set, `value` belongs to whoever holds `turn`. Changed only under `turn`.
     lent: AtomicBool,
@@ -21,11 +20,11 @@ pub struct Lock<T> {
 }
 
 // SAFETY: the protocol below lets one thread at a time reach `value`.
-unsafe impl<T: Send> Sync for Lock<T> {}
+unsafe impl<T: ?Sized + Send> Sync for Lock<T> {}
 
 /// The one owner of a lock.
 pub struct Owner<T>(Arc<Lock<T>>);
-/// A guest's holds the turn. The marker keeps threads from sharing it unless they may share a `T`.
+/// A guest's guard holds `turn`. The marker keeps threads from sharing it unless they may share a `T`.
 pub struct Guard<'a, T>(&'a Lock<T>, Option<MutexGuard<'a, ()>>, PhantomData<&'a mut T>);
 
 impl<T> Owner<T> {
@@ -42,11 +41,11 @@ impl<T> Owner<T> {
         unsafe { self.0.own(reclaimed) }
     }
 
-    /// `None` if the value is lent.
-    #[inline(always)]
-    pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
-        // SAFETY: as for `lock`.
-        unsafe { self.0.try_own() }
+    /// Gives up the bias now, so that the next guest needs no fence.
+    pub fn lend(&mut self) {
+        // The owner is not inside: its guard would borrow `self`.
+        let _turn = self.0.turn.lock();
+        self.0.lent.store(true, Ordering::SeqCst);
     }
 }
 
@@ -71,17 +70,6 @@ impl<T> Lock<T> {
         guard
     }
 
-    /// `None` if the value is lent.
-    ///
-    /// # Safety
-    /// As for `own`.
-    #[inline(always)]
-    pub unsafe fn try_own(&self) -> Option<Guard<'_, T>> {
-        self.owner_inside.store(true, Ordering::Relaxed);
-        fence::light();
-        Some(Guard(self, None, PhantomData)).filter(|_| !self.lent.load(Ordering::Relaxed))
-    }
-
     #[cold]
     fn reclaim(&self) {
         self.owner_inside.store(false, Ordering::Release);
@@ -90,13 +78,23 @@ impl<T> Lock<T> {
         self.owner_inside.store(true, Ordering::Relaxed);
     }
 
+    /// Enters as a guest, once the owner is out.
+    #[inline(always)]
+    pub fn enter(&self) -> Guard<'_, T> {
+        let turn = self.turn.lock();
+        self.borrow(true);
+        Guard(self, Some(turn), PhantomData)
+    }
+}
+
+impl<T: ?Sized> Lock<T> {
     pub fn is_lent(&self) -> bool {
         self.lent.load(Ordering::SeqCst)
     }
 
     /// Under `turn`: takes the bias. False if the owner is inside and we will not wait.
     #[inline(always)]
-    fn borrow(&self, patient: bool) -> bool {
+    fn borrow(&self, waits: bool) -> bool {
         if self.lent.load(Ordering::Relaxed) {
             return true;
         }
@@ -104,21 +102,13 @@ impl<T> Lock<T> {
         fence::heavy();
         // Acquire: "the owner leaves".
         while self.owner_inside.load(Ordering::Acquire) {
-            if !patient {
+            if !waits {
                 self.lent.store(false, Ordering::SeqCst);
                 return false;
             }
             yield_now();
         }
         true
-    }
-
-    /// Enters as a guest, once the owner is out.
-    #[inline(always)]
-    pub fn enter(&self) -> Guard<'_, T> {
-        let turn = self.turn.lock();
-        self.borrow(true);
-        Guard(self, Some(turn), PhantomData)
     }
 
     /// Runs `visit` as a guest, unless the owner is inside.
@@ -129,16 +119,6 @@ impl<T> Lock<T> {
         // A guest that visits in a loop must not starve the owner.
         MutexGuard::unlock_fair(turn);
         result
-    }
-}
-
-impl<T> Guard<'_, T> {
-    /// Leaves, and lends the value at once.
-    pub fn lend(self) {
-        let lock = self.0;
-        drop(self);
-        let _turn = lock.turn.lock();
-        lock.lent.store(true, Ordering::SeqCst);
     }
 }
 

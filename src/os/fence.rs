@@ -1,18 +1,21 @@
 //! Asymmetric fences, for store-then-load races where one side is hot and the other rare.
 //!
-//! A `light` fence on one side and a `heavy` one on the other order as two full fences would,
-//! across processes too. The light one is free: `membarrier` interrupts whoever runs it.
+//! A `light` fence on one side and a heavy one on the other order as two full fences would. The
+//! light one is free: `membarrier` interrupts whoever runs it.
 
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence, fence};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use super::sys;
+
 static REGISTERED: AtomicBool = AtomicBool::new(false);
 
 /// Quickest while the process has one thread.
 pub fn register() {
-    REGISTERED.store(membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok(), Ordering::Relaxed);
+    let kinds = [MembarrierCommand::RegisterPrivateExpedited, MembarrierCommand::RegisterGlobalExpedited];
+    REGISTERED.store(kinds.into_iter().all(|kind| membarrier(kind).is_ok()), Ordering::Relaxed);
 }
 
 #[inline(always)]
@@ -24,11 +27,20 @@ pub fn light() {
     }
 }
 
+/// Pairs with the light fences of this process.
 pub fn heavy() {
-    if membarrier(MembarrierCommand::GlobalExpedited).is_err() {
-        // Our own threads then fence in full. A peer outside this sandbox may not, so outwait its
-        // store buffer.
+    barrier(MembarrierCommand::PrivateExpedited);
+}
+
+/// Pairs with those of every process, and so interrupts all that use softefa.
+pub fn heavy_for_host() {
+    barrier(MembarrierCommand::GlobalExpedited);
+}
+
+fn barrier(kind: MembarrierCommand) {
+    if membarrier(kind).is_err() {
+        // A sandbox refuses the call. The other side may not be fencing in full, so wait out its store buffer.
         fence(Ordering::SeqCst);
-        std::thread::sleep(Duration::from_micros(20));
+        sys::sleep(Duration::from_micros(20));
     }
 }

@@ -36,7 +36,7 @@ extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
     for fd in HELD_OVER_FORK.take().map(|mut open| std::mem::take(&mut *open)).unwrap_or_default() {
         // SAFETY: its `Fd` belongs to the parent's generation, so it is not used or closed again.
-        unsafe { libc::close(fd) };
+        unsafe { rustix::io::close(fd) };
     }
 }
 
@@ -94,8 +94,8 @@ impl Drop for Fd {
         if self.made_by.is_current() {
             let mut open = open();
             open.remove(&self.fd.as_raw_fd());
-            // SAFETY: dropped once, here.
-            unsafe { ManuallyDrop::drop(&mut self.fd) }
+            // SAFETY: closed once, here. Dropping it would call libc's `close`, a cancellation point.
+            unsafe { rustix::io::close(self.fd.as_raw_fd()) }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Memory that others may write at any time: a caller's buffers, and mappings shared with peers.
 //!
-//! No Rust reference to such bytes is ever formed. They are copied in and out, or used as atomics.
+//! No Rust reference to such bytes is ever formed, and no plain access is made to them: that would be
+//! a data race. They are used as atomics, or copied by code that the compiler cannot see into.
 
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
@@ -9,6 +10,9 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::fork::Process;
+use super::racy;
 
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
@@ -90,14 +94,14 @@ impl<'a> Span<'a> {
                 target.put(0, front);
                 target.put(len - 8, back);
             }
-            // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
-            _ => unsafe { ptr::copy(source.0.ptr, target.ptr, len) },
+            // SAFETY: both ranges are valid for this length.
+            _ => unsafe { racy::copy(source.0.ptr, target.ptr, len) },
         }
     }
 
     /// Asks for the cache line at `offset`, ready to be written. It is only a hint, so any offset will do.
     #[inline(always)]
-    pub fn claim_line(self, offset: usize) {
+    pub fn prefetch_for_write(self, offset: usize) {
         let line = self.ptr.wrapping_add(offset);
         // SAFETY: a prefetch neither faults nor changes a byte.
         unsafe {
@@ -110,21 +114,21 @@ impl<'a> Span<'a> {
 
     /// Asks for the start of each page, so that a copy finds the page tables walked and the prefetcher going.
     #[inline]
-    pub fn stir(self) {
+    pub fn prefetch(self) {
         for at in (self.ptr.align_offset(4096)..self.len).step_by(4096) {
-            self.fetch_line(at);
-            self.fetch_line(at + 64);
+            self.prefetch_line(at);
+            self.prefetch_line(at + 64);
         }
     }
 
-    /// Stirs as much again after a range, if that is within the span.
+    /// Prefetches the `len` bytes that follow a range, if they are within the span.
     #[inline]
-    pub fn stir_after(self, offset: usize, len: usize) {
-        self.get(offset + len, len).into_iter().for_each(Self::stir);
+    pub fn prefetch_after(self, offset: usize, len: usize) {
+        self.get(offset + len, len).into_iter().for_each(Self::prefetch);
     }
 
     #[inline(always)]
-    pub fn fetch_line(self, offset: usize) {
+    pub fn prefetch_line(self, offset: usize) {
         let line = self.ptr.wrapping_add(offset);
         // SAFETY: a prefetch neither faults nor changes a byte.
         unsafe {
@@ -151,8 +155,8 @@ impl<'a> Span<'a> {
 
     #[inline(always)]
     pub fn put<T: IntoBytes + Immutable>(self, offset: usize, value: T) {
-        // SAFETY: `slice` checks the range, and T is plain bytes.
-        unsafe { self.slice(offset, size_of::<T>()).ptr.cast::<T>().write_unaligned(value) }
+        // SAFETY: `slice` checks the range.
+        unsafe { racy::store(self.slice(offset, size_of::<T>()).ptr, value.as_bytes()) }
     }
 
     #[inline(always)]
@@ -208,14 +212,16 @@ impl View<'_> {
     }
 
     #[inline(always)]
-    pub fn read<T: FromBytes>(self, offset: usize) -> T {
-        // SAFETY: `slice` checks the range, and any bytes make a T.
-        unsafe { self.0.slice(offset, size_of::<T>()).ptr.cast::<T>().read_unaligned() }
+    pub fn read<T: FromBytes + IntoBytes>(self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        // SAFETY: `slice` checks the range.
+        unsafe { racy::load(self.0.slice(offset, size_of::<T>()).ptr, value.as_mut_bytes()) };
+        value
     }
 
     /// Copies a header out, once, and gives the rest.
     #[inline(always)]
-    pub fn split<T: FromBytes>(self) -> Option<(T, Self)> {
+    pub fn split<T: FromBytes + IntoBytes>(self) -> Option<(T, Self)> {
         (self.len() >= size_of::<T>()).then(|| (self.read(0), self.skip(size_of::<T>())))
     }
 
@@ -235,11 +241,25 @@ impl View<'_> {
     }
 }
 
+/// Zeroed bytes of our own that another process may be given the address of.
+#[derive(Default)]
+pub struct Buffer(Vec<AtomicU8>);
+
+impl Buffer {
+    pub fn new(len: usize) -> Self {
+        Self(std::iter::repeat_with(AtomicU8::default).take(len).collect())
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        Span { ptr: self.0.as_ptr().cast_mut().cast(), len: self.0.len(), memory: PhantomData }
+    }
+}
+
 /// A shared, writable mapping of a whole file, which a forked child does not inherit.
 /// Its length is a constant, so that most checks on accesses to it fold away.
 pub struct Mmap<const LEN: usize> {
     start: Span<'static>,
-    made_by: super::fork::Process,
+    made_by: Process,
 }
 
 impl<const LEN: usize> Mmap<LEN> {
@@ -248,10 +268,17 @@ impl<const LEN: usize> Mmap<LEN> {
         // SAFETY: the kernel picks an unused range.
         let ptr = unsafe { mm::mmap(ptr::null_mut(), LEN, access, MapFlags::SHARED, file, 0) }?;
         let start = Span { ptr: ptr.cast(), len: 0, memory: PhantomData };
-        let map = Self { start, made_by: super::fork::Process::current() };
+        let map = Self { start, made_by: Process::current() };
         // SAFETY: our own range, which inherited objects never touch in a child.
         unsafe { mm::madvise(ptr, LEN, Advice::LinuxDontFork) }?;
         Ok(map)
+    }
+
+    /// Makes the pages from `offset` on read-only. A write to them then ends the process.
+    pub fn protect_from(&self, offset: usize) -> rustix::io::Result<()> {
+        let rest = self.span().skip(offset);
+        // SAFETY: our own range.
+        unsafe { mm::mprotect(rest.ptr.cast(), rest.len, mm::MprotectFlags::READ) }
     }
 
     #[inline(always)]

@@ -1,6 +1,8 @@
 //! Raw memory, threads and system calls, behind safe types.
 
 #[allow(unsafe_code)]
+pub mod attach;
+#[allow(unsafe_code)]
 pub mod biased;
 pub mod fence;
 #[allow(unsafe_code)]
@@ -11,23 +13,20 @@ pub mod mapping;
 #[allow(unsafe_code)]
 pub mod memory;
 #[cfg(test)]
-mod models;
+pub mod model_sync;
+#[cfg(test)]
+pub mod models;
 #[allow(unsafe_code)]
 pub mod process;
-
+#[allow(unsafe_code)]
+mod racy;
 pub mod signal;
+pub mod sync;
 #[allow(unsafe_code)]
 pub mod sys;
+pub mod thread;
 #[allow(unsafe_code)]
 pub mod udp;
 
-/// What `biased` is built of. Its model puts loom's in their place.
-mod sync {
-    pub use std::sync::atomic::AtomicBool;
-    pub use std::thread::yield_now;
-
-    pub use parking_lot::{Mutex, MutexGuard};
-}
-
-pub use memory::{Mmap, Span, View};
-pub use signal::Signal;
+pub use memory::{Buffer, Mmap, Span, View};
+pub use signal::{Signal, Timer};

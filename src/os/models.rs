@@ -1,136 +1,42 @@
-//! The biased lock's own code, under loom. Loom knows no `membarrier`, so each of the asymmetric
-//! fences is a full one here. Each safeguard is also taken out in turn, to show that the model sees it.
+//! The biased lock's own code, under loom.
 
-use std::cell::Cell;
-use std::sync::atomic::Ordering::{self, *};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use loom::sync::atomic::AtomicUsize;
+use super::model_sync::{self as sync, AtomicU32, Safeguard, check};
 
 #[allow(unsafe_code, clippy::duplicate_mod)]
 #[path = "biased.rs"]
-mod biased;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Safeguard {
-    LightFence,
-    HeavyFence,
-    Order(Ordering),
-}
-
-thread_local! {
-    // Loom runs all of a model's threads on this one.
-    static MISSING: Cell<Option<Safeguard>> = const { Cell::new(None) };
-}
-
-mod fence {
-    use super::*;
-
-    fn full(fence: Safeguard) {
-        if MISSING.get() != Some(fence) {
-            loom::sync::atomic::fence(SeqCst);
-        }
-    }
-
-    pub fn light() {
-        full(Safeguard::LightFence);
-    }
-
-    pub fn heavy() {
-        full(Safeguard::HeavyFence);
-    }
-}
-
-mod sync {
-    pub use loom::thread::yield_now;
-
-    use super::*;
-
-    fn unless_missing(order: Ordering) -> Ordering {
-        if MISSING.get() == Some(Safeguard::Order(order)) { Relaxed } else { order }
-    }
-
-    pub struct AtomicBool(loom::sync::atomic::AtomicBool);
-
-    impl AtomicBool {
-        pub fn new(value: bool) -> Self {
-            Self(value.into())
-        }
-
-        pub fn load(&self, order: Ordering) -> bool {
-            self.0.load(unless_missing(order))
-        }
-
-        pub fn store(&self, value: bool, order: Ordering) {
-            self.0.store(value, unless_missing(order));
-        }
-    }
-
-    pub struct Mutex<T>(loom::sync::Mutex<T>);
-    pub struct MutexGuard<'a, T> {
-        _held: loom::sync::MutexGuard<'a, T>,
-    }
-
-    impl<T> Mutex<T> {
-        pub fn new(value: T) -> Self {
-            Self(loom::sync::Mutex::new(value))
-        }
-
-        pub fn lock(&self) -> MutexGuard<'_, T> {
-            MutexGuard { _held: self.0.lock().unwrap() }
-        }
-    }
-
-    impl<T> MutexGuard<'_, T> {
-        pub fn unlock_fair(self) {}
-    }
-}
+pub mod biased;
 
 /// Loses a count if the lock lets two in at once, or hides one's work from the next.
-fn bump(count: &mut AtomicUsize) {
+fn bump(count: &mut AtomicU32) {
     count.store(count.load(Relaxed) + 1, Relaxed);
 }
 
-fn owner_meets_guest(patient: bool, lends: bool, tries: bool) {
-    loom::model(move || {
-        let (mut owner, guest) = biased::Owner::new(AtomicUsize::new(0));
-        drop(owner.lock(|_| ()));
-        assert!(!guest.is_lent());
-        let visitor = loom::thread::spawn(move || match patient {
-            true => Some(guest.enter()).map(|mut count| bump(&mut count)),
-            false => guest.try_visit(bump),
-        });
-        let tried = tries && owner.try_lock().map(|mut count| bump(&mut count)).is_some();
-        let mut count = owner.lock(|_| ());
-        bump(&mut count);
-        if lends {
-            count.lend()
-        } else {
-            drop(count)
-        }
-        let visits = visitor.join().unwrap().iter().count();
-        let total = owner.lock(|_| ()).load(Relaxed);
-        assert_eq!(total, 1 + usize::from(tried) + visits);
+fn owner_and_guest(guest_waits: bool, owner_lends: bool) {
+    let (mut owner, guest) = biased::Owner::new(AtomicU32::new(0));
+    drop(owner.lock(|_| ()));
+    assert!(!guest.is_lent());
+    let visitor = loom::thread::spawn(move || match guest_waits {
+        true => Some(guest.enter()).map(|mut count| bump(&mut count)),
+        false => guest.try_visit(bump),
     });
+    bump(&mut owner.lock(|_| ()));
+    if owner_lends {
+        owner.lend();
+    }
+    let visits = u32::from(visitor.join().unwrap().is_some());
+    assert_eq!(owner.lock(|_| ()).load(Relaxed), 1 + visits);
 }
 
 #[test]
 fn the_biased_lock_excludes() {
-    for (patient, lends) in [(false, false), (false, true), (true, false), (true, true)] {
-        owner_meets_guest(patient, lends, !lends);
+    let safeguards =
+        [Safeguard::LightFence, Safeguard::HeavyFence, Safeguard::Order(Release), Safeguard::Order(Acquire)];
+    check(&safeguards, || owner_and_guest(false, false));
+    for (guest_waits, owner_lends) in [(false, true), (true, false), (true, true)] {
+        check(&[], move || owner_and_guest(guest_waits, owner_lends));
     }
-}
-
-#[test]
-fn the_biased_lock_needs_each_safeguard() {
-    use Safeguard::*;
-    for safeguard in [LightFence, HeavyFence, Order(Release), Order(Acquire)] {
-        MISSING.set(Some(safeguard));
-        assert!(
-            std::panic::catch_unwind(|| owner_meets_guest(false, false, false)).is_err(),
-            "{safeguard:?}"
-        );
-    }
-    MISSING.set(None);
 }
 
 #[test]

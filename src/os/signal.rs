@@ -1,10 +1,13 @@
-//! A flag that can be waited for with `poll`.
+//! A flag and a timer that can be waited for with `poll`.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
 use super::fork::Fd;
 use crate::error::{Context, Result};
@@ -50,4 +53,27 @@ impl AsFd for Signal {
 pub fn wait_readable(fd: BorrowedFd, deadline: Option<Instant>) -> bool {
     let left = deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], left.as_ref()).is_ok_and(|ready| ready > 0)
+}
+
+/// A descriptor that becomes readable at a set time.
+pub struct Timer(Fd);
+
+impl Timer {
+    pub fn new() -> Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Fd::open(|| timerfd_create(TimerfdClockId::Monotonic, flags)).map(Self).context("cannot make a timer")
+    }
+
+    /// Replaces the time that was set. Zero sets none.
+    pub fn set(&self, after: Duration) {
+        let time =
+            Itimerspec { it_interval: Timespec::default(), it_value: after.try_into().unwrap_or_default() };
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &time);
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }

@@ -1,12 +1,18 @@
 //! System calls that have no safe wrapper elsewhere.
+//!
+//! Those that libc makes cancellation points are made with `syscall`: `pthread_cancel` would unwind
+//! through Rust frames, which aborts the process.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::OnceLock;
 use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
 use super::fork::{Fd, PerProcess};
-use super::{Span, View};
+use super::memory::{Span, View};
 use crate::error::{Context, Result};
 
 /// Which way bytes go, seen from the span.
@@ -30,37 +36,18 @@ fn copy_all(span: Span, mut call: impl FnMut(Span, u64) -> isize) -> io::Result<
     Ok(())
 }
 
-/// Cross-memory attach: copies between `span` and the address `theirs` in process `pid`.
-pub fn copy_process(span: Span, flow: Flow, pid: i32, theirs: u64) -> io::Result<()> {
-    let call = if flow == Flow::In { libc::process_vm_readv } else { libc::process_vm_writev };
-    copy_all(span, |rest, done| {
-        let local = libc::iovec { iov_base: rest.as_ptr().cast(), iov_len: rest.len() };
-        let remote = libc::iovec { iov_base: theirs.wrapping_add(done) as *mut _, iov_len: rest.len() };
-        // SAFETY: the kernel checks both ranges, and ours is a span.
-        unsafe { call(pid, &local, 1, &remote, 1, 0) }
+/// Fills `into` from the address `theirs` in process `pid`, by cross-memory attach.
+pub fn read_process(into: Span, pid: i32, theirs: u64) -> io::Result<()> {
+    copy_all(into, |rest, done| {
+        let source = libc::iovec { iov_base: theirs.wrapping_add(done) as *mut _, iov_len: rest.len() };
+        // SAFETY: a span is laid out as an iovec, and the kernel checks both ranges.
+        unsafe { libc::process_vm_readv(pid, (&raw const rest).cast(), 1, &source, 1, 0) }
     })
-}
-
-/// A range in another process.
-#[repr(C)]
-pub struct Far {
-    pub addr: usize,
-    pub len: usize,
-}
-
-/// As `copy_process`, for several ranges. False unless all of it moved.
-pub fn copy_process_vectored(near: &[Span], flow: Flow, pid: i32, far: &[Far]) -> bool {
-    let call = if flow == Flow::In { libc::process_vm_readv } else { libc::process_vm_writev };
-    // SAFETY: both are laid out as iovecs, the kernel checks each range, and ours are spans.
-    let moved =
-        unsafe { call(pid, near.as_ptr().cast(), near.len() as _, far.as_ptr().cast(), far.len() as _, 0) };
-    moved as usize == near.iter().map(|span| span.len()).sum::<usize>()
 }
 
 /// As `Span::write`, but it survives either side being unmapped, unless a sandbox refuses the call.
 pub fn copy_warily(into: Span, from: View) -> io::Result<()> {
-    let thread = rustix::thread::gettid().as_raw_pid();
-    match copy_process(into.slice(0, from.len()), Flow::In, thread, from.addr()) {
+    match read_process(into.slice(0, from.len()), rustix::thread::gettid().as_raw_pid(), from.addr()) {
         Err(error) if error.raw_os_error() != Some(libc::EFAULT) => into.write(from),
         copied => return copied,
     }
@@ -69,25 +56,18 @@ pub fn copy_warily(into: Span, from: View) -> io::Result<()> {
 
 /// Copies between `span` and a file. Unlike `memcpy`, it survives the span having been unmapped.
 pub fn copy_file(span: Span, flow: Flow, file: BorrowedFd, offset: u64) -> io::Result<()> {
-    copy_all(span, |rest, done| {
-        let (fd, ptr, at) = (file.as_raw_fd(), rest.as_ptr().cast(), (offset + done) as libc::off_t);
-        // SAFETY: the kernel checks the range, and it is a span.
-        unsafe {
-            match flow {
-                Flow::In => libc::pread(fd, ptr, rest.len(), at),
-                Flow::Out => libc::pwrite(fd, ptr, rest.len(), at),
-            }
-        }
-    })
+    copy_all(span, |rest, done| transfer_file(&[rest], flow, file, offset + done))
 }
 
 /// As `copy_file`, for several spans that lie end to end in the file. False unless all of it moved.
 pub fn copy_file_vectored(spans: &[Span], flow: Flow, file: BorrowedFd, offset: u64) -> bool {
-    let call = if flow == Flow::In { libc::preadv } else { libc::pwritev };
+    transfer_file(spans, flow, file, offset) as usize == spans.iter().map(|span| span.len()).sum::<usize>()
+}
+
+fn transfer_file(spans: &[Span], flow: Flow, file: BorrowedFd, offset: u64) -> isize {
+    let call = if flow == Flow::In { libc::SYS_preadv } else { libc::SYS_pwritev };
     // SAFETY: a span is laid out as an iovec, and the kernel checks each range.
-    let moved =
-        unsafe { call(file.as_raw_fd(), spans.as_ptr().cast(), spans.len() as i32, offset as libc::off_t) };
-    moved as usize == spans.iter().map(|span| span.len()).sum::<usize>()
+    unsafe { libc::syscall(call, file.as_raw_fd(), spans.as_ptr(), spans.len(), offset, 0usize) as isize }
 }
 
 /// Faults the pages in, as pinning them would, and fails if any is missing or lacks the right.
@@ -99,7 +79,7 @@ pub fn populate(span: Span, writable: bool) -> io::Result<()> {
     let usable = unsafe {
         libc::madvise(start, len, advice) == 0
             // Before Linux 5.14 the advice is unknown, and only holes can be found.
-            || (libc::madvise(start, 0, advice) != 0 && libc::msync(start, len, libc::MS_ASYNC) == 0)
+            || (libc::madvise(start, 0, advice) != 0 && libc::syscall(libc::SYS_msync, start, len, libc::MS_ASYNC) == 0)
     };
     if usable || span.is_empty() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
@@ -121,7 +101,7 @@ pub fn plainly_mapped(span: Span, writable: bool) -> usize {
     }
     const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
     static MAPS: PerProcess<OnceLock<Option<Fd>>> = PerProcess::new();
-    let open = || Fd::open(|| std::fs::File::open("/proc/self/maps").map(Into::into)).ok();
+    let open = || Fd::open(|| fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty())).ok();
     let Some(maps) = MAPS.get().get_or_init(open) else { return 0 };
     let (size, needs) = (size_of::<Query>() as u64, 1 << u32::from(writable));
     let mut query = Query { size, needs, addr: span.addr(), ..Query::default() };
@@ -130,12 +110,13 @@ pub fn plainly_mapped(span: Span, writable: bool) -> usize {
     if found && query.inode == 0 { span.len().min((query.end - span.addr()) as usize) } else { 0 }
 }
 
-/// The tokens of up to 64 descriptors that an epoll has ready now. Through libc, since valgrind
-/// takes an unused argument of rustix's call for uninitialised memory, in our users' programs too.
+/// The tokens of up to 64 descriptors that an epoll has ready now. Not through rustix, since valgrind
+/// takes an unused argument of its call for uninitialised memory, in our users' programs too.
 pub fn ready(poller: BorrowedFd) -> impl ExactSizeIterator<Item = u64> + use<> {
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+    let (fd, into, none) = (poller.as_raw_fd(), events.as_mut_ptr(), 0usize);
     // SAFETY: the array and its length agree.
-    let count = unsafe { libc::epoll_wait(poller.as_raw_fd(), events.as_mut_ptr(), events.len() as i32, 0) };
+    let count = unsafe { libc::syscall(libc::SYS_epoll_pwait, fd, into, events.len(), none, none, none) };
     events.into_iter().take(count.max(0) as usize).map(|event| event.u64)
 }
 
@@ -149,6 +130,24 @@ pub fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
         0 => Ok(peer),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
+/// A file in memory that no process can shrink under another's mapping.
+pub fn sealed_file(name: &str, len: usize) -> Result<Fd> {
+    let make = || {
+        let file = Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SEALS).map(|()| file)
+    };
+    make().context(format_args!("cannot make {name}"))
+}
+
+/// Whether a peer's file is as `sealed_file` makes them.
+pub fn is_sealed(file: BorrowedFd, len: usize) -> bool {
+    fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS))
+        && fs::fstat(file).is_ok_and(|stat| stat.st_size == len as i64)
 }
 
 /// One byte of a file as a sign of life: the kernel drops the lock when its holder dies.
@@ -183,6 +182,49 @@ impl ByteLock<'_> {
     pub fn held_by_another(&self) -> bool {
         self.call(libc::F_OFD_GETLK, libc::F_WRLCK) != Some(libc::F_UNLCK)
     }
+}
+
+/// Runs code that may reach a cancellation point of libc, such as `std::fs` or a write to standard
+/// error. A `pthread_cancel` then takes effect at the program's own next one.
+pub fn uncancellable<T>(call: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: i32, before: &mut i32) -> i32;
+    }
+    struct Restore(i32);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            pthread_setcancelstate(self.0, &mut 0);
+        }
+    }
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    let mut restore = Restore(0);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut restore.0);
+    call()
+}
+
+pub fn sleep(time: Duration) {
+    uncancellable(|| std::thread::sleep(time));
+}
+
+/// Whether Valgrind is running this process.
+pub fn under_valgrind() -> bool {
+    // A client request: instructions that change nothing, unless Valgrind recognises them.
+    const RUNNING_ON_VALGRIND: [usize; 6] = [0x1001, 0, 0, 0, 0, 0];
+    let (request, mut answer) = (&RUNNING_ON_VALGRIND, 0usize);
+    // SAFETY: the rotations add up to whole turns, and the request is only read.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
+            in("rax") request, inout("rdx") answer, options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!(
+            "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61", "orr x10, x10, x10",
+            in("x4") request, inout("x3") answer, options(nostack),
+        );
+    }
+    answer != 0
 }
 
 /// Starts a thread with all signals blocked, so that the program's own threads get them.

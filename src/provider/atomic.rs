@@ -7,7 +7,12 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
 use parking_lot::Mutex;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::abi::*;
+use super::abi::constants::{
+    FI_ATOMIC_READ, FI_ATOMIC_WRITE, FI_BAND, FI_BOR, FI_BXOR, FI_CSWAP, FI_CSWAP_GE, FI_CSWAP_GT,
+    FI_CSWAP_LE, FI_CSWAP_LT, FI_CSWAP_NE, FI_DOUBLE, FI_FLOAT, FI_FLOAT_COMPLEX, FI_INT8, FI_INT16,
+    FI_INT32, FI_INT64, FI_LAND, FI_LOR, FI_LXOR, FI_MAX, FI_MIN, FI_MSWAP, FI_PROD, FI_SUM, FI_UINT8,
+    FI_UINT16, FI_UINT32, FI_UINT64,
+};
 use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::os::{Span, View};
@@ -193,7 +198,7 @@ fn apply<T: Number>(atomic: Atomic, target: Span, input: View) -> Vec<u8> {
 
 /// Replaces one element atomically, and gives its old value.
 fn update<T: Number>(element: Span, change: impl Fn(T) -> Option<T>) -> T {
-    fn recast<A: IntoBytes + Immutable, B: FromBytes>(value: A) -> B {
+    fn recast<A: IntoBytes + Immutable, B: FromBytes + IntoBytes>(value: A) -> B {
         View::from(value.as_bytes()).read(0)
     }
     macro_rules! swap {

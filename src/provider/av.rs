@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::abi::FI_ADDR_NOTAVAIL;
+use super::abi::constants::FI_ADDR_NOTAVAIL;
 use crate::efa::{Addr, Ah, Gid, Pd};
 use crate::error::Result;
 
@@ -82,7 +82,8 @@ impl Av {
 
     #[inline(always)]
     pub fn get(&self, fi_addr: u64) -> Result<Addr> {
-        self.addr(fi_addr).ok_or_else(|| err!(libc::EINVAL, "fi_addr {fi_addr} is not in the address vector"))
+        self.addr(fi_addr)
+            .ok_or_else(move || err!(libc::EINVAL, "fi_addr {} is not in the address vector", { fi_addr }))
     }
 
     #[inline(always)]

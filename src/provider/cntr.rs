@@ -1,31 +1,45 @@
-//! Completion counters.
+//! Completion counters. They are atomic, so that `fi_cntr_add` need not take the domain's lock.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use super::wait::Wake;
+use super::wait::WaitObject;
 
 pub struct Cntr {
-    pub value: u64,
-    pub errors: u64,
+    /// Successes, and errors.
+    counts: [AtomicU64; 2],
     /// It has changed since the program last looked.
-    news: bool,
-    pub wake: Arc<Wake>,
-    pub eps: Vec<usize>,
+    news: AtomicBool,
+    pub wait: WaitObject,
 }
 
 impl Cntr {
-    pub fn new(wake: Arc<Wake>) -> Self {
-        Self { value: 0, errors: 0, news: false, wake, eps: Vec::new() }
+    pub fn new(wait: WaitObject) -> Self {
+        Self { counts: Default::default(), news: AtomicBool::new(false), wait }
     }
 
-    pub fn change(&mut self, errors: bool, to: impl FnOnce(u64) -> u64) {
-        let count = if errors { &mut self.errors } else { &mut self.value };
-        *count = to(*count);
-        self.news = true;
-        self.wake.ring();
+    /// Successes, and errors.
+    pub fn read(&self) -> (u64, u64) {
+        (self.counts[0].load(Ordering::SeqCst), self.counts[1].load(Ordering::SeqCst))
     }
 
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.news)
+    pub fn add(&self, errors: bool, amount: u64) {
+        self.counts[usize::from(errors)].fetch_add(amount, Ordering::SeqCst);
+        self.announce();
+    }
+
+    pub fn set(&self, errors: bool, count: u64) {
+        self.counts[usize::from(errors)].store(count, Ordering::SeqCst);
+        self.announce();
+    }
+
+    fn announce(&self) {
+        if !self.news.load(Ordering::SeqCst) {
+            self.news.store(true, Ordering::SeqCst);
+        }
+        self.wait.notifier.notify();
+    }
+
+    pub fn take_news(&self) -> bool {
+        self.news.load(Ordering::SeqCst) && self.news.swap(false, Ordering::SeqCst)
     }
 }

@@ -1,14 +1,9 @@
-//! Completion queues. They grow as needed, so a small one loses nothing.
+//! The entries of completion queues, in libfabric's terms.
 
-use std::collections::VecDeque;
-use std::ffi::CString;
-use std::sync::Arc;
-
-use super::abi::*;
+use super::abi::constants::FI_ENORX;
+use super::abi::structs::fi_cq_tagged_entry;
 use super::av::RawAddr;
-use super::wait::Wake;
-use crate::efa::{Addr, Quota, Status};
-use crate::error::Result;
+use crate::efa::{Addr, Status};
 
 pub const DEFAULT_SIZE: usize = 8192;
 
@@ -31,7 +26,11 @@ impl Failure {
     /// `None` for success.
     #[inline(always)]
     pub fn of(status: Status, peer: Addr) -> Option<Self> {
-        use Status::*;
+        use Status::{
+            BadAddress, BadDestQpn, BadResponse, FeatureMismatch, Flushed, InvalidAh, InvalidLkey,
+            LocalBadLength, Ok, QpInternalError, RemoteAbort, RemoteBadLength, Rnr, UnknownPeer, Unreachable,
+            Unresponsive, UnsupportedOp,
+        };
         let err = match status {
             Ok => return None,
             Flushed => libc::ECANCELED,
@@ -63,84 +62,15 @@ pub struct Completion {
     pub src: u64,
 }
 
-pub struct Cq {
-    /// Successes and failures in one order.
-    queue: Vec<Completion>,
-    /// How many of them have been read.
-    head: usize,
-    /// Each with its place in that order, counted from the CQ's start.
-    failures: VecDeque<(u64, Failure)>,
-    taken: u64,
-    /// What the program asked for, and hardware would hold it to.
-    pub size: usize,
-    pub wake: Arc<Wake>,
-    pub eps: Vec<usize>,
-    /// What the last error entry's `err_data` points at, if the program gave no buffer.
-    pub err_data: CString,
-    _quota: Quota,
-}
+/// A CQ's entry. Failures are rare, so theirs lie apart.
+pub type Entry = (Completion, Option<Box<Failure>>);
 
-impl Cq {
-    pub fn new(size: usize, wake: Arc<Wake>, _quota: Quota) -> Self {
-        Self {
-            queue: Vec::new(),
-            head: 0,
-            failures: VecDeque::new(),
-            taken: 0,
-            size,
-            wake,
-            eps: Vec::new(),
-            err_data: CString::default(),
-            _quota,
-        }
-    }
-
-    #[inline(always)]
-    pub fn push(&mut self, completion: Completion, failure: Option<Failure>) {
-        if let Some(failure) = failure {
-            self.failures.push_back((self.taken + self.len() as u64, failure));
-        }
-        self.queue.push(completion);
-        self.wake.ring();
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.queue.len() - self.head
-    }
-
-    /// Hands over up to `most` successes, and gives what `fi_cq_read` returns.
-    #[inline(always)]
-    pub fn read(&mut self, most: usize, mut take: impl FnMut(usize, &Completion)) -> isize {
-        let before_failure = self.failures.front().map_or(self.len(), |(at, _)| (at - self.taken) as usize);
-        if before_failure == 0 {
-            return -if self.len() == 0 { libc::EAGAIN } else { FI_EAVAIL } as isize;
-        }
-        let count = before_failure.min(most);
-        self.queue[self.head..][..count]
-            .iter()
-            .enumerate()
-            .for_each(|(index, completion)| take(index, completion));
-        self.advance(count);
-        count as isize
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, count: usize) {
-        (self.head, self.taken) = (self.head + count, self.taken + count as u64);
-        if self.head == self.queue.len() {
-            self.queue.clear();
-            self.head = 0;
-        } else if self.head > DEFAULT_SIZE.max(self.len()) {
-            self.queue.drain(..std::mem::take(&mut self.head));
-        }
-    }
-
-    pub fn read_failure(&mut self) -> Result<(Completion, Failure)> {
-        let failure = self.failures.pop_front_if(|(at, _)| *at == self.taken);
-        let (_, failure) = failure.ok_or_else(|| err!(libc::EAGAIN, "no error is waiting"))?;
-        let completion = self.queue[self.head];
-        self.advance(1);
-        Ok((completion, failure))
-    }
+/// The end of an operation, on its way to a CQ and a counter.
+#[derive(Clone, Copy)]
+pub struct Report {
+    pub completion: Completion,
+    pub failure: Option<Failure>,
+    pub qpn: u16,
+    pub cq: Option<usize>,
+    pub cntr: Option<usize>,
 }

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::abi::*;
+use super::abi::constants::{
+    FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_THREAD_DOMAIN, FI_WRITE,
+};
+use super::abi::structs::fi_domain_attr;
 use super::check::{self, Tracker};
-use super::cq::Completion;
+
+use super::completion::Objects;
 use super::ep::Endpoint;
-use super::info::{Flavor, Info, Offer};
-use super::outlets::Bindable;
-use super::wait::Patience;
+use super::info::{Attrs, Flavor, Info};
+use super::wait::{WaitObject, Yielding};
 use crate::efa::{Access, Devices, Pd};
 use crate::error::Result;
 use crate::os::biased::Lock;
@@ -36,8 +39,8 @@ pub struct Domain {
 #[derive(Default)]
 pub struct State {
     pub eps: Slab<Endpoint>,
-    pub objects: Bindable,
-    pub patience: Patience,
+    pub objects: Objects,
+    pub yielding: Yielding,
 }
 
 /// A CQ or a counter.
@@ -59,10 +62,10 @@ impl Domain {
             .ok_or_else(|| err!(libc::ENODEV, "this fabric has no domain {name:?}"))?;
         let serialized = info.domain.is_some_and(|domain| domain.threading == FI_THREAD_DOMAIN);
         crate::os::fence::register();
-        let pd = fabric.devices.shared_pd(context.dev_idx)?;
-        let (mut state, is_tracked) = (State::default(), Tracker::is_needed(&context.device));
+        let pd = Pd::shared(context)?;
+        let (mut state, is_tracked) = (State::default(), Tracker::is_needed(context));
         state.objects.tracker =
-            is_tracked.then(|| Box::new(Tracker::new(context.device.clone(), flavor != Flavor::Rdm)));
+            is_tracked.then(|| Box::new(Tracker::new(context.clone(), flavor != Flavor::Rdm)));
         Ok(Self { pd, fabric: fabric.clone(), flavor, serialized, is_tracked, state: Lock::new(state) })
     }
 
@@ -75,7 +78,7 @@ impl Domain {
 
     /// Tells the checker what keeps the domain from closing.
     pub fn report_leaks(&self) {
-        let State { eps, objects: Bindable { avs, cqs, cntrs, tracker }, .. } = &*self.state.enter();
+        let State { eps, objects: Objects { avs, cqs, cntrs, tracker }, .. } = &*self.state.enter();
         let mrs = tracker.as_ref().map_or(0, |tracker| tracker.open_regions());
         let counts = [
             (eps.len(), "endpoint"),
@@ -86,23 +89,23 @@ impl Domain {
         ];
         let open = counts.into_iter().filter(|(count, _)| *count > 0);
         let open = open.map(|(count, name)| format!("{count} {name}{}", if count > 1 { "s" } else { "" }));
-        check::report_leak(&self.pd.context.device, "a domain", &open.collect::<Vec<_>>().join(", "));
+        check::report_leak(&self.pd.context, "a domain", &open.collect::<Vec<_>>().join(", "));
     }
 
     /// An endpoint's attributes: those of the info, checked, with defaults where it has zeros.
-    pub fn attributes(&self, info: &Info) -> Result<Offer> {
-        let mut offer = Offer::new(&self.pd.context, self.flavor);
+    pub fn attributes(&self, info: &Info) -> Result<Attrs> {
+        let mut attrs = Attrs::new(&self.pd.context, self.flavor);
         // What the program has accepted of the domain was settled when that was opened.
         let domain = info.domain.map(|asked| fi_domain_attr {
             resource_mgmt: asked.resource_mgmt,
             mr_mode: !3,
             ..Default::default()
         });
-        let hints = Info { domain, mode: info.mode | offer.mode, ..info.clone() };
-        offer
+        let hints = Info { domain, mode: info.mode | attrs.mode, ..info.clone() };
+        attrs
             .fit(Some(&hints), self.fabric.api_version)
             .map_err(|why| err!(libc::EINVAL, "the info does not suit this domain: {why}"))?;
-        Ok(offer)
+        Ok(attrs)
     }
 }
 
@@ -118,7 +121,7 @@ pub fn mr_access(access: u64) -> Access {
     rights
 }
 
-impl Bindable {
+impl Objects {
     #[inline(always)]
     pub fn eps(&self, of: Waitable) -> &[usize] {
         match of {
@@ -129,56 +132,37 @@ impl Bindable {
 }
 
 impl State {
-    /// Advances the endpoints bound to a CQ or counter, in both directions. True if any moved.
-    #[inline(always)]
-    pub fn progress(&mut self, of: Waitable) -> bool {
-        let (mut worked, mut next) = (false, 0);
-        while let Some(ep) = self.objects.eps(of).get(next) {
-            worked |= self.eps[*ep].progress(&mut self.objects);
-            next += 1;
-        }
-        worked
-    }
-
     /// Tells the tracker that the program is about to look at a CQ or counter, after progress.
     pub fn note_look(&mut self, at: Waitable) {
         let Some(tracker) = &mut self.objects.tracker else { return };
-        tracker.polled().into_iter().for_each(|ending| self.objects.deliver(ending));
-        let Bindable { tracker: Some(tracker), cqs, .. } = &mut self.objects else { return };
+        tracker.polled().into_iter().for_each(|report| self.objects.deliver(report));
+        let Objects { tracker: Some(tracker), cqs, .. } = &mut self.objects else { return };
         match at {
             Waitable::Cntr(cntr) => tracker.reading_cntr(cntr),
             Waitable::Cq(cq) => {
                 let qpn = cqs[cq].eps.iter().find_map(|ep| Some(self.eps[*ep].addr().ok()?.qpn));
-                tracker.reading_cq(cq, &cqs[cq], qpn);
+                tracker.reading_cq(cq, &cqs[cq].queue, qpn);
             }
         }
     }
 
-    /// `Cq::read`, for a domain with a tracker.
-    pub fn read_tracked(&mut self, cq: usize, most: usize, take: impl Fn(usize, &Completion)) -> isize {
-        self.note_look(Waitable::Cq(cq));
-        let Bindable { tracker, cqs, .. } = &mut self.objects;
-        cqs[cq].read(most, |index, completion| {
-            take(index, &tracker.as_mut().map_or(*completion, |tracker| tracker.reading(*completion)));
-        })
-    }
-
-    /// Gets ready to sleep on a CQ or counter, and gives the ticket for its wait object, unless
-    /// there is something to see already. The adapter runs its endpoints from here, and rings.
-    pub fn arm(&mut self, of: Waitable, is_ready: impl FnOnce(&mut Bindable) -> bool) -> Option<u64> {
-        self.progress(of);
-        let wake = match of {
-            Waitable::Cq(cq) => self.objects.cqs[cq].wake.clone(),
-            Waitable::Cntr(cntr) => self.objects.cntrs[cntr].wake.clone(),
-        };
-        let ticket = wake.arm();
-        if is_ready(&mut self.objects)
-            || self.objects.tracker.as_ref().is_some_and(|tracker| tracker.forbids_sleep())
-        {
+    /// Gets ready to sleep on a CQ or counter, and gives the ticket for its wait object, unless there is something to
+    /// see already. The service thread runs its endpoints from here, and fires the wait object.
+    pub fn arm(
+        &mut self,
+        of: Waitable,
+        wait: &WaitObject,
+        is_ready: impl FnOnce(&Objects) -> bool,
+    ) -> Option<u64> {
+        let Self { eps, objects, .. } = self;
+        for ep in objects.eps(of).to_vec() {
+            eps[ep].progress(objects);
+        }
+        let ticket = wait.arm();
+        if is_ready(objects) || objects.tracker.as_ref().is_some_and(|tracker| tracker.forbids_sleep()) {
             return None;
         }
-        self.objects.eps(of).iter().for_each(|ep| self.eps[*ep].park());
-        (!wake.has_rung(ticket)).then_some(ticket)
+        (objects.eps(of).iter().all(|ep| eps[*ep].park()) && !wait.has_fired(ticket)).then_some(ticket)
     }
 
     /// Takes an endpoint out, to be closed once the lock is let go.

@@ -1,33 +1,33 @@
 //! Event queues. Only the program writes to them: EFA has no connections to report on.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::abi::FI_ETOOSMALL;
-use super::wait::{self, Wake};
+use super::abi::constants::FI_ETOOSMALL;
+use super::wait::{self, WaitObject};
 use crate::error::Result;
 
 pub struct Eq {
     events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    pub wake: Arc<Wake>,
+    pub wait: WaitObject,
 }
 
 impl Eq {
-    pub fn new(wake: Arc<Wake>) -> Self {
-        Self { events: Mutex::default(), wake }
+    pub fn new(wait: WaitObject) -> Self {
+        Self { events: Mutex::default(), wait }
     }
 
     pub fn write(&self, event: u32, bytes: Vec<u8>) {
         self.events.lock().push_back((event, bytes));
-        self.wake.ring();
+        self.wait.notifier.notify();
     }
 
     /// Arms the wait object. `None` if an event is waiting.
     pub fn arm(&self) -> Option<u64> {
-        Some(self.wake.arm()).filter(|_| self.events.lock().is_empty())
+        Some(self.wait.arm()).filter(|_| self.events.lock().is_empty())
     }
 
     pub fn read(&self, room: usize, peek: bool, deadline: Option<Instant>) -> Result<(u32, Vec<u8>)> {
@@ -40,7 +40,7 @@ impl Eq {
             }
             drop(events);
             ensure!(!wait::has_passed(deadline), libc::EAGAIN, "no event is waiting");
-            self.arm().inspect(|ticket| self.wake.sleep(*ticket, deadline));
+            self.arm().inspect(|ticket| self.wait.sleep(*ticket, deadline));
         }
     }
 }

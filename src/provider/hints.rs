@@ -4,11 +4,16 @@ use std::net::Ipv6Addr;
 
 use zerocopy::{FromBytes, FromZeros};
 
-use super::abi::*;
+use super::abi::constants::{
+    FI_ADDR_EFA, FI_ATOMIC, FI_AV_TABLE, FI_COMPLETION, FI_DIRECTED_RECV, FI_LOCAL_MR, FI_MR_ALLOCATED,
+    FI_MR_BASIC, FI_MR_LOCAL, FI_MR_SCALABLE, FI_MSG, FI_MSG_PREFIX, FI_MULTI_RECV, FI_ORDER_ATOMIC_RAW,
+    FI_ORDER_ATOMIC_WAR, FI_ORDER_ATOMIC_WAW, FI_PROGRESS_AUTO, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE,
+    FI_RM_ENABLED, FI_RMA, FI_RX_CQ_DATA, FI_SEND, FI_SOURCE, FI_TAGGED, FI_THREAD_DOMAIN, FI_THREAD_SAFE,
+    FI_TRANSMIT_COMPLETE, version,
+};
+use super::abi::structs::fi_domain_attr;
 use super::av::RawAddr;
-use super::info::*;
-use super::rdm;
-use crate::efa::limits;
+use super::info::{Attrs, DOMAIN_CAPS, Flavor, Info, RDM_PREFIX_SIZE, RMA_DIRECTIONS, RX_CAPS, TX_CAPS};
 
 /// Names the hint that rules an entry out.
 pub type Verdict<T = ()> = Result<T, String>;
@@ -49,7 +54,7 @@ fn raw_addr(field: &str, bytes: &[u8]) -> Verdict<RawAddr> {
         .map_err(|_| format!("{field} is {} bytes long, and an EFA address 32", bytes.len()))
 }
 
-impl Offer {
+impl Attrs {
     /// `node` is a GID in IPv6 form, and `service` a QP number.
     pub fn locate(&mut self, node: Option<&str>, service: Option<&str>, flags: u64) -> Verdict {
         let gid = |node: &str| {
@@ -120,7 +125,7 @@ impl Offer {
         // A program that may use a prefix or a receive for CQ data gets to, as on EFA.
         match self.flavor {
             Flavor::Rdm if hints.mode & FI_MSG_PREFIX != 0 => {
-                (self.mode, self.ep.msg_prefix_size) = (FI_MSG_PREFIX, rdm::PREFIX_SIZE);
+                (self.mode, self.ep.msg_prefix_size) = (FI_MSG_PREFIX, RDM_PREFIX_SIZE);
             }
             Flavor::Direct => self.mode |= hints.mode & FI_RX_CQ_DATA,
             _ => {}
@@ -131,7 +136,7 @@ impl Offer {
     fn fit_ep(&mut self, hints: &Info) -> Verdict {
         let (asked, ep) = (hints.ep, &mut self.ep);
         if self.flavor == Flavor::Direct && self.caps & FI_RMA == 0 {
-            ep.max_msg_size = limits::MAX_SEND;
+            ep.max_msg_size = self.profile.mtu;
         }
         require(or(asked.protocol, ep.protocol) == ep.protocol, || {
             "ep_attr->protocol is not FI_PROTO_EFA".into()

@@ -2,10 +2,19 @@
 
 use std::ffi::CStr;
 
-use super::abi::*;
+use super::abi::constants::{
+    FI_ATOMIC, FI_AV_TABLE, FI_COMPLETION, FI_CONTEXT2, FI_DELIVERY_COMPLETE, FI_DIRECTED_RECV, FI_EP_DGRAM,
+    FI_EP_RDM, FI_INJECT, FI_INJECT_COMPLETE, FI_LOCAL_COMM, FI_MR_ALLOCATED, FI_MR_LOCAL, FI_MR_PROV_KEY,
+    FI_MR_VIRT_ADDR, FI_MSG, FI_MSG_PREFIX, FI_MULTI_RECV, FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_RAW,
+    FI_ORDER_ATOMIC_WAR, FI_ORDER_ATOMIC_WAW, FI_ORDER_SAS, FI_PROGRESS_AUTO, FI_PROGRESS_MANUAL,
+    FI_PROTO_EFA, FI_READ, FI_RECV, FI_REMOTE_COMM, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RM_DISABLED,
+    FI_RM_ENABLED, FI_RMA, FI_SEND, FI_SOURCE, FI_TAGGED, FI_THREAD_DOMAIN, FI_THREAD_SAFE,
+    FI_TRANSMIT_COMPLETE, FI_WRITE,
+};
+use super::abi::structs::{fi_domain_attr, fi_ep_attr, fi_rx_attr, fi_tx_attr};
+use super::atomic;
 use super::av::RawAddr;
-use super::{atomic, rdm};
-use crate::efa::{Access, Addr, Context, Sgl, limits};
+use crate::efa::{Access, Addr, Context, Profile, Sgl, UD_PREFIX};
 
 pub const TX_CAPS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
 pub const RX_CAPS: u64 = FI_MSG
@@ -21,6 +30,10 @@ pub const RX_CAPS: u64 = FI_MSG
 pub const DOMAIN_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 pub const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 pub const MR_BASIC_BITS: i32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+/// Of fabric `efa`.
+pub const RDM_INJECT_SIZE: usize = 4096;
+/// For programs that offer `FI_MSG_PREFIX` on fabric `efa`. We never use the room.
+pub const RDM_PREFIX_SIZE: usize = 176;
 pub const RX_SIZE: usize = 8192;
 /// The longest text in an error entry's `err_data`.
 pub const MAX_ERR_DATA: usize = 256;
@@ -70,9 +83,10 @@ pub struct Info {
 
 /// An entry with all its attributes present.
 #[derive(Clone)]
-pub struct Offer {
+pub struct Attrs {
     pub flavor: Flavor,
     pub dev_idx: usize,
+    pub profile: Profile,
     pub caps: u64,
     pub mode: u64,
     pub src_addr: RawAddr,
@@ -84,20 +98,20 @@ pub struct Offer {
     pub domain_name: String,
 }
 
-impl Offer {
+impl Attrs {
     /// All that an entry can do.
     pub fn new(context: &Context, flavor: Flavor) -> Self {
-        let mut offer = Self::of_the_device(context, flavor);
-        let Self { caps, mode, tx, rx, ep, domain, .. } = &mut offer;
+        let mut attrs = Self::of_the_device(context, flavor);
+        let Self { caps, mode, tx, rx, ep, domain, .. } = &mut attrs;
         match flavor {
             Flavor::Direct if !context.rights().contains(Access::REMOTE_READ | Access::REMOTE_WRITE) => {}
             Flavor::Direct => {
                 *caps |= FI_RMA | RMA_DIRECTIONS;
-                ep.max_msg_size = limits::MAX_RDMA;
+                ep.max_msg_size = context.profile.max_rdma;
             }
             Flavor::Dgram => {
                 *mode |= FI_MSG_PREFIX;
-                (ep.r#type, ep.msg_prefix_size) = (FI_EP_DGRAM, limits::UD_PREFIX);
+                (ep.r#type, ep.msg_prefix_size) = (FI_EP_DGRAM, UD_PREFIX);
                 (tx.op_flags, tx.rma_iov_limit) = (FI_COMPLETION | FI_TRANSMIT_COMPLETE, 0);
                 (domain.threading, domain.resource_mgmt) = (FI_THREAD_DOMAIN, FI_RM_DISABLED);
             }
@@ -108,7 +122,7 @@ impl Offer {
                     | FI_ORDER_ATOMIC_RAW
                     | FI_ORDER_ATOMIC_WAR
                     | FI_ORDER_ATOMIC_WAW;
-                (tx.msg_order, tx.iov_limit, tx.inject_size) = (order, Sgl::MAX, rdm::INJECT_SIZE);
+                (tx.msg_order, tx.iov_limit, tx.inject_size) = (order, Sgl::MAX, RDM_INJECT_SIZE);
                 (rx.msg_order, rx.iov_limit, rx.op_flags) = (order, Sgl::MAX, FI_COMPLETION | FI_MULTI_RECV);
                 (ep.protocol_version, ep.max_msg_size, ep.mem_tag_format) =
                     (4, usize::MAX, 0xaaaa_aaaa_aaaa_aaaa);
@@ -119,13 +133,14 @@ impl Offer {
             }
         }
         (tx.caps, tx.mode, rx.caps, rx.mode) = (*caps & TX_CAPS, *mode, *caps & RX_CAPS, *mode);
-        offer
+        attrs
     }
 
     fn of_the_device(context: &Context, flavor: Flavor) -> Self {
         Self {
             flavor,
             dev_idx: context.dev_idx,
+            profile: context.profile,
             caps: FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | DOMAIN_CAPS,
             mode: FI_CONTEXT2,
             src_addr: Addr { gid: context.gid(), qpn: 0, qkey: 0 }.into(),
@@ -136,23 +151,23 @@ impl Offer {
                     | FI_INJECT_COMPLETE
                     | FI_TRANSMIT_COMPLETE
                     | FI_DELIVERY_COMPLETE,
-                inject_size: limits::MAX_INLINE,
-                size: limits::MAX_SQ_WR,
-                iov_limit: limits::MAX_SEND_SGE,
+                inject_size: context.profile.max_inline,
+                size: context.profile.max_sq_wr,
+                iov_limit: context.profile.max_send_sge,
                 rma_iov_limit: 1,
                 ..Default::default()
             },
             rx: fi_rx_attr {
                 op_flags: FI_COMPLETION,
                 size: RX_SIZE,
-                iov_limit: limits::MAX_RECV_SGE,
+                iov_limit: context.profile.max_recv_sge,
                 ..Default::default()
             },
             ep: fi_ep_attr {
                 r#type: FI_EP_RDM,
                 protocol: FI_PROTO_EFA,
                 protocol_version: 1,
-                max_msg_size: limits::MAX_SEND,
+                max_msg_size: context.profile.mtu,
                 tx_ctx_cnt: 1,
                 rx_ctx_cnt: 1,
                 ..Default::default()
@@ -166,16 +181,16 @@ impl Offer {
                 mr_mode: MR_BASIC_BITS | FI_MR_LOCAL,
                 mr_key_size: 4,
                 cq_data_size: 4,
-                cq_cnt: limits::MAX_CQ,
-                ep_cnt: limits::MAX_QP,
-                tx_ctx_cnt: limits::MAX_QP,
-                rx_ctx_cnt: limits::MAX_QP,
+                cq_cnt: context.profile.max_cq,
+                ep_cnt: context.profile.max_qp,
+                tx_ctx_cnt: context.profile.max_qp,
+                rx_ctx_cnt: context.profile.max_qp,
                 max_ep_tx_ctx: 1,
                 max_ep_rx_ctx: 1,
                 mr_iov_limit: 1,
                 caps: DOMAIN_CAPS,
                 max_err_data: MAX_ERR_DATA,
-                mr_cnt: limits::MAX_MR,
+                mr_cnt: context.profile.max_mr,
                 ..Default::default()
             },
             domain_name: flavor.domain(context),

@@ -7,8 +7,9 @@ mod atomic;
 mod av;
 mod check;
 mod cntr;
+mod completion;
 mod cq;
-mod direct;
+
 mod domain;
 mod ep;
 mod eq;
@@ -17,7 +18,8 @@ mod ffi;
 mod hints;
 mod info;
 mod options;
-mod outlets;
+
 mod rdm;
 mod request;
 mod wait;
+mod wr_id;

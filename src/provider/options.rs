@@ -1,9 +1,16 @@
 //! Endpoint options.
 
-use super::abi::*;
-use super::info::{Flavor, Offer};
-use super::{atomic, rdm};
-use crate::efa::{Access, Op, limits};
+use super::abi::constants::{
+    FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED, FI_OPT_CUDA_API_PERMITTED,
+    FI_OPT_EFA_EMULATED_ATOMICS, FI_OPT_EFA_EMULATED_READ, FI_OPT_EFA_EMULATED_WRITE,
+    FI_OPT_EFA_HOMOGENEOUS_PEERS, FI_OPT_EFA_RNR_RETRY, FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
+    FI_OPT_EFA_USE_DEVICE_RDMA, FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV,
+    FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES, FI_OPT_FI_HMEM_P2P, FI_OPT_INJECT_ATOMIC_SIZE,
+    FI_OPT_MAX_MSG_SIZE, FI_OPT_MIN_MULTI_RECV, FI_OPT_SHARED_MEMORY_PERMITTED, FI_RMA, FI_RX_CQ_DATA,
+};
+use super::atomic;
+use super::info::{Attrs, Flavor, RDM_INJECT_SIZE};
+use crate::efa::{Access, Op, RNR_FOREVER};
 use crate::error::Result;
 
 /// The kinds of transfer, in the order of the `FI_OPT_MAX_*` and `FI_OPT_INJECT_*` options.
@@ -45,26 +52,26 @@ fn unknown<T>(name: i32) -> Result<T> {
 }
 
 impl Options {
-    pub fn new(offer: &Offer) -> Self {
-        let is_rdm = offer.flavor == Flavor::Rdm;
+    pub fn new(attrs: &Attrs) -> Self {
+        let is_rdm = attrs.flavor == Flavor::Rdm;
         let sizes = match is_rdm {
             true => Sizes {
                 max: [usize::MAX, usize::MAX, usize::MAX, atomic::MAX_BYTES],
-                inject: [rdm::INJECT_SIZE; 4],
+                inject: [RDM_INJECT_SIZE; 4],
             },
             false => Sizes {
-                max: [limits::MAX_SEND, 0, limits::MAX_RDMA, 0],
-                inject: [limits::MAX_INLINE, 0, 0, 0],
+                max: [attrs.profile.mtu, 0, attrs.profile.max_rdma, 0],
+                inject: [attrs.profile.max_inline, 0, 0, 0],
             },
         };
         Self {
-            flavor: offer.flavor,
-            has_rma: offer.caps & FI_RMA != 0,
-            may_use_receives: offer.mode & FI_RX_CQ_DATA != 0,
+            flavor: attrs.flavor,
+            has_rma: attrs.caps & FI_RMA != 0,
+            may_use_receives: attrs.mode & FI_RX_CQ_DATA != 0,
             ceiling: sizes,
             sizes,
             min_multi_recv: 16 << 10,
-            rnr_retry: if is_rdm { 3 } else { limits::RNR_FOREVER },
+            rnr_retry: if is_rdm { 3 } else { RNR_FOREVER },
             sends_in_order: false,
             writes_in_order: false,
             homogeneous_peers: false,
@@ -86,8 +93,7 @@ impl Options {
     /// Whether the real provider would carry out a read or a write in software, on a device that
     /// can give these rights.
     pub fn emulates(&self, op: Op, rights: Access) -> bool {
-        let needs = if op == Op::Read { Access::REMOTE_READ } else { Access::REMOTE_WRITE };
-        self.flavor == Flavor::Rdm && !(self.device_rdma && rights.contains(needs))
+        self.flavor == Flavor::Rdm && !(self.device_rdma && rights.contains(op.remote_right()))
     }
 
     pub fn get(&self, name: i32, rights: Access) -> Result<Vec<u8>> {
@@ -147,7 +153,7 @@ impl Options {
                 *slot = size()?;
             }
             FI_OPT_EFA_RNR_RETRY => {
-                ensure!(size()? <= limits::RNR_FOREVER.into(), libc::EINVAL, "the retry count is 0 to 7");
+                ensure!(size()? <= RNR_FOREVER.into(), libc::EINVAL, "the retry count is 0 to 7");
                 self.rnr_retry = size()? as u8;
             }
             FI_OPT_EFA_USE_DEVICE_RDMA => {

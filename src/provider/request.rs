@@ -1,6 +1,7 @@
 //! Data transfer calls, with their many forms folded into one each.
 
-use super::abi::*;
+use super::abi::constants::{FI_COMPLETION, FI_REMOTE_CQ_DATA};
+use super::abi::structs::fi_cq_tagged_entry;
 use super::atomic::Atomic;
 use crate::efa::{Remote, Sgl};
 
@@ -44,8 +45,8 @@ impl Tx {
     }
 
     #[inline(always)]
-    pub fn receipt(&self, flags: u64) -> Receipt {
-        Receipt { context: self.context, kind: self.kind, wanted: flags & FI_COMPLETION != 0 }
+    pub fn user_op(&self, flags: u64) -> UserOp {
+        UserOp { context: self.context, kind: self.kind, wanted: flags & FI_COMPLETION != 0 }
     }
 }
 
@@ -72,21 +73,21 @@ pub struct Rx {
 
 impl Rx {
     #[inline(always)]
-    pub fn receipt(&self, flags: u64) -> Receipt {
-        Receipt { context: self.context, kind: self.kind, wanted: flags & FI_COMPLETION != 0 }
+    pub fn user_op(&self, flags: u64) -> UserOp {
+        UserOp { context: self.context, kind: self.kind, wanted: flags & FI_COMPLETION != 0 }
     }
 }
 
 /// What is kept of an operation to report its end.
 #[derive(Clone, Copy, Debug)]
-pub struct Receipt {
+pub struct UserOp {
     pub context: usize,
     pub kind: u64,
     /// Whether success gets a CQ entry. Failure always does.
     pub wanted: bool,
 }
 
-impl Receipt {
+impl UserOp {
     #[inline(always)]
     pub fn entry(self, len: usize) -> fi_cq_tagged_entry {
         fi_cq_tagged_entry { op_context: self.context, flags: self.kind, len, buf: 0, data: 0, tag: 0 }

@@ -1,66 +1,32 @@
 //! One simulated device, as one process sees it.
 
-use std::hash::BuildHasher;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::counters::{Admin, NAMES};
-use super::faults::Live;
-use super::host::{Resource, Table, netns};
-use super::udp::Network;
-use super::{Gid, Timeline};
-use crate::error::{Context, Result};
+use super::faults::{ActiveFaults, Faults};
+use super::host::{Admin, HostId, Profile, QpTable, Resource, Table};
+use super::keys::{KeyTable, Pd};
+use super::link::Fabric;
+use super::misuse::Checker;
+use super::trace::TraceFile;
+use super::work::Gid;
+use crate::error::Result;
+use crate::os::{sys, thread};
 use crate::settings::Settings;
-
-/// The limits of EFA part 0xefa1.
-pub mod limits {
-    pub const VENDOR_ID: u32 = 0x1d0f;
-    pub const PART_ID: u32 = 0xefa1;
-    pub const LINK_BITS_PER_SECOND: u64 = 100_000_000_000;
-    pub const MAX_QP: usize = 256;
-    pub const MAX_CQ: usize = 512;
-    pub const MAX_MR: usize = 262_144;
-    pub const MAX_PD: usize = 256;
-    pub const MAX_AH: usize = 1024;
-    pub const MAX_CQE: usize = 32_768;
-    pub const MAX_MR_SIZE: usize = 96 << 30;
-    pub const MAX_SQ_WR: usize = 4096;
-    /// Receive work requests times their SGEs.
-    pub const MAX_RQ_DESCRIPTORS: usize = 32_768;
-    pub const MAX_SEND_SGE: usize = 2;
-    pub const MAX_RECV_SGE: usize = 3;
-    pub const MAX_RDMA_SGE: usize = 1;
-    pub const MAX_INLINE: usize = 32;
-    pub const MAX_SEND: usize = 8928;
-    pub const MAX_RDMA: usize = 1 << 30;
-    /// What a UD receive holds before the payload.
-    pub const UD_PREFIX: usize = 40;
-    /// The retry count that means "for ever".
-    pub const RNR_FOREVER: u8 = 7;
-    /// A protocol above may post this much as one send, which stands for a train of packets.
-    pub const MAX_TRAIN: usize = (64 << 10) + MAX_HEAD;
-    /// Room for that protocol's own header.
-    pub const MAX_HEAD: usize = 64;
-
-    /// How many packets the hardware would make of so many bytes.
-    #[inline(always)]
-    pub fn packets(len: usize) -> usize {
-        if len <= MAX_SEND { 1 } else { len.div_ceil(MAX_SEND) }
-    }
-}
 
 pub struct Device {
     pub gid: Gid,
+    pub profile: Profile,
     pub settings: Settings,
-    pub(super) table: Arc<Table>,
-    pub(super) live: Live,
-    /// Names the host in the GIDs of processes that have no network.
-    pub(super) host_id: u32,
-    pub(super) network: Option<Network>,
-    pub timeline: Option<Arc<Timeline>>,
-    /// The numbers of this process's queue pairs.
-    pub(super) own_qps: Mutex<Vec<u16>>,
+    pub table: Arc<Table>,
+    pub qps: Arc<QpTable>,
+    pub faults: Arc<ActiveFaults>,
+    pub checker: Checker,
+    pub trace: Option<Arc<TraceFile>>,
+    pub fabric: Fabric,
+    /// It exists while this process has a PD on the device.
+    keys: Mutex<Weak<KeyTable>>,
 }
 
 /// One unit of a device's limit, given back on drop.
@@ -73,30 +39,56 @@ impl Drop for Quota {
 }
 
 impl Device {
-    pub fn open(index: u8, settings: &Settings) -> Result<Self> {
-        // A host is a network namespace of one boot of one machine.
-        let netns = netns()?;
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
-        let (network, timeline) =
-            (Network::from_settings(settings, index)?, Timeline::from_settings(settings)?);
-        let host_id = rustc_hash::FxBuildHasher.hash_one(boot) as u32 ^ netns as u32;
-        let table = Arc::new(Table::open(index, &settings.job)?);
-        let (live, own_qps) = (Live::new(settings, &table)?, Mutex::default());
-        let gid = network.as_ref().map_or(Gid::new(host_id, index), |network| Gid::routed(network.ip, index));
-        Ok(Self { gid, settings: settings.clone(), table, live, host_id, network, timeline, own_qps })
+    pub fn open(host: HostId, index: u8, profile: Profile, settings: &Settings) -> Result<Self> {
+        let fabric = Fabric::new(host, index, settings)?;
+        let trace = settings.trace.as_deref().map(TraceFile::open).transpose()?.map(Arc::new);
+        let table = Arc::new(Table::open(host, index, &settings.job)?);
+        Ok(Self {
+            gid: fabric.gid,
+            profile,
+            settings: settings.clone(),
+            qps: Arc::new(QpTable::new(table.clone())),
+            faults: Arc::new(ActiveFaults::new(settings, table.clone())?),
+            checker: Checker { mode: settings.check, device_name: format!("efa_{index}") },
+            table,
+            trace,
+            fabric,
+            keys: Mutex::default(),
+        })
     }
 
     pub fn name(&self) -> String {
-        format!("efa_{}", self.gid.device())
+        self.checker.device_name.clone()
+    }
+
+    pub fn new_pd(&self) -> Pd {
+        let mut shared = self.keys.lock();
+        let keys = shared.upgrade().unwrap_or_else(|| Arc::new(self.new_key_table()));
+        *shared = Arc::downgrade(&keys);
+        Pd::new(keys)
+    }
+
+    fn new_key_table(&self) -> KeyTable {
+        // Valgrind would not see what peers write, and would call it uninitialised.
+        let allows_attach = self.settings.cma && !sys::under_valgrind();
+        if let Some(launcher) =
+            self.settings.launcher.filter(|pid| allows_attach && thread::descends_from(*pid))
+        {
+            // Yama refuses attach between siblings. This allows it to the launcher's descendants, and no others.
+            let tracer =
+                rustix::process::Pid::from_raw(launcher as i32).map(rustix::process::PTracer::ProcessID);
+            let _ = tracer.map(rustix::process::set_ptracer);
+        }
+        KeyTable::new(&self.fabric.host.device_name(self.gid.device()), &self.table, allows_attach)
     }
 
     pub fn take(&self, resource: Resource) -> Result<Quota> {
-        let plan = self.plan();
+        let (plan, profile) = (self.faults.plan(), &self.profile);
         let (limit, things, failure, allowed) = match resource {
-            Resource::Pd => (limits::MAX_PD, "protection domains", Admin::AllocPdErr, None),
-            Resource::Cq => (limits::MAX_CQ, "completion queues", Admin::CreateCqErr, None),
-            Resource::Ah => (limits::MAX_AH, "address handles", Admin::CreateAhErr, plan.faults.max_ah),
-            Resource::Mr => (limits::MAX_MR, "memory regions", Admin::RegMrErr, plan.faults.max_mr),
+            Resource::Pd => (profile.max_pd, "protection domains", Admin::AllocPdErr, None),
+            Resource::Cq => (profile.max_cq, "completion queues", Admin::CreateCqErr, None),
+            Resource::Ah => (profile.max_ah, "address handles", Admin::CreateAhErr, plan.faults.max_ah),
+            Resource::Mr => (profile.max_mr, "memory regions", Admin::RegMrErr, plan.faults.max_mr),
         };
         self.command(failure, || {
             self.check_allowance(self.table.held(resource), allowed, things)?;
@@ -121,25 +113,26 @@ impl Device {
     }
 
     pub fn check_alive(&self) -> Result<()> {
-        ensure!(!self.condition().fatal, libc::EIO, "{} has had a fatal error", self.name());
+        ensure!(!self.faults.condition().fatal, libc::EIO, "{} has had a fatal error", self.name());
         Ok(())
     }
 
     /// Counts an admin command, and its failure.
     pub(super) fn command<T>(&self, failure: Admin, command: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.table.count(Admin::Commands);
+        Admin::Commands.count(&self.table);
         self.check_alive().and_then(|()| command()).inspect_err(|_| {
-            self.table.count(Admin::Failed);
-            self.table.count(failure);
+            Admin::Failed.count(&self.table);
+            failure.count(&self.table);
         })
     }
 
-    pub fn counter_names() -> impl Iterator<Item = &'static str> {
-        NAMES.iter().map(|(name, _)| *name)
-    }
-
-    /// The device's total over all of this user's processes, past and present.
-    pub fn counter(&self, name: &str) -> Option<u64> {
-        NAMES.iter().find(|(known, _)| *known == name).map(|(_, source)| self.table.total(source))
+    /// Replaces the faults of one of `QpTable::users`, or of just one of its queue pairs. "none" ends them.
+    pub fn set_faults(&self, user: usize, qpn: Option<u16>, list: &str) -> Result<()> {
+        list.parse::<Faults>().map_err(|why| err!(libc::EINVAL, "{why}"))?;
+        let list = Some(Faults::items(list).join(",")).filter(|list| !list.is_empty());
+        for qpn in self.qps.post_faults(user, qpn, list.as_deref().unwrap_or("none"))? {
+            self.fabric.wake(qpn);
+        }
+        Ok(())
     }
 }

@@ -4,7 +4,6 @@ use std::fmt::Display;
 
 use parking_lot::Mutex;
 
-use super::Device;
 use crate::os::fork::PerProcess;
 use crate::settings::Check;
 
@@ -19,26 +18,32 @@ pub struct Misuse<'a> {
     pub remedy: &'static str,
 }
 
-impl Device {
-    pub fn is_checking(&self) -> bool {
-        self.settings.check != Check::Off
+/// Reports the misuse of one device.
+pub struct Checker {
+    pub mode: Check,
+    pub device_name: String,
+}
+
+impl Checker {
+    pub fn is_on(&self) -> bool {
+        self.mode != Check::Off
     }
 
     /// If checking is on: reports each rule once for each process, and aborts if that is the setting.
     #[cold]
-    pub fn misuse(&self, Misuse { operation, qpn, rule, remedy }: Misuse) {
+    pub fn report(&self, Misuse { operation, qpn, rule, remedy }: Misuse) {
         let mut reported = REPORTED.get().lock();
-        if !self.is_checking() || reported.contains(&rule) {
+        if !self.is_on() || reported.contains(&rule) {
             return;
         }
         reported.push(rule);
         let endpoint = qpn.map(|qpn| format!(" QP {qpn}")).unwrap_or_default();
         log::error!(
             "misuse: {operation}, on {}{endpoint} of process {}: {rule}. Remedy: {remedy}.",
-            self.name(),
+            self.device_name,
             std::process::id()
         );
-        if self.settings.check == Check::Abort {
+        if self.mode == Check::Abort {
             std::process::abort();
         }
     }

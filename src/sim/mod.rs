@@ -1,45 +1,30 @@
-//! The adapter: it executes work requests, checks keys and counts, over links to other adapters.
+//! The simulated adapter: it executes work requests, checks keys and counts, over links to other adapters.
 //!
-//! Each queue pair is an [`Engine`]: a requester that turns work requests into pieces, a responder
-//! that executes peers' pieces, and the links that carry them. The program runs the engine while
-//! it polls, and the service thread runs it otherwise.
+//! From the top down: `adapter` runs queue pairs, `mad` answers management datagrams, `device` holds what a
+//! device's queue pairs share, and `link` carries their traffic. Under those are `faults`, `keys`, `host`, and the
+//! plain values of `work`.
 
-mod addr;
-mod assembly;
-mod counters;
+mod adapter;
 mod device;
-mod engine;
 mod faults;
 mod host;
-mod lane;
+mod keys;
+mod link;
 pub mod mad;
 mod misuse;
-mod pd;
-mod piece;
-mod qp;
-mod requester;
-mod responder;
-mod roster;
-mod service;
-mod sgl;
-mod status;
-mod timeline;
-mod udp;
+mod trace;
 mod work;
 
-pub use addr::{Addr, Gid};
-pub use device::{Device, Quota, limits};
-pub use engine::Engine;
+pub use adapter::{Events, Listener, Posting, Qp};
+pub use device::{Device, Quota};
 pub use faults::{Chaos, Condition, Faults, Watch};
-pub use host::{Resource, state_name};
-pub use misuse::Misuse;
-pub use pd::{Access, Pd, Pin, Region};
-pub use qp::{Listener, Qp, QpConfig};
-pub use requester::Route;
-pub use roster::{PeerTrace, QpTrace, User};
-pub use sgl::Sgl;
-pub use status::Status;
-pub use timeline::Timeline;
+pub use host::{HostId, MAX_QPN, PeerTrace, Profile, QpTrace, Resource, User, counter_names, device_counter};
+pub use keys::{Pd, Region};
 #[cfg(fuzzing)]
-pub use udp::model::fuzz;
-pub use work::*;
+pub use link::fuzz;
+pub use misuse::Misuse;
+pub use trace::TraceEvent;
+pub use work::{
+    Access, Addr, Gid, MAX_LARGE_SEND, MAX_PACKET, Message, Op, Placement, QpConfig, QpState, QpType,
+    RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, UD_PREFIX, Wc, WcKind, WrFlags,
+};

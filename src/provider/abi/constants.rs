@@ -1,7 +1,18 @@
 //! libfabric's constants.
 
-#[cfg(test)]
-use super::version;
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
+
+/// Each group says the first version whose headers define it.
+macro_rules! constants {
+    ($(since $major:literal, $minor:literal: $type:ty { $($name:ident = $value:expr,)+ })+) => {
+        $($(pub const $name: $type = $value;)+)+
+
+        #[cfg(test)]
+        pub const CONSTANTS: &[(u32, &str, i64)] = &[$($((version($major, $minor), stringify!($name), $name as i64),)+)+];
+    };
+}
 
 constants! {
     since 1, 17: u64 {

@@ -7,6 +7,22 @@ use static_assertions::const_assert_eq;
 /// The address of an `extern "C"` function, or of a table of them.
 pub type Entry = *const ();
 
+macro_rules! structs {
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty,)+ })+) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Default)]
+            #[repr(C)]
+            pub struct $name { $(pub $field: $type,)+ }
+        )+
+
+        /// Struct, field, offset and size.
+        #[cfg(test)]
+        pub const FIELDS: &[(&str, &str, usize, usize)] =
+            &[$($((stringify!($name), stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>()),)+)+];
+    };
+}
+
 structs! {
     fid { fclass: usize, context: *mut c_void, ops: *const fi_ops, }
     fid_fabric { fid: fid, ops: *const fi_ops_fabric, api_version: u32, }

@@ -2,7 +2,11 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 
-use super::*;
+use super::constants::{CONSTANTS, version};
+use super::structs::{
+    CQ_ERR_SRC_ADDR, DOMAIN_MAX_CNTR_VALUE, DOMAIN_MAX_EP_AUTH_KEY, DOMAIN_MAX_ERR_CNTR_VALUE,
+    DOMAIN_MAX_GROUP_ID, FIELDS,
+};
 
 /// Set `CPATH` to try another version's headers.
 #[test]

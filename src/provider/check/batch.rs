@@ -9,8 +9,8 @@ use rustc_hash::FxHashSet;
 
 use super::Ticket;
 use super::flight::Post;
-use crate::efa::limits;
-use crate::provider::outlets::Ending;
+
+use crate::provider::cq::Report;
 
 /// A program is stuck once it has polled this long and this often with no post. Either alone could
 /// be the doing of a fast machine, or of a busy one.
@@ -21,7 +21,7 @@ pub struct Batch {
     pub last: Post,
     tickets: FxHashSet<Ticket>,
     posts: usize,
-    pub held: Vec<Ending>,
+    pub held: Vec<Report>,
     polled_since: Option<Instant>,
     polls: u32,
 }
@@ -36,8 +36,8 @@ impl Batch {
     }
 
     /// The device's queue would refuse the next post, and so start these.
-    pub fn is_full(&self) -> bool {
-        self.posts >= limits::MAX_SQ_WR
+    pub fn is_full(&self, queue_size: usize) -> bool {
+        self.posts >= queue_size
     }
 
     pub fn has(&self, ticket: Ticket) -> bool {

@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use super::Ticket;
 use super::sample::Sample;
 use crate::efa::Sgl;
-use crate::provider::abi::*;
+use crate::provider::abi::constants::{
+    FI_ATOMIC, FI_COMPLETION, FI_INJECT, FI_READ, FI_RECV, FI_TAGGED, FI_WRITE,
+};
 
 /// `sizeof(struct fi_context2)`
 const CONTEXT_SIZE: usize = 64;

@@ -18,13 +18,15 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use serde_json::json;
 
-use super::abi::*;
-use super::cq::{Completion, Cq};
+use super::abi::constants::{
+    FI_ATOMIC, FI_DISCARD, FI_MORE, FI_MULTI_RECV, FI_PEEK, FI_READ, FI_RECV, FI_RMA, FI_WRITE,
+};
+use super::cq::{Completion, Entry, Report};
 use super::info::RX_SIZE;
-use super::outlets::Ending;
 use super::request::QUIET;
-use crate::efa::{Access, Device, Misuse, Status, limits};
+use crate::efa::{Access, Context, Cq, Misuse, Status};
 use crate::os::Span;
 use batch::Batch;
 pub use flight::Post;
@@ -43,12 +45,9 @@ fn ticket_of(flags: u64) -> Ticket {
     (flags >> 32) as Ticket
 }
 
-/// Fabric `efa` gives the device a CQ of at least this size, and empties it at every poll.
-const RDM_CQ_SIZE: usize = limits::MAX_SQ_WR + RX_SIZE;
-
 /// Follows the operations of one domain.
 pub struct Tracker {
-    device: Arc<Device>,
+    context: Arc<Context>,
     is_direct: bool,
     flights: Flights,
     regions: FxHashMap<u32, (Span<'static>, Access)>,
@@ -64,23 +63,23 @@ pub struct Tracker {
     due: FxHashMap<usize, usize>,
 }
 
-fn report(device: &Device, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
-    device.misuse(Misuse { operation, qpn, rule: rule.broken, remedy: rule.remedy });
+fn report_misuse(context: &Context, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
+    context.misuse(Misuse { operation, qpn, rule: rule.broken, remedy: rule.remedy });
 }
 
 /// `fi_close` has found an object's children open.
-pub fn report_leak(device: &Device, object: &str, children: &str) {
-    report(device, &format_args!("fi_close of {object} with {children}"), None, rules::LEAK);
+pub fn report_leak(context: &Context, object: &str, children: &str) {
+    report_misuse(context, &format_args!("fi_close of {object} with {children}"), None, rules::LEAK);
 }
 
 impl Tracker {
-    pub fn is_needed(device: &Device) -> bool {
-        device.is_checking() || device.timeline.is_some()
+    pub fn is_needed(context: &Context) -> bool {
+        context.is_checking() || context.is_tracing()
     }
 
-    pub fn new(device: Arc<Device>, is_direct: bool) -> Self {
+    pub fn new(context: Arc<Context>, is_direct: bool) -> Self {
         Self {
-            device,
+            context,
             is_direct,
             flights: Flights::default(),
             regions: FxHashMap::default(),
@@ -93,7 +92,7 @@ impl Tracker {
     }
 
     fn report(&self, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
-        report(&self.device, operation, qpn, rule);
+        report_misuse(&self.context, operation, qpn, rule);
     }
 
     fn blame(&self, post: &Post, rule: &Rule) {
@@ -102,7 +101,7 @@ impl Tracker {
 
     /// Call before a post, which may end the operation at once, and call `posted` after it.
     pub fn posting(&mut self, post: &Post) -> Ticket {
-        let is_checking = self.device.is_checking();
+        let is_checking = self.context.is_checking();
         if is_checking {
             self.check_descriptors(post);
             if let Some(data) = post.data.filter(|data| *data > u32::MAX.into()) {
@@ -117,14 +116,14 @@ impl Tracker {
         self.flights.add(post.clone(), is_checking)
     }
 
-    /// Gives the endings that were held back for the batch that this post ends.
-    pub fn posted(&mut self, post: Post, ticket: Ticket, is_accepted: bool) -> Vec<Ending> {
+    /// Gives the reports that were held back for the batch that this post ends.
+    pub fn posted(&mut self, post: Post, ticket: Ticket, is_accepted: bool) -> Vec<Report> {
         if is_accepted {
             self.trace(ticket, None);
         } else {
             self.flights.remove(ticket);
         }
-        if !self.device.is_checking() {
+        if !self.context.is_checking() {
             return Vec::new();
         }
         if self.flights.all.contains_key(&ticket) {
@@ -134,7 +133,10 @@ impl Tracker {
         let batch = self.batches.remove(&key);
         // A refused post ends a batch too, and fabric efa queues receives in software.
         let waits = is_accepted && post.flags & FI_MORE != 0 && (post.is_direct || !post.is_receive());
-        if !waits || self.spares_batches || batch.as_ref().is_some_and(Batch::is_full) {
+        if !waits
+            || self.spares_batches
+            || batch.as_ref().is_some_and(|batch| batch.is_full(self.context.profile.max_sq_wr))
+        {
             return batch.map(|batch| batch.held).unwrap_or_default();
         }
         self.batches.insert(key, Batch::extend(batch, post, ticket));
@@ -167,55 +169,52 @@ impl Tracker {
         }
     }
 
-    /// The adapter has ended an operation. Gives the ending back, unless its batch is still open.
-    pub fn ended(&mut self, ending: Ending) -> Option<Ending> {
-        let Ending { completion: Completion { entry, .. }, failure, qpn, .. } = ending;
+    /// The adapter has ended an operation. Gives the report back, unless its batch is still open.
+    pub fn ended(&mut self, report: Report) -> Option<Report> {
+        let Report { completion: Completion { entry, .. }, failure, qpn, .. } = report;
         let (ticket, status) = (ticket_of(entry.flags), failure.map_or(Status::Ok, |failure| failure.status));
         let batch = self.batches.get_mut(&(qpn, entry.flags & FI_RECV != 0));
         if let Some(batch) = batch.filter(|batch| batch.has(ticket)) {
-            batch.held.push(ending);
+            batch.held.push(report);
             return None;
         }
         if let (FI_RMA, false, Some(cq)) =
-            (entry.flags & (FI_RMA | FI_READ | FI_WRITE), self.is_direct, ending.cq)
+            (entry.flags & (FI_RMA | FI_READ | FI_WRITE), self.is_direct, report.cq)
         {
             *self.due.entry(cq).or_default() += 1;
         }
-        self.check_status(&ending, status);
-        let Some(Flight { post, is_orphan, .. }) = self.flights.all.get(&ticket) else { return Some(ending) };
+        self.check_status(&report, status);
+        let Some(Flight { post, is_orphan, .. }) = self.flights.all.get(&ticket) else { return Some(report) };
         let err = failure.map_or(0, |failure| failure.err);
         let is_cancelled = err == libc::ECANCELED;
         if *is_orphan && !is_cancelled && (!post.is_silent() || status == Status::InvalidLkey) {
             self.blame(post, rules::MR_CLOSED);
         }
         if !is_last(post, entry.flags) {
-            return Some(ending);
+            return Some(report);
         }
         let is_silent = post.is_silent();
-        self.trace(
-            ticket,
-            Some(format_args!(r#""received":{},"status":{},"err":{err}"#, entry.len, status as u8)),
-        );
+        self.trace(ticket, Some(json!({"received": entry.len, "status": status as u8, "err": err})));
         self.flights.all.entry(ticket).and_modify(|flight| flight.has_ended = true);
         if is_cancelled || is_silent {
             self.flights.remove(ticket);
-        } else if ending.cq.is_none() {
+        } else if report.cq.is_none() {
             self.retire(ticket);
-        } else if let Some(cntr) = ending.cntr {
+        } else if let Some(cntr) = report.cntr {
             self.flights.count(cntr, ticket);
         }
-        Some(ending)
+        Some(report)
     }
 
     /// The mistakes that only the target can see.
-    fn check_status(&self, ending: &Ending, status: Status) {
+    fn check_status(&self, report: &Report, status: Status) {
         let rule = match status {
             Status::UnknownPeer => rules::NOT_INSERTED,
             Status::BadAddress => rules::REMOTE_KEY,
             _ => return,
         };
-        let entry = &ending.completion.entry;
-        let was_injected = self.device.plan().faults.status == Some(status);
+        let entry = &report.completion.entry;
+        let was_injected = self.context.faults().status == Some(status);
         if was_injected || entry.flags & (FI_RMA | FI_ATOMIC) == 0 {
             return;
         }
@@ -223,7 +222,7 @@ impl Tracker {
             Some(flight) => self.blame(&flight.post, rule),
             None => {
                 let what = format_args!("{} of {} bytes", flight::noun(entry.flags), entry.len);
-                self.report(&what, Some(ending.qpn), rule);
+                self.report(&what, Some(report.qpn), rule);
             }
         }
     }
@@ -256,18 +255,20 @@ impl Tracker {
     }
 
     /// `qpn` is that of an endpoint that is bound to the CQ.
-    pub fn reading_cq(&mut self, index: usize, cq: &Cq, qpn: Option<u16>) {
+    pub fn reading_cq(&mut self, index: usize, cq: &Cq<Entry>, qpn: Option<u16>) {
         let due = self.due.remove(&index).unwrap_or(0);
+        // Fabric `efa` gives the device a CQ of at least this size, and empties it at every poll.
+        let least = self.context.profile.max_sq_wr + RX_SIZE;
         let (entries, size) =
-            if self.is_direct { (due.max(cq.len()), cq.size) } else { (due, cq.size.max(RDM_CQ_SIZE)) };
+            if self.is_direct { (due.max(cq.len()), cq.size) } else { (due, cq.size.max(least)) };
         if entries > size.next_power_of_two() {
             let what = format_args!("a read of a CQ of {size} entries, with {entries} due");
             self.report(&what, qpn, rules::CQ_OVERFLOW);
         }
     }
 
-    /// Call after progress. Gives the endings of batches that the program waits for in vain.
-    pub fn polled(&mut self) -> Vec<Ending> {
+    /// Call after progress. Gives the reports of batches that the program waits for in vain.
+    pub fn polled(&mut self) -> Vec<Report> {
         // Once a silent operation has ended, there is no telling which came first.
         for ticket in std::mem::take(&mut self.unpolled) {
             self.flights.all.get(&ticket).inspect(|flight| self.check_source(flight));
@@ -292,7 +293,7 @@ impl Tracker {
         self.batches.remove(&(qpn, false)).inspect(|batch| self.blame(&batch.last, rules::BATCH_OPEN));
         let tickets = self.flights.all.iter().filter(|(_, flight)| flight.post.qpn == qpn);
         for ticket in tickets.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
-            self.trace(ticket, Some(format_args!(r#""status":{}"#, Status::Flushed as u8)));
+            self.trace(ticket, Some(json!({"status": Status::Flushed as u8})));
             self.flights.remove(ticket);
         }
     }

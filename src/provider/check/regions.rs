@@ -2,9 +2,9 @@
 
 use super::flight::Post;
 use super::{Tracker, rules};
-use crate::efa::{Access, Sgl, limits};
+use crate::efa::{Access, Sgl};
 use crate::os::Span;
-use crate::provider::abi::*;
+use crate::provider::abi::constants::{FI_INJECT, FI_SEND};
 
 impl Tracker {
     pub fn mr_opened(&mut self, key: u32, span: Span<'static>, access: Access) {
@@ -34,7 +34,7 @@ impl Tracker {
         if post.flags & FI_INJECT != 0 {
             return;
         }
-        let is_inline = post.kind & FI_SEND != 0 && post.sgl.len() <= limits::MAX_INLINE;
+        let is_inline = post.kind & FI_SEND != 0 && post.sgl.len() <= self.context.profile.max_inline;
         for (buffer, key) in post.sgl.entries() {
             let Some((region, access)) = self.regions.get(&key) else {
                 if key != Sgl::UNKEYED {

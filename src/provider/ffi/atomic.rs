@@ -1,9 +1,18 @@
 //! `fi_atomic`.
 
-use super::ep::{Ep, transfer};
+use std::ffi::c_int;
+
+use super::args::{array, gather, read, write};
+use super::ep::Ep;
 use super::msg::{Buf, Descs, data_if, transfers};
+use super::object::{body, domain_of, transfer};
 use super::rma::remote;
-use super::*;
+use crate::efa::Sgl;
+use crate::error::{Result, contain};
+use crate::provider::abi::constants::{
+    FI_ATOMIC, FI_ATOMIC_READ, FI_COMPARE_ATOMIC, FI_EBADFLAGS, FI_FETCH_ATOMIC, FI_READ, FI_TAGGED, FI_WRITE,
+};
+use crate::provider::abi::structs::{fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fid};
 use crate::provider::atomic::{Atomic, Family};
 use crate::provider::info::Flavor;
 use crate::provider::request::{AtomicTx, Form, Tx};
@@ -199,11 +208,7 @@ pub unsafe extern "C" fn query(
 ) -> c_int {
     // SAFETY: the caller's pointers.
     answer(|| unsafe {
-        ensure!(
-            body::<domain::Domain>(domain)?.0.flavor == Flavor::Rdm,
-            libc::ENOSYS,
-            "this domain has no atomics"
-        );
+        ensure!(domain_of(domain)?.flavor == Flavor::Rdm, libc::ENOSYS, "this domain has no atomics");
         let limits = limits(flags, op, datatype)?;
         if attr.is_null() { Ok(()) } else { write(attr, limits) }
     })

@@ -1,10 +1,16 @@
 //! `fid_av`.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_int, c_void};
 
 use zerocopy::IntoBytes;
 
-use super::*;
+use super::args::{array, copy_out, copy_text, read, write};
+use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open, report};
+use crate::error::Result;
+use crate::provider::abi::constants::{
+    FI_ADDR_NOTAVAIL, FI_AV_TABLE, FI_CLASS_AV, FI_EBADFLAGS, FI_MORE, FI_SYMMETRIC, FI_SYNC_ERR,
+};
+use crate::provider::abi::structs::{fi_av_attr, fi_ops_av, fid, fid_av};
 use crate::provider::av::{self as inner, RawAddr};
 
 pub struct Av(pub Child);
@@ -38,14 +44,14 @@ pub unsafe extern "C" fn av_open(
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
         open(out, || {
-            let (domain, asked) = (body::<domain::Domain>(domain)?, read(attr, "attr")?);
+            let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
             ensure!(asked.r#type <= FI_AV_TABLE, libc::EINVAL, "no such AV type");
             let plain = asked.name.is_null() && asked.flags & !FI_SYMMETRIC == 0 && asked.rx_ctx_bits == 0;
             ensure!(plain, libc::ENOSYS, "EFA has no named, asynchronous or scalable AVs");
             if asked.r#type == 0 {
                 (*attr.cast_mut()).r#type = FI_AV_TABLE;
             }
-            let child = domain.child(|state| state.objects.avs.insert(inner::Av::default()));
+            let child = Child::new(domain, |state| state.objects.avs.insert(inner::Av::default()));
             Ok((fid_av { fid: Av::fid(context), ops: &OPS.0 }, Av(child)))
         })
     })

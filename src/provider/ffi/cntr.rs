@@ -1,15 +1,23 @@
 //! `fid_cntr`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use super::*;
+use super::args::{control_wait, read};
+use super::cq;
+use super::object::{Child, Class, Object, body, domain_of, guard, open};
+use crate::error::{Result, contain};
+use crate::provider::abi::constants::{FI_CLASS_CNTR, FI_CNTR_EVENTS_COMP, FI_EAVAIL, FI_EBADFLAGS};
+use crate::provider::abi::structs::{fi_cntr_attr, fi_ops_cntr, fid, fid_cntr};
 use crate::provider::cntr as inner;
+use crate::provider::completion::BoundCntr;
 use crate::provider::domain::Waitable;
 use crate::provider::wait;
+use crate::provider::wait::WaitObject;
 
 pub struct Cntr {
     pub child: Child,
-    pub wake: Arc<Wake>,
+    pub cntr: Arc<inner::Cntr>,
 }
 
 object!(Cntr: fid_cntr, FI_CLASS_CNTR { control: control });
@@ -40,15 +48,10 @@ impl Object for Cntr {
 impl Cntr {
     /// Successes and errors, after progress.
     fn poll(&self) -> (u64, u64) {
-        self.child.poll(Waitable::Cntr(self.child.index), |state| {
+        cq::poll(&self.child, Waitable::Cntr(self.child.index), |state| {
             state.note_look(Waitable::Cntr(self.child.index));
-            let cntr = &mut state.objects.cntrs[self.child.index];
-            ((cntr.value, cntr.errors), cntr.take_news())
+            (self.cntr.read(), self.cntr.take_news())
         })
-    }
-
-    fn change(&self, errors: bool, to: impl FnOnce(u64) -> u64) {
-        self.child.control(|state| state.objects.cntrs[self.child.index].change(errors, to));
     }
 }
 
@@ -61,19 +64,21 @@ pub unsafe extern "C" fn cntr_open(
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
         open(out, || {
-            let (domain, asked) = (body::<domain::Domain>(domain)?, read(attr, "attr")?);
+            let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
             ensure!(asked.events == FI_CNTR_EVENTS_COMP, libc::ENOSYS, "EFA counts completions only");
             ensure!(asked.flags == 0, FI_EBADFLAGS, "a counter takes no flags");
-            let wake = Wake::new(asked.wait_obj)?;
-            let child = domain.child(|state| state.objects.cntrs.insert(inner::Cntr::new(wake.clone())));
-            Ok((fid_cntr { fid: Cntr::fid(context), ops: &OPS.0 }, Cntr { child, wake }))
+            let cntr = Arc::new(inner::Cntr::new(WaitObject::new(asked.wait_obj)?));
+            let child = Child::new(domain, |state| {
+                state.objects.cntrs.insert(BoundCntr { cntr: cntr.clone(), eps: Vec::new() })
+            });
+            Ok((fid_cntr { fid: Cntr::fid(context), ops: &OPS.0 }, Cntr { child, cntr }))
         })
     })
 }
 
 unsafe extern "C" fn control(cntr: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Cntr>(cntr)?.wake, command, arg) })
+    guard(|| unsafe { control_wait(&body::<Cntr>(cntr)?.cntr.wait, command, arg) })
 }
 
 unsafe extern "C" fn count<const ERRORS: bool>(cntr: *mut fid) -> u64 {
@@ -84,12 +89,12 @@ unsafe extern "C" fn count<const ERRORS: bool>(cntr: *mut fid) -> u64 {
 
 unsafe extern "C" fn add<const ERRORS: bool>(cntr: *mut fid, value: u64) -> c_int {
     // SAFETY: the caller's pointer.
-    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.change(ERRORS, |count| count.wrapping_add(value))))
+    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.cntr.add(ERRORS, value)))
 }
 
 unsafe extern "C" fn set<const ERRORS: bool>(cntr: *mut fid, value: u64) -> c_int {
     // SAFETY: the caller's pointer.
-    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.change(ERRORS, |_| value)))
+    guard(|| unsafe { body::<Cntr>(cntr) }.map(|cntr| cntr.cntr.set(ERRORS, value)))
 }
 
 /// MPICH calls this with a timeout of 0 on a counter that has no wait object, so none is required.
@@ -98,7 +103,7 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
         // SAFETY: the caller's pointer.
         let cntr = unsafe { body::<Cntr>(cntr) }?;
         let (index, deadline, spin) = (cntr.child.index, wait::deadline(timeout), wait::Spin::new());
-        let errors_before = cntr.child.data(|state| state.objects.cntrs[index].errors);
+        let errors_before = cntr.cntr.read().1;
         loop {
             let seen @ (value, errors) = cntr.poll();
             if value >= threshold {
@@ -108,11 +113,9 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
             ensure!(!wait::has_passed(deadline), libc::ETIMEDOUT, "the wait timed out");
             if spin.is_over() {
                 let ticket = cntr.child.data(|state| {
-                    state.arm(Waitable::Cntr(index), |objects| {
-                        (objects.cntrs[index].value, objects.cntrs[index].errors) != seen
-                    })
+                    state.arm(Waitable::Cntr(index), &cntr.cntr.wait, |_| cntr.cntr.read() != seen)
                 });
-                ticket.inspect(|ticket| cntr.wake.sleep(*ticket, deadline));
+                ticket.inspect(|ticket| cntr.cntr.wait.sleep(*ticket, deadline));
             }
         }
     })

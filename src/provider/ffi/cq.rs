@@ -1,18 +1,29 @@
 //! `fid_cq`.
 
+use std::ffi::{CStr, c_char, c_int};
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::*;
-use crate::efa::{Status, limits};
+use super::args::{control_wait, copy_text, read};
+use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open};
+use crate::efa::{self, Status};
+use crate::error::Result;
+use crate::provider::abi::constants::{
+    FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA,
+    FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED, FI_CQ_FORMAT_UNSPEC, FI_EAVAIL, FI_EBADFLAGS, version,
+};
+use crate::provider::abi::structs::{CQ_ERR_SRC_ADDR, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid, fid_cq};
+use crate::provider::completion::{BoundCq, Objects};
 use crate::provider::cq::{self as inner, Completion};
+use crate::provider::domain::State;
 use crate::provider::domain::Waitable;
-use crate::provider::wait::{self, Patience};
+use crate::provider::wait::WaitObject;
+use crate::provider::wait::{self, Yielding};
 
 pub struct Cq {
     pub child: Child,
-    pub wake: Arc<Wake>,
+    pub wait: WaitObject,
     format: u32,
     signalled: AtomicBool,
 }
@@ -50,21 +61,24 @@ impl Object for Cq {
     }
 }
 
-impl Child {
-    /// Advances the endpoints of a CQ or counter, looks at it, and gives way if all is idle.
-    #[inline(always)]
-    pub(super) fn poll<R>(&self, of: Waitable, look: impl FnOnce(&mut State) -> (R, bool)) -> R {
-        let (result, tired) = self.data(|state| {
-            let worked = state.progress(of);
-            let (result, found) = look(state);
-            (result, state.patience.note(worked || found))
-        });
-        if tired {
-            let handed_over = Patience::give_way();
-            self.data(|state| state.patience.learn(handed_over));
+/// Advances the endpoints of a CQ or counter, in both directions, and then looks at it. `look` says too whether it
+/// found anything. After many polls that find nothing, this yields the core.
+#[inline(always)]
+pub fn poll<R>(child: &Child, of: Waitable, look: impl FnOnce(&mut State) -> (R, bool)) -> R {
+    let (result, is_idle) = child.data(|state| {
+        let (mut worked, mut next) = (false, 0);
+        while let Some(ep) = state.objects.eps(of).get(next) {
+            worked |= state.eps[*ep].progress(&mut state.objects);
+            next += 1;
         }
-        result
+        let (result, found) = look(state);
+        (result, state.yielding.note(worked || found))
+    });
+    if is_idle {
+        let handed_over = Yielding::yield_core();
+        child.data(|state| state.yielding.learn(handed_over));
     }
+    result
 }
 
 pub unsafe extern "C" fn cq_open(
@@ -76,7 +90,7 @@ pub unsafe extern "C" fn cq_open(
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
         open(out, || {
-            let (domain, asked) = (body::<domain::Domain>(domain)?, read(attr, "attr")?);
+            let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
             ensure!(
                 asked.format <= FI_CQ_FORMAT_TAGGED && asked.wait_cond <= FI_CQ_COND_THRESHOLD,
                 libc::EINVAL,
@@ -88,24 +102,20 @@ pub unsafe extern "C" fn cq_open(
                 "a CQ does not take the flags {:#x}",
                 asked.flags
             );
-            ensure!(
-                asked.size <= limits::MAX_CQE,
-                libc::EINVAL,
-                "a CQ holds {} entries at most",
-                limits::MAX_CQE
-            );
-            let (wake, quota) = (Wake::new(asked.wait_obj)?, domain.0.pd.context.take_cq()?);
             let format =
                 if asked.format == FI_CQ_FORMAT_UNSPEC { FI_CQ_FORMAT_CONTEXT } else { asked.format };
             let size = if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size };
+            let wait = WaitObject::new(asked.wait_obj)?;
+            let queue = efa::Cq::create(&domain.pd.context, size, wait.notifier.clone())?;
             // Programs read these back. The attr may be constant if it leaves nothing open.
             if asked.size == 0 || asked.format != format {
                 *attr = fi_cq_attr { size, format, ..asked };
             }
-            let child =
-                domain.child(|state| state.objects.cqs.insert(inner::Cq::new(size, wake.clone(), quota)));
-            let cq = Cq { child, wake, format, signalled: false.into() };
-            let ops = if domain.0.is_tracked { &TRACKED_OPS.0 } else { &OPS.0 };
+            let child = Child::new(domain, |state| {
+                state.objects.cqs.insert(BoundCq { queue, eps: Vec::new(), err_data: CString::default() })
+            });
+            let cq = Cq { child, wait, format, signalled: false.into() };
+            let ops = if domain.is_tracked { &TRACKED_OPS.0 } else { &OPS.0 };
             Ok((fid_cq { fid: Cq::fid(context), ops }, cq))
         })
     })
@@ -113,7 +123,7 @@ pub unsafe extern "C" fn cq_open(
 
 unsafe extern "C" fn control(cq: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Cq>(cq)?.wake, command, arg) })
+    guard(|| unsafe { control_wait(&body::<Cq>(cq)?.wait, command, arg) })
 }
 
 impl Cq {
@@ -140,12 +150,30 @@ impl Cq {
                 sources.add(index).write(*src);
             }
         };
-        Ok(self.child.poll(Waitable::Cq(self.child.index), |state| {
-            let read = match TRACKED {
-                true => state.read_tracked(self.child.index, count, take),
-                false => state.objects.cqs[self.child.index].read(count, take),
-            };
-            (read, read > 0)
+        let index = self.child.index;
+        Ok(poll(&self.child, Waitable::Cq(index), |state| {
+            if TRACKED {
+                state.note_look(Waitable::Cq(index));
+            }
+            let (Objects { cqs, tracker, .. }, mut read) = (&mut state.objects, 0);
+            let queue = &mut cqs[index].queue;
+            while read < count
+                && let Some((completion, _)) = queue.pop_if(|(_, failure)| failure.is_none())
+            {
+                take(
+                    read,
+                    &tracker
+                        .as_mut()
+                        .filter(|_| TRACKED)
+                        .map_or(completion, |tracker| tracker.reading(completion)),
+                );
+                read += 1;
+            }
+            match queue.front() {
+                _ if read > 0 => (read as isize, true),
+                None => (-libc::EAGAIN as isize, false),
+                Some((_, failure)) => (if failure.is_some() { -FI_EAVAIL as isize } else { 0 }, false),
+            }
         }))
     }
 }
@@ -189,7 +217,7 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
     // SAFETY: the caller's pointers.
     guard_count(|| unsafe {
         let (cq, deadline) = (body::<Cq>(fid)?, wait::deadline(timeout));
-        cq.wake.check_can_block()?;
+        cq.wait.check_can_block()?;
         let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
         let spin = wait::Spin::new();
         loop {
@@ -198,12 +226,12 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
                 return Ok(read);
             }
             if spin.is_over() {
-                let is_ready = |objects: &mut crate::provider::outlets::Bindable| {
-                    objects.cqs[index].len() > 0 || cq.signalled.load(Ordering::SeqCst)
+                let is_ready = |objects: &Objects| {
+                    !objects.cqs[index].queue.is_empty() || cq.signalled.load(Ordering::SeqCst)
                 };
                 cq.child
-                    .data(|state| state.arm(Waitable::Cq(index), is_ready))
-                    .inspect(|ticket| cq.wake.sleep(*ticket, deadline));
+                    .data(|state| state.arm(Waitable::Cq(index), &cq.wait, is_ready))
+                    .inspect(|ticket| cq.wait.sleep(*ticket, deadline));
             }
         }
     })
@@ -213,9 +241,9 @@ unsafe extern "C" fn signal(cq: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: the caller's pointer.
         let cq = unsafe { body::<Cq>(cq) }?;
-        cq.wake.check_can_block()?;
+        cq.wait.check_can_block()?;
         cq.signalled.store(true, Ordering::SeqCst);
-        cq.wake.ring();
+        cq.wait.notifier.notify();
         Ok(())
     })
 }
@@ -228,7 +256,9 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
         let api_version = child.domain.fabric.api_version;
         child.data(|state| {
             let cq = &mut state.objects.cqs[child.index];
-            let (completion, failure) = cq.read_failure()?;
+            let Some((completion, Some(failure))) = cq.queue.pop_if(|(_, failure)| failure.is_some()) else {
+                return Err(err!(libc::EAGAIN, "no error is waiting"));
+            };
             let Completion { entry, src } =
                 state.objects.tracker.as_mut().map_or(completion, |tracker| tracker.reading(completion));
             *out.cast() = entry;

@@ -1,10 +1,18 @@
 //! `fid_domain`.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
 
-use super::*;
+use super::args::{text, write};
+use super::info::read_info;
+use super::object::{Class, Object, Shared, fabric_of, guard, open};
+use super::{atomic, av, cntr, cq, ep, mr};
+use crate::error::Result;
+use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_EBADFLAGS};
+use crate::provider::abi::structs::{Entry, fi_info, fi_ops_domain, fi_ops_mr, fid, fid_domain};
 use crate::provider::domain as inner;
 
+#[repr(transparent)]
 pub struct Domain(pub Arc<inner::Domain>);
 
 object!(Domain: fid_domain, FI_CLASS_DOMAIN { ops_open: ops_open });
@@ -30,13 +38,6 @@ impl Object for Domain {
     }
 }
 
-impl Domain {
-    /// Adds to the domain's state, and gives the new object's way to it.
-    pub fn child(&self, add: impl FnOnce(&mut State) -> usize) -> Child {
-        Child { index: add(&mut self.0.state.enter()), domain: self.0.clone() }
-    }
-}
-
 pub unsafe extern "C" fn domain(
     fabric: *mut fid,
     info: *const fi_info,
@@ -58,8 +59,8 @@ pub unsafe extern "C" fn domain2(
     guard(|| unsafe {
         open(out, || {
             ensure!(flags == 0, FI_EBADFLAGS, "a domain takes no flags");
-            let fabric = &body::<fabric::Fabric>(fabric)?.0;
-            let domain = inner::Domain::open(fabric, &getinfo::read_info(info, fabric.api_version)?)?;
+            let fabric = fabric_of(fabric)?;
+            let domain = inner::Domain::open(fabric, &read_info(info, fabric.api_version)?)?;
             Ok((
                 fid_domain { fid: Domain::fid(context), ops: &OPS.0, mr: &MR_OPS.0 },
                 Domain(Arc::new(domain)),

@@ -1,16 +1,30 @@
 //! `fid_ep`: opening, binding, naming and options.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
-use super::*;
+use super::args::{array, copy_out, read, write};
+use super::info::read_info;
+use super::object::{Child, Class, Object, body, domain_of, guard, open, transfer};
+use super::{atomic, av, cntr, cq, eq, msg, rma};
+use crate::error::Result;
+use crate::provider::abi::constants::{
+    FI_CLASS_EP, FI_EBADFLAGS, FI_EDOMAIN, FI_ENABLE, FI_ETOOSMALL, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_RECV,
+    FI_SEND, FI_SETOPSFLAG,
+};
+use crate::provider::abi::structs::{
+    fi_info, fi_ops_atomic, fi_ops_cm, fi_ops_collective, fi_ops_ep, fi_ops_rma, fi_ops_tagged, fid, fid_ep,
+};
 use crate::provider::av::RawAddr;
+use crate::provider::completion::Objects;
 use crate::provider::ep::Endpoint;
 use crate::provider::info::Flavor;
-use crate::provider::outlets::Bindable;
 
+/// `transfer` relies on the order of the fields.
+#[repr(C)]
 pub struct Ep {
     child: Child,
     eq: Mutex<Option<Arc<crate::provider::eq::Eq>>>,
@@ -36,43 +50,8 @@ impl Ep {
         self.child.domain.pd.context.rights()
     }
 
-    pub fn control<R>(&self, call: impl FnOnce(&mut Endpoint, &mut Bindable) -> R) -> R {
+    pub fn control<R>(&self, call: impl FnOnce(&mut Endpoint, &mut Objects) -> R) -> R {
         self.child.control(|state| call(&mut state.eps[self.child.index], &mut state.objects))
-    }
-}
-
-/// The frame of every data transfer call.
-///
-/// # Safety
-/// The caller's pointer.
-#[inline(always)]
-pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Bindable) -> Result<()>) -> isize {
-    guard_count(|| {
-        // SAFETY: the caller's promise.
-        let child = &unsafe { body::<Ep>(ep) }?.child;
-        child.data(|state| call(&mut state.eps[child.index], &mut state.objects)).map(|()| 0)
-    })
-}
-
-/// As `transfer`, but `None` if the lock would cost anything, or `call` declines.
-///
-/// # Safety
-/// The caller's pointer.
-#[inline(always)]
-pub unsafe fn transfer_at_once(
-    ep: *mut fid,
-    call: impl FnOnce(&mut Endpoint, &mut Bindable) -> Result<bool>,
-) -> Option<isize> {
-    // SAFETY: the caller's promise.
-    let child = &unsafe { handle::<Ep>(ep) }.filter(|handle| handle.made_by.is_current())?.body.child;
-    // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
-    let state = &mut *child.domain.serialized.then(|| unsafe { child.domain.state.try_own() })??;
-    match contain(
-        #[inline(always)]
-        || call(&mut state.eps[child.index], &mut state.objects),
-    ) {
-        Ok(taken) => taken.then_some(0),
-        Err(error) => Some(report(error)),
     }
 }
 
@@ -97,23 +76,23 @@ pub unsafe extern "C" fn endpoint2(
     guard(|| unsafe {
         open(out, || {
             ensure!(flags == 0, FI_EBADFLAGS, "an endpoint takes no flags");
-            let domain = body::<domain::Domain>(domain)?;
-            let offer = domain.0.attributes(&getinfo::read_info(info, domain.0.fabric.api_version)?)?;
-            let is_rdm = offer.flavor == Flavor::Rdm;
+            let domain = domain_of(domain)?;
+            let attrs = domain.attributes(&read_info(info, domain.fabric.api_version)?)?;
+            let is_rdm = attrs.flavor == Flavor::Rdm;
             let fid = fid_ep {
                 fid: Ep::fid(context),
                 ops: &OPS.0,
                 cm: &CM.0,
                 msg: msg::untagged_ops(),
                 tagged: if is_rdm { msg::tagged_ops() } else { &NO_TAGGED.0 },
-                rma: if offer.flavor == Flavor::Dgram { &NO_RMA.0 } else { rma::ops() },
+                rma: if attrs.flavor == Flavor::Dgram { &NO_RMA.0 } else { rma::ops() },
                 atomic: if is_rdm { atomic::ops() } else { &NO_ATOMIC.0 },
                 collective: &NO_COLLECTIVE.0,
             };
             Ok((
                 fid,
                 Ep {
-                    child: domain.child(|state| state.eps.insert(Endpoint::new(&offer))),
+                    child: Child::new(domain, |state| state.eps.insert(Endpoint::new(&attrs))),
                     eq: Mutex::default(),
                 },
             ))

@@ -1,8 +1,15 @@
 //! `fid_eq`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use super::*;
+use super::args::{array, control_wait, read, span, write};
+use super::cq;
+use super::object::{Class, Object, body, fabric_of, guard, guard_count, open};
+use crate::error::Result;
+use crate::provider::abi::constants::{FI_AFFINITY, FI_CLASS_EQ, FI_EBADFLAGS, FI_PEEK, FI_WRITE};
+use crate::provider::abi::structs::{fi_eq_attr, fi_ops_eq, fid, fid_eq};
+use crate::provider::wait::WaitObject;
 use crate::provider::{domain::Fabric, eq as inner, wait};
 
 pub struct Eq {
@@ -34,15 +41,17 @@ pub unsafe extern "C" fn eq_open(
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
         open(out, || {
-            let (fabric, asked) = (body::<fabric::Fabric>(fabric)?, read(attr, "attr")?);
+            let (fabric, asked) = (fabric_of(fabric)?, read(attr, "attr")?);
             ensure!(
                 asked.flags & !(FI_WRITE | FI_AFFINITY) == 0,
                 FI_EBADFLAGS,
                 "an EQ does not take the flags {:#x}",
                 asked.flags
             );
-            let eq =
-                Eq { queue: Arc::new(inner::Eq::new(Wake::new(asked.wait_obj)?)), _fabric: fabric.0.clone() };
+            let eq = Eq {
+                queue: Arc::new(inner::Eq::new(WaitObject::new(asked.wait_obj)?)),
+                _fabric: fabric.clone(),
+            };
             Ok((fid_eq { fid: Eq::fid(context), ops: &OPS.0 }, eq))
         })
     })
@@ -50,7 +59,7 @@ pub unsafe extern "C" fn eq_open(
 
 unsafe extern "C" fn control(eq: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Eq>(eq)?.queue.wake, command, arg) })
+    guard(|| unsafe { control_wait(&body::<Eq>(eq)?.queue.wait, command, arg) })
 }
 
 unsafe extern "C" fn eq_read(eq: *mut fid, event: *mut u32, buf: *mut u8, len: usize, flags: u64) -> isize {
@@ -70,7 +79,7 @@ unsafe extern "C" fn sread(
     guard_count(|| unsafe {
         let (queue, buf) = (&body::<Eq>(eq)?.queue, span(buf, len)?);
         if timeout != 0 {
-            queue.wake.check_can_block()?;
+            queue.wait.check_can_block()?;
         }
         let (kind, bytes) = queue.read(len, flags & FI_PEEK != 0, wait::deadline(timeout))?;
         buf.write(bytes.as_slice().into());

@@ -1,12 +1,19 @@
 //! `fid_fabric`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use super::*;
+use super::args::{array, read, text};
+use super::object::{Class, Object, body, guard, open};
+use super::{cntr, cq, domain, eq};
 use crate::efa::Devices;
+use crate::error::Result;
+use crate::provider::abi::constants::FI_CLASS_FABRIC;
+use crate::provider::abi::structs::{fi_fabric_attr, fi_ops_fabric, fid, fid_fabric};
 use crate::provider::check;
 use crate::provider::domain::{self as inner, Waitable};
 
+#[repr(transparent)]
 pub struct Fabric(pub Arc<inner::Fabric>);
 
 object!(Fabric: fid_fabric, FI_CLASS_FABRIC {});
@@ -15,7 +22,7 @@ table!(OPS: fi_ops_fabric { domain: domain::domain, domain2: domain::domain2, eq
 impl Object for Fabric {
     fn close(&self) -> Result<()> {
         if Arc::strong_count(&self.0) > 1 {
-            check::report_leak(&self.0.devices.contexts[0].device, "a fabric", "a domain or an EQ");
+            check::report_leak(&self.0.devices.contexts[0], "a fabric", "a domain or an EQ");
             return Err(err!(libc::EBUSY, "the fabric still has a domain or an EQ"));
         }
         Ok(())
@@ -44,20 +51,24 @@ unsafe extern "C" fn trywait(_: *mut fid, fids: *const *mut fid, count: c_int) -
     guard(|| unsafe {
         for fid in array(fids, count as usize)? {
             let may_sleep = if let Ok(eq) = body::<eq::Eq>(*fid) {
-                eq.queue.wake.check_can_block().map(|()| eq.queue.arm().is_some())?
+                eq.queue.wait.check_can_block().map(|()| eq.queue.arm().is_some())?
             } else if let Ok(cq) = body::<cq::Cq>(*fid) {
                 let index = cq.child.index;
-                cq.wake.check_can_block()?;
+                cq.wait.check_can_block()?;
                 cq.child
-                    .data(|state| state.arm(Waitable::Cq(index), |objects| objects.cqs[index].len() > 0))
+                    .data(|state| {
+                        state.arm(Waitable::Cq(index), &cq.wait, |objects| {
+                            !objects.cqs[index].queue.is_empty()
+                        })
+                    })
                     .is_some()
             } else {
                 let cntr = body::<cntr::Cntr>(*fid)?;
                 let index = cntr.child.index;
-                cntr.wake.check_can_block()?;
+                cntr.cntr.wait.check_can_block()?;
                 cntr.child
                     .data(|state| {
-                        state.arm(Waitable::Cntr(index), |objects| objects.cntrs[index].take_news())
+                        state.arm(Waitable::Cntr(index), &cntr.cntr.wait, |_| cntr.cntr.take_news())
                     })
                     .is_some()
             };

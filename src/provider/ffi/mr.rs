@@ -1,8 +1,14 @@
 //! `fid_mr`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
 
-use super::*;
+use super::args::{read, span, write};
+use super::object::{Class, Object, body, domain_of, guard, open};
+use crate::error::Result;
+use crate::provider::abi::constants::{FI_CLASS_MR, FI_EBADFLAGS, FI_HMEM_SYSTEM, version};
+use crate::provider::abi::structs::{fi_mr_attr, fid, fid_mr, iovec};
+use crate::provider::domain::Domain;
 use crate::provider::domain::mr_access;
 
 struct Mr {
@@ -63,7 +69,7 @@ pub unsafe extern "C" fn regattr(
     // SAFETY: the caller's pointers. An older program's attr ends before `iface`, so it is read by field.
     guard(|| unsafe {
         open(out, || {
-            let domain = &body::<domain::Domain>(domain)?.0;
+            let domain = domain_of(domain)?;
             ensure!(!attr.is_null(), libc::EINVAL, "attr is NULL");
             ensure!(
                 flags == 0,

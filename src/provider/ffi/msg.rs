@@ -1,40 +1,23 @@
 //! `fi_msg` and `fi_tagged`.
 
-use super::ep::{transfer, transfer_at_once};
-use super::*;
+use super::args::{buffer, buffers, read};
+use super::object::transfer;
+use crate::efa::Sgl;
+use crate::provider::abi::constants::{
+    FI_DISCARD, FI_MSG, FI_PEEK, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND, FI_TAGGED,
+};
+use crate::provider::abi::structs::{fi_msg, fi_msg_tagged, fi_ops_msg, fi_ops_tagged, fid, iovec};
 use crate::provider::request::{Form, Rx, Tx};
 
 /// Declares data transfer entry points from their C arguments and the request that they make.
-///
-/// `[quick] method` tries the endpoint's quick way first. Each makes the request afresh, so that
-/// the quick one's can live in registers. They stay there if the lock is free, as nothing else is then called.
 macro_rules! transfers {
-    ($($name:ident($($arg:ident: $type:ty),*) => $([$quick:ident])? $method:ident $request:expr;)+) => {$(
-        #[allow(clippy::too_many_arguments)]
+    ($($name:ident($($arg:ident: $type:ty),*) => $method:ident $request:expr;)+) => {$(
+        #[allow(clippy::too_many_arguments, clippy::needless_question_mark)]
         unsafe extern "C" fn $name(ep: *mut fid, $($arg: $type),*) -> isize {
-            #[inline(never)]
-            unsafe extern "C" fn in_turn(ep: *mut fid, $($arg: $type),*) -> isize {
-                // SAFETY: the caller's pointers.
-                unsafe {
-                    transfer(ep, #[inline(always)] |endpoint, objects| {
-                        $(if endpoint.$quick(objects, &$request) {
-                            return Ok(());
-                        })?
-                        endpoint.$method(objects, &mut $request)
-                    })
-                }
-            }
             // SAFETY: the caller's pointers.
-            unsafe {
-                $(if let Some(result) = transfer_at_once(ep, #[inline(always)] |endpoint, objects| {
-                    Ok(endpoint.$quick(objects, &$request))
-                }) {
-                    return result;
-                })?
-                in_turn(ep, $($arg),*)
-            }
+            unsafe { transfer(ep, #[inline(always)] |endpoint, objects| endpoint.$method(objects, #[inline(always)] || Ok($request))) }
         }
-)+};
+    )+};
 }
 pub(super) use transfers;
 
@@ -62,10 +45,10 @@ fn trx(form: Form, sgl: Sgl, src: u64, tag: u64, ignore: u64, context: usize) ->
 
 transfers! {
     recv(buf: Buf, len: usize, desc: usize, src: u64, context: usize) =>
-        [try_recv] recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
+         recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
     recvv(iov: Iov, descs: Descs, count: usize, src: u64, context: usize) =>
-        [try_recv] recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
-    recvmsg(msg: *const fi_msg, flags: u64) => [try_recv] recv {
+         recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
+    recvmsg(msg: *const fi_msg, flags: u64) =>  recv {
         let m = read(msg, "msg")?;
         rx(Form::Msg(flags), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
     };
@@ -79,17 +62,17 @@ transfers! {
         Tx { data: data_if(flags, m.data), ..Tx::new(SEND, Form::Msg(flags), sgl, m.addr, m.context) }
     };
     inject(buf: Buf, len: usize, dest: u64) =>
-        [try_inject] send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
+         send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
     senddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, context: usize) =>
         send Tx { data: Some(data), ..Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
     injectdata(buf: Buf, len: usize, data: u64, dest: u64) =>
-        [try_inject] send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+         send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 
     trecv(buf: Buf, len: usize, desc: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-        [try_recv] recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
+         recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
     trecvv(iov: Iov, descs: Descs, count: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-        [try_recv] recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
-    trecvmsg(msg: *const fi_msg_tagged, flags: u64) => [try_recv] recv {
+         recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
+    trecvmsg(msg: *const fi_msg_tagged, flags: u64) =>  recv {
         let m = read(msg, "msg")?;
         // These take no data, and programs leave their buffers unset.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { m.iov_count } else { 0 };
@@ -105,11 +88,11 @@ transfers! {
         Tx { tag: m.tag, data: data_if(flags, m.data), ..Tx::new(TSEND, Form::Msg(flags), sgl, m.addr, m.context) }
     };
     tinject(buf: Buf, len: usize, dest: u64, tag: u64) =>
-        [try_inject] send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+         send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
     tsenddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, tag: u64, context: usize) =>
         send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
     tinjectdata(buf: Buf, len: usize, data: u64, dest: u64, tag: u64) =>
-        [try_inject] send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
+         send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 }
 
 pub fn untagged_ops() -> *const fi_ops_msg {

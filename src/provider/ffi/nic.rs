@@ -1,8 +1,13 @@
 //! The `fid_nic` in each info, which libfabric copies, prints and frees through its table.
 
-use super::getinfo::c_text;
-use super::*;
-use crate::efa::{Context, limits};
+use std::ffi::{c_char, c_int};
+
+use super::args::c_text;
+use super::args::{copy_text, text, write};
+use super::object::guard;
+use crate::efa::Context;
+use crate::provider::abi::constants::{FI_CLASS_NIC, FI_DUP, FI_LINK_UP};
+use crate::provider::abi::structs::{fi_bus_attr, fi_device_attr, fi_link_attr, fi_ops, fid, fid_nic};
 
 table!(OPS: fi_ops { close: close, control: control, tostr: tostr });
 
@@ -43,9 +48,9 @@ pub fn describe(context: &Context) -> *mut fid_nic {
         nic: fid_nic::default(),
         device: fi_device_attr {
             name: c_text(context.name()),
-            device_id: c_text(format!("{:#x}", limits::PART_ID)),
+            device_id: c_text(format!("{:#x}", context.profile.part_id)),
             device_version: c_text("6"),
-            vendor_id: c_text(format!("{:#x}", limits::VENDOR_ID)),
+            vendor_id: c_text(format!("{:#x}", context.profile.vendor_id)),
             driver: c_text("efa"),
             firmware: c_text("0.0.0.0"),
         },
@@ -53,8 +58,8 @@ pub fn describe(context: &Context) -> *mut fid_nic {
         bus: fi_bus_attr::default(),
         link: fi_link_attr {
             address: c_text(format!("EFA-{}", context.gid())),
-            mtu: limits::MAX_SEND,
-            speed: limits::LINK_BITS_PER_SECOND as usize,
+            mtu: context.profile.mtu,
+            speed: context.profile.link_bits_per_second as usize,
             state: FI_LINK_UP,
             network_type: c_text("Ethernet"),
         },

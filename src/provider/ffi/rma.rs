@@ -1,9 +1,13 @@
 //! `fi_rma`.
 
-use super::ep::transfer;
+use super::args::{array, buffer, buffers, read};
 use super::msg::{Buf, Descs, Iov, data_if, transfers};
-use super::*;
+use super::object::transfer;
 use crate::efa::Remote;
+use crate::efa::Sgl;
+use crate::error::Result;
+use crate::provider::abi::constants::{FI_READ, FI_RMA, FI_WRITE};
+use crate::provider::abi::structs::{fi_msg_rma, fi_ops_rma, fid};
 use crate::provider::request::{Form, Tx};
 
 /// A key's upper half is lost, as on EFA.

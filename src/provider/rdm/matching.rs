@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::fifo::Fifo;
 use crate::efa::Addr;
+use crate::fifo::Fifo;
 
 const LONGEST_SEARCH: usize = 16;
 
@@ -70,11 +70,11 @@ impl<T> Posted<T> {
     /// Drops what `oldest_if_it_takes` gave.
     #[inline(always)]
     pub fn drop_oldest(&mut self) {
-        self.recent.pop();
+        self.recent.drop_front();
     }
 
     /// Takes the oldest match, unless `split` takes a part of it instead.
-    pub fn meet(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
+    pub fn take_match(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
         loop {
             if let Some(index) = self.find_older(&label) {
                 return split(&mut self.older[index].1).or_else(|| Some(self.remove_older(index).1));
@@ -82,7 +82,7 @@ impl<T> Posted<T> {
             let found =
                 self.recent.iter().take(LONGEST_SEARCH).position(|(pattern, _)| pattern.takes(&label));
             if let Some(at) = found {
-                return split(&mut self.recent.get_mut(at)?.1)
+                return split(&mut self.recent[at].1)
                     .or_else(|| self.recent.remove(at).map(|(_, value)| value));
             }
             if self.recent.len() <= LONGEST_SEARCH {
@@ -137,7 +137,7 @@ pub struct Unexpected<T> {
     by_label: Chains<Label>,
 }
 
-enum Place {
+enum Position {
     Recent(usize),
     Older(usize),
 }
@@ -159,7 +159,7 @@ impl<T> Unexpected<T> {
         self.recent.push_back((label, value));
     }
 
-    fn find(&mut self, pattern: &Pattern) -> Option<Place> {
+    fn find(&mut self, pattern: &Pattern) -> Option<Position> {
         loop {
             let older = match pattern.key() {
                 _ if self.older.is_empty() => None,
@@ -169,9 +169,9 @@ impl<T> Unexpected<T> {
             };
             let recent =
                 || self.recent.iter().take(LONGEST_SEARCH).position(|(label, _)| pattern.takes(label));
-            let place = older.map(Place::Older).or_else(|| recent().map(Place::Recent));
-            if place.is_some() || self.recent.len() <= LONGEST_SEARCH {
-                return place;
+            let found = older.map(Position::Older).or_else(|| recent().map(Position::Recent));
+            if found.is_some() || self.recent.len() <= LONGEST_SEARCH {
+                return found;
             }
             for (label, value) in self.recent.drain(..) {
                 let index = self.older.insert((label, value));
@@ -184,15 +184,15 @@ impl<T> Unexpected<T> {
 
     pub fn peek(&mut self, pattern: &Pattern) -> Option<&T> {
         Some(match self.find(pattern)? {
-            Place::Recent(at) => &self.recent[at].1,
-            Place::Older(index) => &self.older[index].1,
+            Position::Recent(at) => &self.recent[at].1,
+            Position::Older(index) => &self.older[index].1,
         })
     }
 
     pub fn take(&mut self, pattern: &Pattern) -> Option<T> {
         match self.find(pattern)? {
-            Place::Recent(at) => self.recent.remove(at).map(|(_, value)| value),
-            Place::Older(index) => {
+            Position::Recent(at) => self.recent.remove(at).map(|(_, value)| value),
+            Position::Older(index) => {
                 let (label, value) = self.older.remove(index);
                 self.by_age.remove((), index);
                 self.by_tag.remove(label.tag, index);
@@ -242,7 +242,7 @@ mod tests {
                         let at = model.iter().position(|(pattern, _)| pattern.takes(&label));
                         let expected = at.map(|at| if choice == 5 { model[at].1 } else { model.remove(at).1 });
                         prop_assert!(posted.oldest_if_it_takes(label).is_none_or(|id| Some(*id) == expected));
-                        prop_assert_eq!(posted.meet(label, |id| (choice == 5).then_some(*id)), expected);
+                        prop_assert_eq!(posted.take_match(label, |id| (choice == 5).then_some(*id)), expected);
                     }
                 }
             }

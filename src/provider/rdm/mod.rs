@@ -1,164 +1,168 @@
-//! RDM endpoints of the `efa` fabric: ordered messages of any length, tags, RMA and atomics, on a
-//! queue pair that offers only unordered sends of limited length, and RDMA.
+//! The protocols of fabric `efa`: ordered messages of any length, tags and atomics, on a queue pair that offers
+//! only unordered sends of limited length, and RDMA.
 //!
-//! `send` starts operations and ends them. `stream` puts each sender's packets back in order, and
-//! `recv` matches the messages that they make.
+//! `send` starts operations and ends them. At the receiver, `ordering` puts each sender's packets back in order,
+//! `incoming` acts on each, and `recv` matches the messages that they make. This file hands them a poll's events.
 
 mod chains;
-mod fifo;
+
+mod gaps;
+mod incoming;
 mod matching;
+mod ordering;
 mod recv;
 mod send;
-mod skips;
-mod stream;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::completion::Reporter;
 use super::options::Options;
-use super::outlets::Outlets;
-use crate::efa::*;
+use super::wr_id::WrId;
+use crate::efa::{Addr, Message, Pd, Placement, Qp, Route, Status, Stream, Wc};
+use incoming::{Incoming, envelope, malformed};
+use ordering::Ordering;
 use recv::Receiver;
+pub use recv::Receiving;
 use send::Sender;
-use skips::Skips;
-use stream::Streams;
-use wire::{Header, Reply, Token, WrId, kind};
-
-pub const INJECT_SIZE: usize = 4096;
-/// For programs that offer `FI_MSG_PREFIX`. We never use the room.
-pub const PREFIX_SIZE: usize = 176;
-
-/// Work for the engine that came up while it was busy polling.
-enum Chore {
-    Reply {
-        dest: Addr,
-        token: Token,
-        status: Status,
-        data: Vec<u8>,
-    },
-    Skips,
-    Pull(usize),
-    /// End an operation whose buffers a peer was reading.
-    Conceal(usize),
-    Sated(bool),
-}
+use wire::{Header, kind};
 
 pub struct Rdm {
-    sender: Sender,
-    receiver: Receiver,
-    streams: Streams,
-    skips: Skips,
-    chores: Vec<Chore>,
+    pub sender: Sender,
+    pub receiver: Receiver,
+    ordering: Ordering,
     pd: Arc<Pd>,
-}
-
-/// An endpoint for the length of one call.
-struct Call<'a> {
-    rdm: &'a mut Rdm,
-    outlets: Outlets<'a>,
-    options: &'a Options,
 }
 
 impl Rdm {
     pub fn new(pd: Arc<Pd>) -> Self {
-        Self {
-            sender: Sender::default(),
-            receiver: Receiver::default(),
-            streams: Streams::default(),
-            skips: Skips::default(),
-            chores: Vec::new(),
-            pd,
-        }
+        Self { sender: Sender::default(), receiver: Receiver::default(), ordering: Ordering::default(), pd }
     }
 
     /// Call before the queue pair lingers.
     pub fn close(&mut self, qp: &mut Qp) {
-        self.skips.post(&mut qp.engine(), true);
+        self.sender.close(&mut qp.send_queue());
     }
 
-    #[inline(always)]
-    pub fn progress(&mut self, qp: &mut Qp, outlets: Outlets, options: &Options) -> bool {
-        let mut call = Call {
-            rdm: self,
-            outlets: Outlets { objects: outlets.objects, bindings: outlets.bindings },
-            options,
-        };
-        let worked = qp.poll(&mut call);
-        call.finish(qp);
-        worked
+    /// Whether it holds as many unexpected messages as it may.
+    pub fn is_full(&self) -> bool {
+        self.receiver.is_full()
     }
-}
 
-impl Call<'_> {
+    /// Call after a poll or a receive, to post what they gave rise to.
     #[inline(always)]
-    fn finish(&mut self, qp: &mut Qp) {
-        if !self.rdm.chores.is_empty() {
-            self.do_chores(&mut qp.engine());
+    pub fn finish(&mut self, qp: &mut Qp, reporter: &mut Reporter) {
+        if self.receiver.is_unfinished() {
+            self.receiver.finish(qp);
         }
+        if self.sender.is_unfinished {
+            self.sender.finish(&mut qp.send_queue(), reporter);
+        }
+    }
+
+    #[inline(always)]
+    fn incoming<'a, 'r>(
+        &'a mut self,
+        reporter: &'a mut Reporter<'r>,
+        options: &'a Options,
+    ) -> (&'a mut Ordering, Incoming<'a, 'r>) {
+        (
+            &mut self.ordering,
+            Incoming {
+                receiving: Receiving { receiver: &mut self.receiver, reporter, options },
+                pd: &self.pd,
+            },
+        )
+    }
+
+    pub fn work_done(&mut self, id: WrId, route: Route, wc: &Wc, reporter: &mut Reporter, options: &Options) {
+        match id {
+            WrId::Rendezvous { receive } => {
+                self.message_placed(receive as usize, wc.status, reporter, options)
+            }
+            _ => self.sender.work_done(id, route, wc, reporter),
+        }
+    }
+
+    /// False refuses the packet, which then comes again.
+    #[inline(always)]
+    pub fn packet_arrived(&mut self, packet: Message, reporter: &mut Reporter, options: &Options) -> bool {
+        let (ordering, mut incoming) = self.incoming(reporter, options);
+        // Most are whole messages, in their turn, for the oldest receive.
+        if let Some((header @ Header { kind: kind::EAGER, .. }, body)) = packet.data.split()
+            && ordering.try_next(
+                packet.stream,
+                header.psn,
+                #[inline(always)]
+                || incoming.receiving.try_oldest_receive(envelope(header, &packet, body.len()), body),
+            )
+        {
+            return true;
+        }
+        let Message { stream, src: Addr { gid, qpn, qkey }, imm, data, refusable } = packet;
+        // Built anew, so that the common case need not keep it in memory.
+        self.other_packet_arrived(
+            &Message { stream, src: Addr { gid, qpn, qkey }, imm, data, refusable },
+            reporter,
+            options,
+        )
     }
 
     #[inline(never)]
-    fn do_chores(&mut self, engine: &mut Engine) {
-        let mut chores = std::mem::take(&mut self.rdm.chores);
-        for chore in chores.drain(..) {
-            match chore {
-                Chore::Reply { dest, token, status, data } => {
-                    let (header, route) =
-                        (Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 }, engine.route(dest));
-                    let head = [header.as_bytes(), Reply { token, status: status as u64 }.as_bytes(), &data]
-                        .concat();
-                    let wr = SendWr::new(WrId::Reply.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE);
-                    engine.post(route, &SendWr { head: &head, ..wr });
-                }
-                Chore::Skips => self.rdm.skips.post(engine, false),
-                Chore::Pull(pull) => self.rdm.receiver.start_pull(engine, pull),
-                Chore::Conceal(op) => self.conceal(engine, op),
-                Chore::Sated(sated) => engine.set_sated(sated),
+    fn other_packet_arrived(&mut self, packet: &Message, reporter: &mut Reporter, options: &Options) -> bool {
+        let Some((header, body)) = packet.data.split::<Header>() else { return malformed(packet) };
+        if header.kind == kind::REPLY {
+            let reply = body
+                .split()
+                .map(|(reply, data)| self.sender.reply_arrived(packet.src, reply, data, reporter));
+            return reply.is_some() || malformed(packet);
+        }
+        let (ordering, mut incoming) = self.incoming(reporter, options);
+        ordering.arrived(header, body, packet, &mut incoming)
+    }
+
+    /// Matches a message as it starts to arrive, if its turn has come.
+    pub fn message_begun(
+        &mut self,
+        start: &Message,
+        total: usize,
+        reporter: &mut Reporter,
+        options: &Options,
+    ) -> Option<Placement> {
+        let ((ordering, mut incoming), (header, body)) =
+            (self.incoming(reporter, options), start.data.split::<Header>()?);
+        let placement = ordering
+            .is_next(start.stream, header.psn)
+            .then(|| incoming.place(header, body, start, total))??;
+        ordering.move_on(start, &mut incoming);
+        Some(placement)
+    }
+
+    /// A placement has been filled, or a read of a long message has ended.
+    pub fn message_placed(&mut self, id: usize, status: Status, reporter: &mut Reporter, options: &Options) {
+        self.incoming(reporter, options).1.receiving.filled(id, status);
+    }
+
+    /// Lets what follows a message go on, and fails the receive that matches it.
+    pub fn message_aborted(&mut self, start: &Message, reporter: &mut Reporter, options: &Options) {
+        let stand_in = match start.data.split::<Header>() {
+            Some((header @ Header { kind: kind::EAGER | kind::AWAITED, .. }, _)) => {
+                Header { kind: kind::ABORTED, ..header }
             }
-        }
-        chores.append(&mut self.rdm.chores);
-        self.rdm.chores = chores;
+            Some((header @ Header { kind: kind::ATOMIC, .. }, _)) => {
+                Header { kind: kind::GAP, tag: 1, ..header }
+            }
+            _ => return,
+        };
+        self.other_packet_arrived(&Message { data: stand_in.as_bytes().into(), ..*start }, reporter, options);
     }
 
-    fn reply(&mut self, dest: Addr, token: Option<Token>, status: Status, data: Vec<u8>) {
-        self.rdm.chores.extend(token.map(|token| Chore::Reply { dest, token, status, data }));
-    }
-}
-
-impl Sink for Call<'_> {
-    #[inline(always)]
-    fn message(&mut self, message: Message) -> bool {
-        self.packet_arrived(message)
-    }
-
-    #[inline]
-    fn done(&mut self, wc: Wc) {
-        match (wc.kind, WrId::unpack(wc.wr_id)) {
-            (WcKind::Sent(..), WrId::Pull { pull }) => self.pulled(pull as usize, wc.status),
-            (WcKind::Sent(_, route), id) => self.work_done(id, route, &wc),
-            _ => self.outlets.written(None, &wc),
-        }
-    }
-
-    fn landing(&mut self, start: Message, total: usize) -> Option<Landing> {
-        self.message_begun(&start, total)
-    }
-
-    fn broken(&mut self, start: Message) {
-        self.message_broke(&start);
-    }
-
-    fn landed(&mut self, id: usize, status: Status) {
-        self.pulled(id, status);
-    }
-
-    fn closed(&mut self, stream: Stream) {
-        self.stream_closed(stream);
-    }
-
-    fn lost(&mut self, route: Route, status: Status) {
-        self.route_lost(route, status);
+    pub fn stream_closed(&mut self, stream: Stream, reporter: &mut Reporter, options: &Options) {
+        let (ordering, mut incoming) = self.incoming(reporter, options);
+        ordering.close(stream, &mut incoming);
     }
 }

@@ -1,19 +1,23 @@
-//! Receives, and the messages that meet them.
+//! Receives, and the messages that match them.
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use zerocopy::IntoBytes;
 
 use super::matching::{Label, Pattern, Posted, Unexpected};
-use super::wire::{Token, Window, WrId};
-use super::{Call, Chore, Rdm};
-use crate::efa::*;
+use super::wire::{Header, OpId, RemoteBuffer, Reply, kind};
+use crate::efa::{Addr, Op, Placement, Qp, Remote, SendQueue, SendWr, Sgl, Status, WrFlags};
 use crate::error::Result;
 use crate::os::{View, sys};
-use crate::provider::abi::*;
+use crate::provider::abi::constants::{
+    FI_CLAIM, FI_DISCARD, FI_EBADFLAGS, FI_ETRUNC, FI_MULTI_RECV, FI_PEEK, FI_TAGGED,
+};
+use crate::provider::abi::structs::fi_cq_tagged_entry;
+use crate::provider::completion::Reporter;
 use crate::provider::cq::Failure;
 use crate::provider::options::Options;
-use crate::provider::outlets::Outlets;
-use crate::provider::request::{Receipt, Rx, with_data};
+use crate::provider::request::{Rx, UserOp, with_data};
+use crate::provider::wr_id::WrId;
 
 /// An endpoint holds this many bytes of unexpected messages. Past it, senders are made to wait.
 const MAX_HELD: usize = 512 << 20;
@@ -31,15 +35,15 @@ pub struct Envelope {
     pub data: Option<u32>,
     pub len: usize,
     /// The sender waits to hear that it was received.
-    pub reply: Option<Token>,
+    pub reply: Option<OpId>,
 }
 
 pub enum Body {
     Bytes(Vec<u8>),
     /// Still at the sender, to be read from there.
-    Windows(Vec<Window>),
+    Remote(Vec<RemoteBuffer>),
     /// Its sender failed before all of it had come.
-    Lost,
+    Aborted,
 }
 
 struct Held {
@@ -54,136 +58,157 @@ impl Held {
 }
 
 /// A receive, or the part of a multi-receive buffer that one message gets.
-struct Target {
+struct Receive {
     sgl: Sgl,
-    receipt: Receipt,
+    user_op: UserOp,
     multi: Option<u32>,
 }
 
 /// A multi-receive buffer goes back to the program with the last completion in it.
-struct Multi {
+struct MultiRecv {
     filling: usize,
     is_spent: bool,
 }
 
-/// A message that has its receive, and whose bytes are being read or are landing.
-struct Pull {
-    target: Target,
+/// A message that has its receive, and whose bytes are still arriving.
+struct Filling {
+    receive: Receive,
     envelope: Envelope,
-    windows: Vec<Window>,
+    buffers: Vec<RemoteBuffer>,
     reads: usize,
     status: Status,
 }
 
+/// Work for the queue pair that came up in the middle of a poll of it.
+enum Deferred {
+    Reply {
+        dest: Addr,
+        op_id: OpId,
+        status: Status,
+        data: Vec<u8>,
+    },
+    /// Start the reads of this long message.
+    Read(usize),
+    HoldSends(bool),
+}
+
 #[derive(Default)]
 pub struct Receiver {
+    deferred: Vec<Deferred>,
     /// Untagged, then tagged.
-    posted: [Posted<Target>; 2],
+    posted: [Posted<Receive>; 2],
     unexpected: [Unexpected<Held>; 2],
     /// By the context that claimed them.
     claimed: FxHashMap<usize, Held>,
-    multis: Slab<Multi>,
-    pulls: Slab<Pull>,
+    multis: Slab<MultiRecv>,
+    filling: Slab<Filling>,
     held: usize,
     most_held: usize,
 }
 
 impl Receiver {
-    pub fn is_sated(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.held >= MAX_HELD
     }
 
-    /// Skips have room beyond that, since only they can unblock a stream.
-    pub fn has_room_for_skips(&self) -> bool {
-        self.held < MAX_HELD + MAX_HELD / 8
+    /// Whether even the room that is kept for `GAP` packets is used up.
+    pub fn is_overfull(&self) -> bool {
+        self.held >= MAX_HELD + MAX_HELD / 8
     }
 
-    pub fn start_pull(&mut self, engine: &mut Engine, index: usize) {
-        let pull = &mut self.pulls[index];
-        let (route, mut offset) = (engine.route(pull.envelope.src), 0);
-        for window in &pull.windows {
-            let local = pull.target.sgl.range(offset, window.len as usize);
+    #[inline(always)]
+    pub fn is_unfinished(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    /// Does what could not be done in the middle of a poll.
+    pub fn finish(&mut self, qp: &mut Qp) {
+        let mut deferred = std::mem::take(&mut self.deferred);
+        for work in deferred.drain(..) {
+            match work {
+                Deferred::Reply { dest, op_id, status, data } => {
+                    let header = Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 };
+                    let head = [header.as_bytes(), Reply { op_id, status: status as u64 }.as_bytes(), &data]
+                        .concat();
+                    let wr = SendWr::new(WrId::Reply.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE);
+                    qp.send_queue().post(dest, &SendWr { head: &head, ..wr });
+                }
+                Deferred::Read(index) => self.start_reads(&mut qp.send_queue(), index),
+                Deferred::HoldSends(holds) => qp.hold_sends(holds),
+            }
+        }
+        self.deferred = deferred;
+    }
+
+    fn start_reads(&mut self, sq: &mut SendQueue, index: usize) {
+        let filling = &mut self.filling[index];
+        let (route, mut offset) = (sq.route(filling.envelope.src), 0);
+        for buffer in &filling.buffers {
+            let local = filling.receive.sgl.range(offset, buffer.len as usize);
             if local.len() > 0 {
                 let wr = SendWr::new(
-                    WrId::Pull { pull: index as u32 }.pack(),
+                    WrId::Rendezvous { receive: index as u32 }.pack(),
                     Op::Read,
-                    WrFlags::SIGNALED | WrFlags::INTRODUCED | WrFlags::CONTROL,
+                    WrFlags::SIGNALED | WrFlags::NO_AH_CHECK | WrFlags::CONTROL,
                     &local,
                 );
-                engine.post(route, &SendWr { remote: Remote { addr: 0, rkey: window.rkey }, ..wr });
-                pull.reads += 1;
+                sq.post_on(route, &SendWr { remote: Remote { addr: 0, rkey: buffer.rkey }, ..wr });
+                filling.reads += 1;
             }
-            offset += window.len as usize;
+            offset += buffer.len as usize;
         }
     }
 }
 
 /// Gives a message its room in a multi-receive buffer that has enough left for another. Otherwise
-/// the receive is spent, and is itself the message's target.
+/// the receive is spent, and itself takes the message.
 #[inline(always)]
-fn carve(multis: &mut Slab<Multi>, receive: &mut Target, len: usize, least: usize) -> Option<Target> {
-    let multi = &mut multis[receive.multi? as usize];
-    *multi =
-        Multi { filling: multi.filling + 1, is_spent: receive.sgl.len().saturating_sub(len) < least.max(1) };
+fn carve(multis: &mut Slab<MultiRecv>, posted: &mut Receive, len: usize, least: usize) -> Option<Receive> {
+    let multi = &mut multis[posted.multi? as usize];
+    *multi = MultiRecv {
+        filling: multi.filling + 1,
+        is_spent: posted.sgl.len().saturating_sub(len) < least.max(1),
+    };
     (!multi.is_spent).then(|| {
-        let part = Target { sgl: receive.sgl.range(0, len), ..*receive };
-        receive.sgl = receive.sgl.range(len, usize::MAX);
+        let part = Receive { sgl: posted.sgl.range(0, len), ..*posted };
+        posted.sgl = posted.sgl.range(len, usize::MAX);
         part
     })
 }
 
-impl Rdm {
-    /// Queues a receive of one buffer that no message is waiting for. False for any other.
+impl Receiver {
+    /// Whether a receive is a plain one, that no message can be waiting for.
     #[inline(always)]
-    pub fn try_recv(&mut self, rx: &Rx, flags: u64, src: Option<Addr>) -> bool {
-        let queue = usize::from(rx.kind & FI_TAGGED != 0);
-        let Some(sgl) = rx.sgl.clone_if_single().filter(|_| self.receiver.unexpected[queue].is_empty())
-        else {
-            return false;
-        };
-        let target = Target { sgl, receipt: rx.receipt(flags), multi: None };
-        self.receiver.posted[queue].push(Pattern { tag: rx.tag, ignore: rx.ignore, src }, target);
-        true
+    pub fn only_queues(&self, rx: &Rx, flags: u64) -> bool {
+        flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
+            && self.unexpected[usize::from(rx.kind & FI_TAGGED != 0)].is_empty()
     }
 
-    pub fn recv(
-        &mut self,
-        qp: &mut Qp,
-        outlets: Outlets,
-        options: &Options,
-        rx: &Rx,
-        flags: u64,
-        src: Option<Addr>,
-    ) -> Result<()> {
-        let pattern = Pattern { tag: rx.tag, ignore: rx.ignore, src };
-        let target = Target { sgl: rx.sgl.clone(), receipt: rx.receipt(flags), multi: None };
-        let mut call = Call {
-            rdm: self,
-            outlets: Outlets { objects: outlets.objects, bindings: outlets.bindings },
-            options,
-        };
-        let result = call.post(qp, pattern, target, flags);
-        call.finish(qp);
-        result
+    #[inline(always)]
+    pub fn queue(&mut self, rx: Rx, flags: u64, src: Option<Addr>) {
+        let (pattern, user_op) = (Pattern { tag: rx.tag, ignore: rx.ignore, src }, rx.user_op(flags));
+        self.posted[usize::from(rx.kind & FI_TAGGED != 0)]
+            .push(pattern, Receive { sgl: rx.sgl, user_op, multi: None });
     }
 
     /// A receive that has met its message is past cancelling, and completes as usual.
-    pub fn cancel(&mut self, mut outlets: Outlets, context: usize) {
-        let Receiver { posted, multis, .. } = &mut self.receiver;
-        let found =
-            posted.iter_mut().find_map(|posted| posted.withdraw(|target| target.receipt.context == context));
-        let Some((pattern, mut target)) = found else { return };
-        carve(multis, &mut target, 0, usize::MAX);
-        let flags = target.receipt.kind | leave_multi(multis, &target);
-        let entry = fi_cq_tagged_entry { flags, tag: pattern.tag, ..target.receipt.entry(0) };
-        outlets.received(entry, true, None, Some(Failure::plain(libc::ECANCELED)));
+    pub fn cancel(&mut self, reporter: &mut Reporter, context: usize) {
+        let Self { posted, multis, .. } = self;
+        let found = posted
+            .iter_mut()
+            .find_map(|posted| posted.withdraw(|receive| receive.user_op.context == context));
+        let Some((pattern, mut receive)) = found else { return };
+        carve(multis, &mut receive, 0, usize::MAX);
+        let flags = receive.user_op.kind | leave_multi(multis, &receive);
+        let entry = fi_cq_tagged_entry { flags, tag: pattern.tag, ..receive.user_op.entry(0) };
+        reporter.received(entry, true, None, Some(Failure::plain(libc::ECANCELED)));
     }
 }
 
 /// `FI_MULTI_RECV` if this was the last message of a multi-receive buffer.
 #[inline(always)]
-fn leave_multi(multis: &mut Slab<Multi>, target: &Target) -> u64 {
-    let Some(index) = target.multi.map(|index| index as usize) else { return 0 };
+fn leave_multi(multis: &mut Slab<MultiRecv>, receive: &Receive) -> u64 {
+    let Some(index) = receive.multi.map(|index| index as usize) else { return 0 };
     multis[index].filling -= 1;
     if multis[index].filling > 0 || !multis[index].is_spent {
         return 0;
@@ -192,45 +217,46 @@ fn leave_multi(multis: &mut Slab<Multi>, target: &Target) -> u64 {
     FI_MULTI_RECV
 }
 
-impl Call<'_> {
-    #[inline(never)]
-    fn post(&mut self, qp: &mut Qp, pattern: Pattern, mut target: Target, flags: u64) -> Result<()> {
-        let queue = usize::from(target.receipt.kind & FI_TAGGED != 0);
+/// The receiver, for the length of one call.
+pub struct Receiving<'a, 'r> {
+    pub receiver: &'a mut Receiver,
+    pub reporter: &'a mut Reporter<'r>,
+    pub options: &'a Options,
+}
+
+impl Receiving<'_, '_> {
+    pub fn post(&mut self, rx: Rx, flags: u64, src: Option<Addr>) -> Result<()> {
+        let (pattern, user_op) = (Pattern { tag: rx.tag, ignore: rx.ignore, src }, rx.user_op(flags));
+        let mut receive = Receive { sgl: rx.sgl, user_op, multi: None };
+        let queue = usize::from(receive.user_op.kind & FI_TAGGED != 0);
         if flags & (FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
-            return self.probe(qp, queue, pattern, target, flags);
+            return self.probe(queue, pattern, receive, flags);
         }
         if flags & FI_MULTI_RECV != 0 && queue == 0 {
-            ensure!(target.sgl.count() == 1, libc::EINVAL, "a multi-receive buffer is one iov");
-            target.multi =
-                Some(self.rdm.receiver.multis.insert(Multi { filling: 0, is_spent: false }) as u32);
+            ensure!(receive.sgl.count() == 1, libc::EINVAL, "a multi-receive buffer is one iov");
+            receive.multi =
+                Some(self.receiver.multis.insert(MultiRecv { filling: 0, is_spent: false }) as u32);
         }
-        while let Some(held) = self.rdm.receiver.unexpected[queue].take(&pattern) {
+        while let Some(held) = self.receiver.unexpected[queue].take(&pattern) {
             self.release(held.cost());
             let Some(part) = carve(
-                &mut self.rdm.receiver.multis,
-                &mut target,
+                &mut self.receiver.multis,
+                &mut receive,
                 held.envelope.len,
                 self.options.min_multi_recv,
             ) else {
-                self.deliver(target, held);
+                self.deliver(receive, held);
                 return Ok(());
             };
             self.deliver(part, held);
         }
-        self.rdm.receiver.posted[queue].push(pattern, target);
+        self.receiver.posted[queue].push(pattern, receive);
         Ok(())
     }
 
     /// Peek, claim and discard.
-    fn probe(
-        &mut self,
-        qp: &mut Qp,
-        queue: usize,
-        pattern: Pattern,
-        target: Target,
-        flags: u64,
-    ) -> Result<()> {
-        let (receipt, context) = (target.receipt, target.receipt.context);
+    fn probe(&mut self, queue: usize, pattern: Pattern, receive: Receive, flags: u64) -> Result<()> {
+        let (user_op, context) = (receive.user_op, receive.user_op.context);
         ensure!(
             queue == 1 && flags & (FI_PEEK | FI_CLAIM) != 0,
             FI_EBADFLAGS,
@@ -238,118 +264,117 @@ impl Call<'_> {
         );
         ensure!(flags & FI_CLAIM == 0 || context != 0, libc::EINVAL, "FI_CLAIM needs a context");
         let held = if flags & FI_PEEK == 0 {
-            self.rdm
-                .receiver
+            self.receiver
                 .claimed
                 .remove(&context)
                 .ok_or_else(|| err!(libc::EINVAL, "this context has claimed no message"))?
         } else {
-            let claims_again = flags & FI_CLAIM != 0 && self.rdm.receiver.claimed.contains_key(&context);
+            let claims_again = flags & FI_CLAIM != 0 && self.receiver.claimed.contains_key(&context);
             ensure!(!claims_again, libc::EINVAL, "this context has claimed a message already");
-            qp.poll(self);
-            let unexpected = &mut self.rdm.receiver.unexpected[queue];
+
+            let unexpected = &mut self.receiver.unexpected[queue];
             let Some(envelope) = unexpected.peek(&pattern).map(|held| held.envelope) else {
-                let entry = fi_cq_tagged_entry { tag: pattern.tag, ..receipt.entry(0) };
-                self.outlets.report(entry, None, Some(Failure::plain(libc::ENOMSG)));
+                let entry = fi_cq_tagged_entry { tag: pattern.tag, ..user_op.entry(0) };
+                self.reporter.report(entry, None, Some(Failure::plain(libc::ENOMSG)));
                 return Ok(());
             };
             let held = if flags & (FI_CLAIM | FI_DISCARD) != 0 { unexpected.take(&pattern) } else { None };
             match held {
                 Some(held) if flags & FI_DISCARD != 0 => held,
                 claimed => {
-                    self.rdm.receiver.claimed.extend(claimed.map(|held| (context, held)));
-                    self.outlets.report(entry(receipt, &envelope, envelope.len), Some(envelope.src), None);
+                    self.receiver.claimed.extend(claimed.map(|held| (context, held)));
+                    self.reporter.report(entry(user_op, &envelope, envelope.len), Some(envelope.src), None);
                     return Ok(());
                 }
             }
         };
         self.release(held.cost());
         if flags & FI_DISCARD == 0 {
-            self.deliver(target, held);
+            self.deliver(receive, held);
         } else {
             let envelope = held.envelope;
             self.reply(envelope.src, envelope.reply, Status::Ok, Vec::new());
-            self.outlets.report(entry(receipt, &envelope, envelope.len), Some(envelope.src), None);
+            self.reporter.report(entry(user_op, &envelope, envelope.len), Some(envelope.src), None);
         }
         Ok(())
     }
 
     /// Takes the oldest posted receive that matches.
-    fn find_receive(&mut self, envelope: &Envelope) -> Option<Target> {
-        let Receiver { posted, multis, .. } = &mut self.rdm.receiver;
+    fn find_receive(&mut self, envelope: &Envelope) -> Option<Receive> {
+        let Receiver { posted, multis, .. } = &mut self.receiver;
         let label = Label { tag: envelope.tag, src: envelope.src };
         posted[usize::from(envelope.tagged)]
-            .meet(label, |receive| carve(multis, receive, envelope.len, self.options.min_multi_recv))
+            .take_match(label, |receive| carve(multis, receive, envelope.len, self.options.min_multi_recv))
     }
 
     /// Completes the oldest receive, if it is a plain one that takes this whole message.
     #[inline(always)]
-    pub(super) fn try_oldest_receive(&mut self, envelope: Envelope, data: View) -> bool {
-        let posted = &mut self.rdm.receiver.posted[usize::from(envelope.tagged)];
-        let Some(Target { sgl, receipt, multi: None }) =
+    pub fn try_oldest_receive(&mut self, envelope: Envelope, data: View) -> bool {
+        let posted = &mut self.receiver.posted[usize::from(envelope.tagged)];
+        let Some(Receive { sgl, user_op, multi: None }) =
             posted.oldest_if_it_takes(Label { tag: envelope.tag, src: envelope.src })
         else {
             return false;
         };
-        let (Some(buffer), receipt) = (sgl.first().get(0, data.len()), *receipt) else { return false };
+        let (Some(buffer), user_op) = (sgl.first().get(0, data.len()), *user_op) else { return false };
         buffer.write(data);
         posted.drop_oldest();
-        let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(receipt, &envelope, data.len()) };
-        self.outlets.received(entry, receipt.wanted, Some(envelope.src), None);
+        let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(user_op, &envelope, data.len()) };
+        self.reporter.received(entry, user_op.wanted, Some(envelope.src), None);
         true
     }
 
-    /// Gives a message's receive to the adapter to fill, if one is posted. `pulled` ends it.
-    pub(super) fn land(&mut self, envelope: Envelope, skip: usize) -> Option<Landing> {
-        let target = self.find_receive(&envelope)?;
-        let sgl = target.sgl.clone();
-        let pull = Pull { target, envelope, windows: Vec::new(), reads: 1, status: Status::Ok };
-        Some(Landing { id: self.rdm.receiver.pulls.insert(pull), skip, sgl })
+    /// Gives a message's receive to the adapter to fill, if one is posted. `filled` ends it.
+    pub fn place(&mut self, envelope: Envelope, skip: usize) -> Option<Placement> {
+        let receive = self.find_receive(&envelope)?;
+        let sgl = receive.sgl.clone();
+        let filling = Filling { receive, envelope, buffers: Vec::new(), reads: 1, status: Status::Ok };
+        Some(Placement { id: self.receiver.filling.insert(filling), skip, sgl })
     }
 
-    /// A whole message, lent. False refuses it.
-    pub(super) fn message_arrived(&mut self, envelope: Envelope, data: View, refusable: bool) -> bool {
-        let Some(target) = self.find_receive(&envelope) else {
+    /// A whole message, in the link's buffer. False refuses it.
+    pub fn message_arrived(&mut self, envelope: Envelope, data: View, refusable: bool) -> bool {
+        let Some(receive) = self.find_receive(&envelope) else {
             return self.keep(Held { envelope, body: Body::Bytes(data.to_vec()) }, refusable);
         };
-        target.sgl.scatter(0, data);
-        self.complete(&target, &envelope, Status::Ok);
+        receive.sgl.scatter(0, data);
+        self.complete(&receive, &envelope, Status::Ok);
         true
     }
 
     /// A whole message, owned. False refuses it.
-    pub(super) fn arrived(&mut self, envelope: Envelope, body: Body, refusable: bool) -> bool {
+    pub fn arrived(&mut self, envelope: Envelope, body: Body, refusable: bool) -> bool {
         let held = Held { envelope, body };
-        let Some(target) = self.find_receive(&envelope) else { return self.keep(held, refusable) };
-        self.deliver(target, held);
+        let Some(receive) = self.find_receive(&envelope) else { return self.keep(held, refusable) };
+        self.deliver(receive, held);
         true
     }
 
     #[inline(never)]
     fn keep(&mut self, held: Held, refusable: bool) -> bool {
-        if refusable && self.rdm.receiver.is_sated() {
+        if refusable && self.receiver.is_full() {
             return false;
         }
         self.hold(held.cost());
         let Envelope { tagged, tag, src, .. } = held.envelope;
-        self.rdm.receiver.unexpected[usize::from(tagged)].push(Label { tag, src }, held);
+        self.receiver.unexpected[usize::from(tagged)].push(Label { tag, src }, held);
         true
     }
 
-    pub(super) fn hold(&mut self, bytes: usize) {
-        self.set_held(self.rdm.receiver.held + bytes);
+    pub fn hold(&mut self, bytes: usize) {
+        self.set_held(self.receiver.held + bytes);
     }
 
-    pub(super) fn release(&mut self, bytes: usize) {
-        self.set_held(self.rdm.receiver.held - bytes);
+    pub fn release(&mut self, bytes: usize) {
+        self.set_held(self.receiver.held - bytes);
     }
 
     fn set_held(&mut self, held: usize) {
-        let receiver = &mut self.rdm.receiver;
-        let was_sated = receiver.is_sated();
+        let receiver = &mut self.receiver;
+        let was_full = receiver.is_full();
         (receiver.held, receiver.most_held) = (held, receiver.most_held.max(held));
-        if receiver.is_sated() != was_sated {
-            self.rdm.chores.push(Chore::Sated(!was_sated));
+        if receiver.is_full() != was_full {
+            receiver.deferred.push(Deferred::HoldSends(was_full));
         }
         if held == 0 && std::mem::take(&mut receiver.most_held) > WORTH_TRIMMING {
             receiver.unexpected = Default::default();
@@ -357,36 +382,40 @@ impl Call<'_> {
         }
     }
 
-    fn deliver(&mut self, target: Target, Held { envelope, body }: Held) {
+    fn deliver(&mut self, receive: Receive, Held { envelope, body }: Held) {
         match body {
-            Body::Windows(windows) if target.sgl.len() > 0 && envelope.len > 0 => {
-                let pull = self.rdm.receiver.pulls.insert(Pull {
-                    target,
+            Body::Remote(buffers) if receive.sgl.len() > 0 && envelope.len > 0 => {
+                let filling = self.receiver.filling.insert(Filling {
+                    receive,
                     envelope,
-                    windows,
+                    buffers,
                     reads: 0,
                     status: Status::Ok,
                 });
-                return self.rdm.chores.push(Chore::Pull(pull));
+                return self.receiver.deferred.push(Deferred::Read(filling));
             }
-            Body::Windows(_) => {}
-            Body::Lost => return self.complete(&target, &envelope, Status::RemoteAbort),
-            Body::Bytes(bytes) => target.sgl.scatter(0, bytes.as_slice().into()),
+            Body::Remote(_) => {}
+            Body::Aborted => return self.complete(&receive, &envelope, Status::RemoteAbort),
+            Body::Bytes(bytes) => receive.sgl.scatter(0, bytes.as_slice().into()),
         }
-        self.complete(&target, &envelope, Status::Ok);
+        self.complete(&receive, &envelope, Status::Ok);
     }
 
-    pub(super) fn pulled(&mut self, index: usize, status: Status) {
-        let pull = &mut self.rdm.receiver.pulls[index];
-        pull.status.note(status);
-        pull.reads -= 1;
-        if pull.reads == 0 {
-            let Pull { target, envelope, status, .. } = self.rdm.receiver.pulls.remove(index);
-            self.complete(&target, &envelope, status);
+    pub fn filled(&mut self, index: usize, status: Status) {
+        let filling = &mut self.receiver.filling[index];
+        filling.status.note(status);
+        filling.reads -= 1;
+        if filling.reads == 0 {
+            let Filling { receive, envelope, status, .. } = self.receiver.filling.remove(index);
+            self.complete(&receive, &envelope, status);
         }
     }
 
-    fn complete(&mut self, target: &Target, envelope: &Envelope, status: Status) {
+    pub fn reply(&mut self, dest: Addr, op_id: Option<OpId>, status: Status, data: Vec<u8>) {
+        self.receiver.deferred.extend(op_id.map(|op_id| Deferred::Reply { dest, op_id, status, data }));
+    }
+
+    fn complete(&mut self, receive: &Receive, envelope: &Envelope, status: Status) {
         if envelope.reply.is_some() {
             self.reply(
                 envelope.src,
@@ -395,19 +424,19 @@ impl Call<'_> {
                 Vec::new(),
             );
         }
-        let len = envelope.len.min(target.sgl.len());
+        let len = envelope.len.min(receive.sgl.len());
         let truncated =
             (len < envelope.len).then(|| Failure { olen: envelope.len - len, ..Failure::plain(FI_ETRUNC) });
         let failure = Failure::of(status, envelope.src).or(truncated);
-        let released = leave_multi(&mut self.rdm.receiver.multis, target);
-        let mut entry = entry(target.receipt, envelope, len);
-        entry.buf = target.sgl.first().addr();
+        let released = leave_multi(&mut self.receiver.multis, receive);
+        let mut entry = entry(receive.user_op, envelope, len);
+        entry.buf = receive.sgl.first().addr();
         entry.flags |= released;
-        self.outlets.received(entry, target.receipt.wanted || released != 0, Some(envelope.src), failure);
+        self.reporter.received(entry, receive.user_op.wanted || released != 0, Some(envelope.src), failure);
     }
 }
 
 #[inline(always)]
-fn entry(receipt: Receipt, envelope: &Envelope, len: usize) -> fi_cq_tagged_entry {
-    with_data(fi_cq_tagged_entry { tag: envelope.tag, ..receipt.entry(len) }, envelope.data)
+fn entry(user_op: UserOp, envelope: &Envelope, len: usize) -> fi_cq_tagged_entry {
+    with_data(fi_cq_tagged_entry { tag: envelope.tag, ..user_op.entry(len) }, envelope.data)
 }

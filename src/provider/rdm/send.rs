@@ -1,43 +1,145 @@
-//! Sends, RMA and atomics at their initiator.
+//! Sends and atomics at their initiator: numbering their packets, and waiting for replies.
 
 use slab::Slab;
 use zerocopy::IntoBytes;
 
-use super::wire::*;
-use super::{Call, Chore, INJECT_SIZE, Rdm};
-use crate::efa::*;
+use super::gaps::Gaps;
+use super::wire::{
+    AtomicHeader, Details, Header, MAX_EAGER, OpId, RemoteBuffer, Reply, TAGGED, WANTS_REPLY, kind,
+};
+use crate::efa::{Addr, Mr, Op, Remote, Route, SendQueue, SendWr, Sgl, Status, Wc, WrFlags};
+use crate::error::Result;
 use crate::os::{Span, View};
-use crate::provider::abi::*;
+use crate::provider::abi::constants::{FI_DELIVERY_COMPLETE, FI_INJECT, FI_MSG, FI_SEND, FI_TAGGED};
 use crate::provider::atomic::Family;
+use crate::provider::completion::Reporter;
 use crate::provider::cq::Failure;
-use crate::provider::options::Options;
-use crate::provider::outlets::Outlets;
-use crate::provider::request::{AtomicTx, QUIET, Receipt, Tx};
+use crate::provider::info::RDM_INJECT_SIZE;
+use crate::provider::request::{AtomicTx, Tx, UserOp};
+use crate::provider::wr_id::WrId;
 
-/// It ends when its work requests have, and the peer's reply, if it needs one, has come.
+/// One that ends when its work requests have, and the peer's reply, if it needs one, has come.
 struct Operation {
-    receipt: Receipt,
+    user_op: UserOp,
     len: usize,
     dest: Addr,
     route: Route,
     serial: u32,
-    work: u32,
+    work_requests: u32,
     awaits_reply: bool,
     status: Status,
-    /// Keys under which the peer may read a long message, or zeros.
-    windows: [u32; Sgl::MAX],
+    /// Through which the peer reads a long message.
+    mrs: Vec<Mr>,
     /// Where fetched values go.
     result: Sgl,
 }
 
 #[derive(Default)]
 pub struct Sender {
+    /// By a route's index: its serial number, and the packet sequence number (PSN) that comes next on it.
+    psns: Vec<(u32, u32)>,
     ops: Slab<Operation>,
     next_serial: u32,
+    gaps: Gaps,
+    /// Operations that have ended, but whose MRs cannot be closed in the middle of a poll, which may be using them.
+    closing: Vec<usize>,
+    /// `finish` has something to do.
+    pub is_unfinished: bool,
+}
+
+#[inline(always)]
+fn header_flags(tx: &Tx) -> u16 {
+    if tx.kind & FI_TAGGED != 0 { TAGGED } else { 0 }
+}
+
+#[inline(always)]
+fn wr_flags(flags: u64) -> WrFlags {
+    if flags & FI_INJECT != 0 { WrFlags::SIGNALED | WrFlags::INLINE } else { WrFlags::SIGNALED }
+}
+
+/// The header and the work request of a message that is one send.
+#[inline(always)]
+fn eager(tx: &Tx, flags: u64, psn: u32, index: Option<u32>) -> (Header, WrId, WrFlags) {
+    let header = Header { tag: tx.tag, psn, kind: kind::EAGER, flags: header_flags(tx) };
+    match index {
+        Some(index) => (header, WrId::Message { index, psn }, wr_flags(flags)),
+        None => (
+            header,
+            WrId::Inject { tagged: header.flags == TAGGED, psn },
+            WrFlags::INLINE | WrFlags::FORGETTABLE,
+        ),
+    }
+}
+
+/// EFA copies short messages without a look at their descriptors. If a longer one's are wrong, this fails it as `id`.
+fn rejects_keys(sq: &mut SendQueue, sgl: &Sgl, dest: Addr, id: WrId) -> bool {
+    let is_wrong = sgl.len() > RDM_INJECT_SIZE && !sq.check_keys(sgl);
+    if is_wrong {
+        sq.reject(dest, &SendWr::new(id.pack(), Op::Send, WrFlags::SIGNALED, sgl), Status::InvalidLkey);
+    }
+    is_wrong
 }
 
 impl Sender {
+    /// The PSN that comes next on a route. Each counts from 0, since its peer sees it as a new stream.
+    fn take_psn(&mut self, route: Route) -> u32 {
+        self.psns.resize(self.psns.len().max(route.index as usize + 1), (0, 0));
+        let (serial, next) = &mut self.psns[route.index as usize];
+        let psn = if *serial == route.serial { *next } else { 0 };
+        (*serial, *next) = (route.serial, psn.wrapping_add(1));
+        psn
+    }
+
+    /// Whether a send is over once the peer's adapter has it.
     #[inline(always)]
+    pub fn is_eager(&self, tx: &Tx, flags: u64) -> bool {
+        tx.sgl.len() <= MAX_EAGER && flags & FI_DELIVERY_COMPLETE == 0
+    }
+
+    /// Writes a message of one buffer straight into its link. False if it has to go by `send_eager`.
+    /// `index` is the endpoint's for the operation, which an inject lacks.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        mut sq: SendQueue,
+        tx: &Tx,
+        flags: u64,
+        dest: Addr,
+        index: Option<u32>,
+    ) -> bool {
+        let route = sq.route(dest);
+        let next = self.psns.get_mut(route.index as usize).filter(|(serial, _)| *serial == route.serial);
+        let (Some((_, psn)), Some((data, _))) = (next, tx.sgl.single()) else { return false };
+        let (header, id, flags) = eager(tx, flags, *psn, index);
+        let is_sent = sq.has_room()
+            && (data.len() <= RDM_INJECT_SIZE || (index.is_some() && sq.check_keys(&tx.sgl)))
+            && sq.try_send(
+                route,
+                id.pack(),
+                flags,
+                tx.imm(),
+                size_of::<Header>() + data.len(),
+                #[inline(always)]
+                move |into: Span| {
+                    into.put(0, header);
+                    into.skip(size_of::<Header>()).write(data.view());
+                },
+            );
+        if is_sent {
+            *psn = psn.wrapping_add(1);
+        }
+        is_sent
+    }
+
+    /// Posts a message as one send. `index` is as for `try_send`.
+    pub fn send_eager(&mut self, sq: &mut SendQueue, tx: Tx, flags: u64, dest: Addr, index: Option<u32>) {
+        let route = sq.route(dest);
+        if !index.is_some_and(|index| rejects_keys(sq, &tx.sgl, dest, WrId::Whole { index })) {
+            let (header, id, flags) = eager(&tx, flags, self.take_psn(route), index);
+            post_packet(sq, route, id, flags, tx.imm(), header.as_bytes(), tx.sgl);
+        }
+    }
+
     fn begin(
         &mut self,
         tx: &Tx,
@@ -45,235 +147,189 @@ impl Sender {
         dest: Addr,
         route: Route,
         awaits_reply: bool,
-    ) -> (Token, &mut Operation) {
+    ) -> (OpId, &mut Operation) {
         self.next_serial = self.next_serial.wrapping_add(1);
-        let token = Token { index: self.ops.vacant_key() as u32, serial: self.next_serial };
+        let op_id = OpId { index: self.ops.vacant_key() as u32, serial: self.next_serial };
         let op = self.ops.vacant_entry().insert(Operation {
-            receipt: tx.receipt(flags),
+            user_op: tx.user_op(flags),
             len: tx.sgl.len(),
             dest,
             route,
-            serial: token.serial,
-            work: 1,
+            serial: op_id.serial,
+            work_requests: 1,
             awaits_reply,
             status: Status::Ok,
-            windows: [0; Sgl::MAX],
+            mrs: Vec::new(),
             result: Sgl::EMPTY,
         });
-        (token, op)
-    }
-}
-
-impl Tx {
-    #[inline(always)]
-    fn header_flags(&self) -> u16 {
-        if self.kind & FI_TAGGED != 0 { TAGGED } else { 0 }
-    }
-}
-
-fn wr_flags(flags: u64) -> WrFlags {
-    if flags & FI_INJECT != 0 { WrFlags::SIGNALED | WrFlags::INLINE } else { WrFlags::SIGNALED }
-}
-
-/// Writes a whole message in place.
-#[inline(always)]
-fn write_eager(into: Span, psn: u32, tag: u64, flags: u16, data: View) {
-    into.put(0, Header { tag, psn, kind: kind::EAGER, flags });
-    into.skip(size_of::<Header>()).write(data);
-}
-
-/// Posts one packet of an operation.
-#[inline(always)]
-fn post_packet(engine: &mut Engine, route: Route, token: Token, psn: u32, wr: SendWr) {
-    engine.post(route, &SendWr { wr_id: WrId::Packet { op: token.index, psn }.pack(), ..wr });
-}
-
-impl Rdm {
-    /// False if it cannot go at once, and must be left to `send`.
-    #[inline(always)]
-    pub fn try_inject(engine: &mut Engine, tx: &Tx, dest: Addr) -> bool {
-        let Some(data) = tx.sgl.clone_if_single().map(|sgl| sgl.first()) else { return false };
-        let (tag, flags, imm, Addr { gid, qpn, qkey }) = (tx.tag, tx.header_flags(), tx.imm(), dest);
-        engine.try_inject_again(dest, imm, size_of::<Header>() + data.len(), #[inline(always)] move |psn, into| write_eager(into, psn, tag, flags, data.view()))
-    // Built anew, so that the common case need not keep them in memory.
-    || Self::try_inject_elsewhere(engine, &(Addr { gid, qpn, qkey }, tag, flags, imm, data.view()))
+        (op_id, op)
     }
 
-    #[inline(never)]
-    fn try_inject_elsewhere(
-        engine: &mut Engine,
-        &(dest, tag, flags, imm, data): &(Addr, u64, u16, Option<u32>, View),
-    ) -> bool {
-        let id = |psn| WrId::Inject { tagged: flags == TAGGED, psn }.pack();
-        engine.try_inject(dest, imm, size_of::<Header>() + data.len(), id, |psn, into| {
-            write_eager(into, psn, tag, flags, data)
-        })
-    }
-
-    pub fn send(&mut self, engine: &mut Engine, mut outlets: Outlets, tx: &mut Tx, flags: u64, dest: Addr) {
-        let route = engine.route(dest);
-        let mut header = Header { tag: tx.tag, psn: 0, kind: kind::EAGER, flags: tx.header_flags() };
-        if flags & QUIET != 0 {
-            header.psn = engine.next_psn(route);
-            let id = WrId::Inject { tagged: header.flags == TAGGED, psn: header.psn };
-            let wr = SendWr::new(id.pack(), Op::Send, WrFlags::INLINE, &tx.sgl);
-            engine.post(route, &SendWr { imm: tx.imm(), head: header.as_bytes(), ..wr });
-            return outlets.count(tx.kind);
+    /// A send that is over only when a receive has taken it. A long one stays here, and the receiver reads it.
+    pub fn send_awaited(&mut self, sq: &mut SendQueue, tx: Tx, flags: u64, dest: Addr) -> Result<()> {
+        let (route, len) = (sq.route(dest), tx.sgl.len());
+        let buffers = tx.sgl.entries().filter(|_| len > MAX_EAGER);
+        let mrs: Vec<_> = buffers
+            .map(|(span, _)| sq.pd.reg_send_buffer(span))
+            .collect::<Result<_>>()
+            .map_err(|why| err!(libc::EAGAIN, "{why}"))?;
+        let (op_id, op) = self.begin(&tx, flags, dest, route, true);
+        if rejects_keys(sq, &tx.sgl, dest, WrId::Probe { op: op_id.index }) {
+            return Ok(());
         }
-        let len = tx.sgl.len();
-        let awaits_reply = len > MAX_MEDIUM || flags & FI_DELIVERY_COMPLETE != 0;
-        let (token, op) = self.sender.begin(tx, flags, dest, route, awaits_reply);
-        // EFA copies short messages without a look at their descriptors.
-        if len > INJECT_SIZE && !engine.check_keys(&tx.sgl, Access::empty()) {
-            let wr = SendWr::new(WrId::Rdma { op: token.index }.pack(), Op::Send, WrFlags::SIGNALED, &tx.sgl);
-            return engine.reject(dest, &wr, Status::InvalidLkey);
+        let mut details = Details { len: len as u64, op_id }.as_bytes().to_vec();
+        for (mr, (span, _)) in mrs.iter().zip(tx.sgl.entries()) {
+            details.extend(RemoteBuffer { len: span.len() as u64, rkey: mr.key(), pad: 0 }.as_bytes());
         }
-        tx.sgl.forget_keys();
-        let wr = SendWr { imm: tx.imm(), ..SendWr::new(0, Op::Send, wr_flags(flags), &tx.sgl) };
-        header.psn = engine.next_psn(route);
-        if !awaits_reply {
-            return post_packet(engine, route, token, header.psn, SendWr { head: header.as_bytes(), ..wr });
-        }
-        header.flags |= WANTS_REPLY;
-        header.kind = if len > MAX_MEDIUM { kind::OFFER } else { kind::AWAITED };
-        let mut head = [header.as_bytes(), Intro { len: len as u64, token }.as_bytes()].concat();
-        let mut local = &tx.sgl;
-        if len > MAX_MEDIUM {
-            for (key, (span, _)) in op.windows.iter_mut().zip(tx.sgl.entries()) {
-                *key = engine.expose(dest, span).rkey;
-                head.extend(Window { len: span.len() as u64, rkey: *key, pad: 0 }.as_bytes());
-            }
-            local = Sgl::NONE;
-        }
-        post_packet(engine, route, token, header.psn, SendWr { head: &head, local, ..wr });
+        op.mrs = mrs;
+        let (psn, kind) =
+            (self.take_psn(route), if len > MAX_EAGER { kind::RENDEZVOUS } else { kind::AWAITED });
+        let head =
+            [Header { tag: tx.tag, psn, kind, flags: header_flags(&tx) | WANTS_REPLY }.as_bytes(), &details]
+                .concat();
+        let (id, imm) = (WrId::Packet { op: op_id.index, psn }, tx.imm());
+        post_packet(
+            sq,
+            route,
+            id,
+            wr_flags(flags),
+            imm,
+            &head,
+            if len > MAX_EAGER { Sgl::EMPTY } else { tx.sgl },
+        );
+        Ok(())
     }
 
-    /// RDMA completes when the bytes are in place, which meets every completion level.
-    pub fn rma(&mut self, engine: &mut Engine, options: &Options, tx: &Tx, flags: u64, dest: Addr) {
-        let route = engine.route(dest);
-        let (token, _) = self.sender.begin(tx, flags, dest, route, false);
-        let op = if tx.kind & FI_READ != 0 { Op::Read } else { Op::Write };
-        let mut local = tx.sgl.clone();
-        if flags & FI_INJECT != 0 {
-            local.forget_keys();
-        }
-        let mut wr = SendWr::new(WrId::Rdma { op: token.index }.pack(), op, wr_flags(flags), &local);
-        (wr.imm, wr.remote) = (tx.imm().filter(|_| op == Op::Write), tx.remote);
-        wr.flags.set(WrFlags::IN_ORDER, options.writes_in_order && op == Op::Write);
-        // The real provider shakes hands first, unless it is told that all peers are alike. What
-        // it emulates needs no introduction.
-        let introduced = !options.homogeneous_peers || options.emulates(op, self.pd.context.rights());
-        wr.flags.set(WrFlags::INTRODUCED, introduced);
-        engine.post(route, &wr);
-    }
-
-    pub fn atomic(&mut self, engine: &mut Engine, request: &AtomicTx, flags: u64, dest: Addr) {
-        let (route, atomic, tx) = (engine.route(dest), request.atomic, &request.tx);
+    pub fn atomic(&mut self, sq: &mut SendQueue, request: &AtomicTx, flags: u64, dest: Addr) {
+        let (route, atomic, tx) = (sq.route(dest), request.atomic, &request.tx);
         let awaits_reply = atomic.family != Family::Plain || flags & FI_DELIVERY_COMPLETE != 0;
-        let (token, op) = self.sender.begin(tx, flags, dest, route, awaits_reply);
+        let psn = self.take_psn(route);
+        let (op_id, op) = self.begin(tx, flags, dest, route, awaits_reply);
         (op.len, op.result) = (request.len, request.result.clone());
-        let flags = if awaits_reply { WANTS_REPLY } else { 0 };
-        let header = Header { tag: 0, psn: engine.next_psn(route), kind: kind::ATOMIC, flags };
+        let header =
+            Header { tag: 0, psn, kind: kind::ATOMIC, flags: if awaits_reply { WANTS_REPLY } else { 0 } };
         let Remote { addr, rkey } = tx.remote;
         let (family, datatype) = (atomic.family as u8, atomic.datatype as u8);
         let what = AtomicHeader { addr, rkey, family, op: atomic.op as u8, datatype, pad: 0 };
         let mut head =
-            [header.as_bytes(), Intro { len: request.len as u64, token }.as_bytes(), what.as_bytes()]
+            [header.as_bytes(), Details { len: request.len as u64, op_id }.as_bytes(), what.as_bytes()]
                 .concat();
         tx.sgl.append_to(&mut head);
         request.compare.append_to(&mut head);
-        let wr =
-            SendWr { head: &head, imm: tx.imm(), ..SendWr::new(0, Op::Send, WrFlags::SIGNALED, Sgl::NONE) };
-        post_packet(engine, route, token, header.psn, wr);
+        post_packet(
+            sq,
+            route,
+            WrId::Packet { op: op_id.index, psn },
+            WrFlags::SIGNALED,
+            tx.imm(),
+            &head,
+            Sgl::EMPTY,
+        );
         if !awaits_reply {
             // It must complete without the target polling, yet a bad key must be heard of.
-            op.work += 1;
-            let wr = SendWr::new(
-                WrId::Rdma { op: token.index }.pack(),
-                Op::Probe,
-                WrFlags::SIGNALED | WrFlags::INTRODUCED | WrFlags::FOLLOWS,
-                &tx.sgl,
-            );
-            engine.post(route, &SendWr { remote: tx.remote, ..wr });
+            op.work_requests += 1;
+            let flags = WrFlags::SIGNALED | WrFlags::NO_AH_CHECK | WrFlags::FOLLOWS;
+            let wr = SendWr::new(WrId::Probe { op: op_id.index }.pack(), Op::Probe, flags, &tx.sgl);
+            sq.post_on(route, &SendWr { remote: tx.remote, ..wr });
         }
     }
-}
 
-impl Call<'_> {
-    #[inline]
-    pub(super) fn work_done(&mut self, id: WrId, route: Route, wc: &Wc) {
-        if let (WrId::Packet { psn, .. } | WrId::Inject { psn, .. }, false) = (id, wc.status.is_ok()) {
-            self.rdm.skips.add(route, psn);
-            self.rdm.chores.push(Chore::Skips);
+    /// A work request has ended. For one that is a whole operation, the endpoint has reported that.
+    pub fn work_done(&mut self, id: WrId, route: Route, wc: &Wc, reporter: &mut Reporter) {
+        if let (WrId::Message { psn, .. } | WrId::Inject { psn, .. } | WrId::Packet { psn, .. }, false) =
+            (id, wc.status.is_ok())
+        {
+            self.gaps.add(route, psn);
+            self.is_unfinished = true;
         }
         match id {
-            WrId::Packet { op: index, .. } | WrId::Rdma { op: index } => {
-                let op = &mut self.rdm.sender.ops[index as usize];
-                op.work -= 1;
+            WrId::Packet { op: index, .. } | WrId::Probe { op: index } => {
+                let op = &mut self.ops[index as usize];
+                op.work_requests -= 1;
                 op.status.note(wc.status);
                 op.awaits_reply &= wc.status.is_ok();
-                self.end_if_over(index as usize);
+                self.end_if_over(index as usize, reporter);
             }
             WrId::Inject { .. } | WrId::Anonymous => {
                 let kind = if matches!(id, WrId::Inject { tagged: true, .. }) { FI_TAGGED } else { FI_MSG };
-                let receipt = Receipt { context: 0, kind: kind | FI_SEND, wanted: false };
-                self.outlets.sent(
-                    receipt,
+                let user_op = UserOp { context: 0, kind: kind | FI_SEND, wanted: false };
+                reporter.sent(
+                    user_op,
                     wc.len.saturating_sub(size_of::<Header>()),
                     Failure::of(wc.status, wc.peer),
                 );
             }
-            WrId::Skip => {
-                self.rdm.skips.ended(route);
-                self.rdm.chores.push(Chore::Skips);
+            WrId::Gap => {
+                self.gaps.ended(route);
+                self.is_unfinished = true;
             }
-            WrId::Reply | WrId::Pull { .. } => {
-                log::debug!("a reply to {} was lost: {}", wc.peer, wc.status)
-            }
+            WrId::Reply => log::debug!("a reply to {} was lost: {}", wc.peer, wc.status),
+            WrId::Whole { .. } | WrId::Message { .. } | WrId::Rendezvous { .. } => {}
         }
     }
 
-    pub(super) fn reply_arrived(&mut self, src: Addr, reply: Reply, fetched: View) {
-        let Token { index, serial } = reply.token;
-        let op = self.rdm.sender.ops.get_mut(index as usize);
+    pub fn reply_arrived(&mut self, src: Addr, reply: Reply, fetched: View, reporter: &mut Reporter) {
+        let OpId { index, serial } = reply.op_id;
+        let op = self.ops.get_mut(index as usize);
         let Some(op) = op.filter(|op| op.serial == serial && op.dest == src && op.awaits_reply) else {
             return;
         };
         op.awaits_reply = false;
         op.status.note(Status::from_number(reply.status).unwrap_or(Status::BadResponse));
         op.result.scatter(0, fetched);
-        self.end_if_over(index as usize);
+        self.end_if_over(index as usize, reporter);
     }
 
-    pub(super) fn route_lost(&mut self, route: Route, status: Status) {
-        let waiting = self.rdm.sender.ops.iter().filter(|(_, op)| op.route == route && op.awaits_reply);
-        for index in waiting.map(|(index, _)| index).collect::<Vec<_>>() {
-            let op = &mut self.rdm.sender.ops[index];
+    pub fn route_failed(&mut self, route: Route, status: Status, reporter: &mut Reporter) {
+        let waiting = self.ops.iter().filter(|(_, op)| op.route == route && op.awaits_reply);
+        for index in Vec::from_iter(waiting.map(|(index, _)| index)) {
+            let op = &mut self.ops[index];
             op.awaits_reply = false;
             op.status.note(status);
-            self.end_if_over(index);
+            self.end_if_over(index, reporter);
         }
     }
 
-    #[inline]
-    fn end_if_over(&mut self, index: usize) {
-        let op = &self.rdm.sender.ops[index];
-        if op.work > 0 || op.awaits_reply {
+    fn end_if_over(&mut self, index: usize, reporter: &mut Reporter) {
+        let op = &self.ops[index];
+        if op.work_requests > 0 || op.awaits_reply {
             return;
         }
-        if op.windows[0] != 0 {
-            return self.rdm.chores.push(Chore::Conceal(index));
+        if op.mrs.is_empty() {
+            reporter.sent(op.user_op, op.len, Failure::of(op.status, op.dest));
+            self.ops.remove(index);
+        } else {
+            self.closing.push(index);
+            self.is_unfinished = true;
         }
-        self.outlets.sent(op.receipt, op.len, Failure::of(op.status, op.dest));
-        self.rdm.sender.ops.remove(index);
     }
 
-    /// The program gets its buffers back only once the peer is out of them.
-    pub(super) fn conceal(&mut self, engine: &mut Engine, index: usize) {
-        let windows = &mut self.rdm.sender.ops[index].windows;
-        if windows.iter().all(|key| engine.conceal(*key)) {
-            *windows = [0; Sgl::MAX];
+    /// Does what could not be done in the middle of a poll.
+    pub fn finish(&mut self, sq: &mut SendQueue, reporter: &mut Reporter) {
+        self.is_unfinished = false;
+        self.gaps.post(sq, false);
+        for index in std::mem::take(&mut self.closing) {
+            // The program gets its buffers back only once the peer is out of them.
+            self.ops[index].mrs.clear();
+            self.end_if_over(index, reporter);
         }
-        self.end_if_over(index);
     }
+
+    pub fn close(&mut self, sq: &mut SendQueue) {
+        self.gaps.post(sq, true);
+    }
+}
+
+/// The keys of `payload` have been checked, if they are to be.
+fn post_packet(
+    sq: &mut SendQueue,
+    route: Route,
+    id: WrId,
+    flags: WrFlags,
+    imm: Option<u32>,
+    head: &[u8],
+    mut payload: Sgl,
+) {
+    payload.forget_keys();
+    sq.post_on(route, &SendWr { imm, head, ..SendWr::new(id.pack(), Op::Send, flags, &payload) });
 }

@@ -1,7 +1,7 @@
 //! Decides what happens to each work request of one queue pair.
 //!
-//! Each decision is drawn from the seed, the queue pair's place among those that the process made,
-//! the request's place on it, and the kind of fault. So it is the same in every run, and does not
+//! Each decision is drawn from the seed, the queue pair's position among those that the process made,
+//! the request's position on it, and the kind of fault. So it is the same in every run, and does not
 //! change when other kinds are turned off.
 
 use std::ops::Range;
@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use rand_xoshiro::SplitMix64;
 use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
-use super::spec::Victims;
-use super::{Chaos, Condition, Faults, Plan};
-use crate::sim::roster::Record;
-use crate::sim::{Addr, Device, Misuse, Op, Status, WrFlags, limits};
+use super::active::{ActiveFaults, Condition, Plan};
+use super::spec::{Chaos, Faults, Victims};
+use crate::sim::host::{Profile, SharedText};
+use crate::sim::misuse::{Checker, Misuse};
+use crate::sim::work::{Addr, Op, Status, WrFlags};
 
 /// A queue pair's first operations wait longer, as the program is slow while its pages are cold.
 const EARLY: u64 = 256;
@@ -26,8 +27,8 @@ const RETRANSMISSION: Duration = Duration::from_micros(500);
 
 /// Where a request stands in its queue pair's stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Place {
-    /// Upkeep is counted apart, since how it mingles with the program's posts is up to the scheduler.
+pub struct OpIndex {
+    /// Control traffic is counted apart, since how it mingles with the program's posts is up to the scheduler.
     pub is_control: bool,
     /// The operation, from 1, and the request within it, from 0.
     pub n: u64,
@@ -36,7 +37,7 @@ pub struct Place {
 
 /// What is to happen to one request.
 #[derive(Debug, Default, PartialEq)]
-pub struct Script {
+pub struct FaultScript {
     pub fail: Option<Status>,
     /// A wait that keeps the order of posting, and one that does not.
     pub in_line: Duration,
@@ -44,7 +45,7 @@ pub struct Script {
     /// It waits this long for later requests, and lets them land first.
     pub yields: Option<Duration>,
     /// Ranges of an RDMA, in the order of landing.
-    pub pieces: Vec<Range<usize>>,
+    pub fragments: Vec<Range<usize>>,
     /// Long enough for a target that polls its memory to see what has landed, and what has not.
     pub gap: Duration,
     pub lost_packets: usize,
@@ -85,8 +86,8 @@ impl Dice {
         least.mul_f64(1.0 + self.fraction())
     }
 
-    /// Cuts `total` bytes at multiples of `grain` in the target's addresses, and shuffles the pieces.
-    fn pieces(&mut self, addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
+    /// Cuts `total` bytes at multiples of `grain` in the target's addresses, and shuffles the fragments.
+    fn fragments(&mut self, addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
         let first = grain - (addr % grain as u64) as usize;
         let Some(cuts) = total.checked_sub(first + 1).map(|rest| rest / grain + 1) else { return Vec::new() };
         // Flags live at the ends of buffers.
@@ -94,9 +95,9 @@ impl Dice {
         let mut edges = [&[0, total], &chosen[..1 + self.below(3)]].concat();
         edges.sort_unstable();
         edges.dedup();
-        let mut pieces: Vec<_> = edges.windows(2).map(|edge| edge[0]..edge[1]).collect();
-        (1..pieces.len()).for_each(|index| pieces.swap(index, self.below(index + 1)));
-        pieces
+        let mut fragments: Vec<_> = edges.windows(2).map(|edge| edge[0]..edge[1]).collect();
+        (1..fragments.len()).for_each(|at| fragments.swap(at, self.below(at + 1)));
+        fragments
     }
 }
 
@@ -107,7 +108,9 @@ struct Refusal {
 }
 
 pub struct Injector {
-    pub plan: Arc<Plan>,
+    active: Arc<ActiveFaults>,
+    profile: Profile,
+    plan: Arc<Plan>,
     pub next_change: Option<Instant>,
     changes: Option<u32>,
     is_dead: bool,
@@ -115,8 +118,8 @@ pub struct Injector {
     is_active: bool,
     seed: u64,
     ordinal: u64,
-    /// The last places given: the program's, and upkeep's.
-    last: [Place; 2],
+    /// The last indices given: the program's, and control traffic's.
+    last: [OpIndex; 2],
     /// The operations that came before this plan.
     before: u64,
     busy_until: Instant,
@@ -128,18 +131,20 @@ pub struct Injector {
 }
 
 impl Injector {
-    pub fn new(device: &Device) -> Self {
+    pub fn new(active: Arc<ActiveFaults>, profile: Profile, is_tracing: bool) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         Self {
-            plan: device.plan(),
+            plan: active.plan(),
+            active,
+            profile,
             next_change: None,
             changes: None,
             is_dead: false,
-            is_tracing: device.timeline.is_some(),
+            is_tracing,
             is_active: false,
             seed: 0,
             ordinal: MADE.fetch_add(1, Ordering::Relaxed),
-            last: [false, true].map(|is_control| Place { is_control, ..Place::default() }),
+            last: [false, true].map(|is_control| OpIndex { is_control, ..OpIndex::default() }),
             before: 0,
             busy_until: Instant::now(),
             refusal: None,
@@ -148,30 +153,36 @@ impl Injector {
         }
     }
 
+    /// Acts as a fatal error of the device does, from the next `follow` on.
+    pub fn kill(&mut self) {
+        (self.is_dead, self.changes) = (true, None);
+    }
+
     /// Whether requests must come this way.
     pub fn is_active(&self) -> bool {
         self.is_active
     }
 
     /// Gives the queue pair's condition, if the plan has changed or has reached a new stage.
-    pub fn follow(&mut self, record: &Record) -> Option<Condition> {
-        let (device, changes) = (&record.device, record.device.table.own().changes().load(Ordering::SeqCst));
+    /// `own` holds the faults that were set for this queue pair alone.
+    pub fn follow(&mut self, own: SharedText) -> Option<Condition> {
+        let changes = self.active.changes();
         if self.changes.replace(changes) == Some(changes)
             && self.next_change.is_none_or(|at| Instant::now() < at)
         {
             return None;
         }
-        let plan = self.plan.follow(record.faults()).unwrap_or_else(|| device.plan());
+        let plan = self.plan.follow(own).unwrap_or_else(|| self.active.plan());
         if !Arc::ptr_eq(&plan, &self.plan) {
             (self.plan, self.before, self.refusal) = (plan, self.last[0].n, None);
         }
         let now = Instant::now();
         let condition = self.plan.condition(now);
         self.next_change = self.plan.next_change(now);
-        self.is_dead |= condition.fatal || device.condition().fatal;
+        self.is_dead |= condition.fatal || self.active.condition().fatal;
         self.is_active = self.is_tracing || self.is_dead || self.plan.faults != Faults::default();
         if self.plan.faults.is_random() {
-            self.seed = device.seed();
+            self.seed = self.active.seed();
         }
         Some(Condition { fatal: self.is_dead, ..condition })
     }
@@ -183,13 +194,13 @@ impl Injector {
             && self.plan.in_outage(Instant::now())
     }
 
-    fn dice(&self, place: Place, stream: u64) -> Dice {
-        Dice::new([self.seed, self.ordinal, place.is_control.into(), place.n, place.part, stream])
+    fn dice(&self, index: OpIndex, stream: u64) -> Dice {
+        Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, index.part, stream])
     }
 
     /// The dice for a kind of chaos, if it is on and strikes here.
-    fn strikes(&self, place: Place, kind: Chaos, share: f64) -> Option<Dice> {
-        let mut dice = self.plan.faults.chaos.contains(kind).then(|| self.dice(place, kind.bits().into()))?;
+    fn strikes(&self, index: OpIndex, kind: Chaos, share: f64) -> Option<Dice> {
+        let mut dice = self.plan.faults.chaos.contains(kind).then(|| self.dice(index, kind.bits().into()))?;
         dice.chance(share).then_some(dice)
     }
 
@@ -199,10 +210,10 @@ impl Injector {
         self.refusal.iter_mut().for_each(|refusal| *refusal = Refusal { left: 0, until_poll: None });
     }
 
-    pub fn feigns_full(&mut self, needs_polling: bool, device: &Device, qpn: u16) -> bool {
+    pub fn feigns_full(&mut self, needs_polling: bool, checker: &Checker, qpn: u16) -> bool {
         // Hardware refuses only with work in hand, or while it first meets a peer.
         if self.refusal.is_none() && (self.backlog >= BUSY || self.last[0].n == 0) {
-            let next = Place { n: self.last[0].n + 1, ..Place::default() };
+            let next = OpIndex { n: self.last[0].n + 1, ..OpIndex::default() };
             let share = if next.n <= EARLY { 0.25 } else { 0.05 };
             self.refusal = self.strikes(next, Chaos::EAGAIN, share).map(|mut dice| Refusal {
                 left: 1 + dice.below(3),
@@ -211,7 +222,7 @@ impl Injector {
         }
         let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
         if *left == 0 && until_poll.is_some_and(|since| since.elapsed() > Duration::from_secs(2)) {
-            device.misuse(Misuse {
+            checker.report(Misuse {
                 operation: &"a post that gave -FI_EAGAIN",
                 qpn: Some(qpn),
                 rule: "it has been retried for seconds with no read of the CQ, and progress is manual",
@@ -221,12 +232,12 @@ impl Injector {
         std::mem::replace(left, left.saturating_sub(1)) > 0 || until_poll.is_some()
     }
 
-    pub fn place(&mut self, flags: WrFlags) -> Place {
+    pub fn index(&mut self, flags: WrFlags) -> OpIndex {
         let last = &mut self.last[usize::from(flags.contains(WrFlags::CONTROL))];
         *last = if flags.contains(WrFlags::FOLLOWS) {
-            Place { part: last.part + 1, ..*last }
+            OpIndex { part: last.part + 1, ..*last }
         } else {
-            Place { n: last.n + 1, part: 0, ..*last }
+            OpIndex { n: last.n + 1, part: 0, ..*last }
         };
         if !last.is_control {
             self.refusal = None;
@@ -239,24 +250,28 @@ impl Injector {
     /// `addr` is where an RDMA starts at its target.
     pub fn script(
         &mut self,
-        place: Place,
+        index: OpIndex,
         op: Op,
         flags: WrFlags,
         addr: u64,
         total: usize,
         now: Instant,
-    ) -> Script {
+    ) -> FaultScript {
         let (faults, total) = (&self.plan.faults, if op == Op::Probe { 0 } else { total });
-        let unit = Duration::from_micros(if place.n <= EARLY { 1000 } else { 100 });
-        let mut script =
-            Script { gap: 2 * unit, in_line: faults.delay, report_delay: faults.delay, ..Script::default() };
-        let fails = match faults.fail.filter(|_| !place.is_control && place.part == 0) {
-            Some(Victims::Nth(nth)) => place.n - self.before == nth,
-            Some(Victims::Share(share)) => self.dice(place, Dice::FAIL).chance(share),
+        let unit = Duration::from_micros(if index.n <= EARLY { 1000 } else { 100 });
+        let mut script = FaultScript {
+            gap: 2 * unit,
+            in_line: faults.delay,
+            report_delay: faults.delay,
+            ..FaultScript::default()
+        };
+        let fails = match faults.fail.filter(|_| !index.is_control && index.part == 0) {
+            Some(Victims::Nth(nth)) => index.n - self.before == nth,
+            Some(Victims::Share(share)) => self.dice(index, Dice::FAIL).chance(share),
             None => false,
         };
-        // What a protocol above has introduced, it could as well have carried in sends.
-        let is_missing = !flags.contains(WrFlags::INTRODUCED)
+        // RDMA that needs no AH stands for what AWS's provider can emulate with sends.
+        let is_missing = !flags.contains(WrFlags::NO_AH_CHECK)
             && ((op == Op::Write && faults.no_write) || (op == Op::Read && faults.no_read));
         if self.is_dead || is_missing || fails {
             let status = if self.is_dead {
@@ -266,41 +281,42 @@ impl Injector {
             } else {
                 faults.status.unwrap_or(Status::Unresponsive)
             };
-            return Script { fail: Some(status), ..Script::default() };
+            return FaultScript { fail: Some(status), ..FaultScript::default() };
         }
         if let Some(rate) = faults.rate {
             self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(8.0 * total as f64 / rate);
             script.in_line += self.busy_until - now;
         }
         if !faults.jitter.is_zero() {
-            script.aside += faults.jitter.mul_f64(self.dice(place, Dice::JITTER).fraction());
+            script.aside += faults.jitter.mul_f64(self.dice(index, Dice::JITTER).fraction());
         }
         if faults.drop > 0.0 {
-            let (mut dice, mut left) = (self.dice(place, Dice::DROP), limits::packets(total));
+            let (mut dice, mut left) = (self.dice(index, Dice::DROP), self.profile.packets(total));
             while left > 0 {
                 left = (0..left).filter(|_| dice.chance(faults.drop)).count();
                 script.lost_packets += left;
                 script.aside += RETRANSMISSION * u32::from(left > 0);
             }
         }
-        if let Some(mut dice) = self.strikes(place, Chaos::STALL, 1.0) {
-            let long = dice.chance(if place.n <= EARLY { 1.0 / 16.0 } else { 1.0 / 1024.0 });
+        if let Some(mut dice) = self.strikes(index, Chaos::STALL, 1.0) {
+            let long = dice.chance(if index.n <= EARLY { 1.0 / 16.0 } else { 1.0 / 1024.0 });
             script.in_line += dice.about(Duration::from_micros(if long { 10_000 } else { 3 }));
             script.kinds.set(Chaos::STALL, long);
         }
-        if let Some(mut dice) = self.strikes(place, Chaos::LATE, 0.4) {
+        if let Some(mut dice) = self.strikes(index, Chaos::LATE, 0.4) {
             script.in_line += dice.about(unit);
             script.kinds |= Chaos::LATE;
         }
-        if let Some(mut dice) = self.strikes(place, Chaos::RNR, 0.05).filter(|_| op == Op::Send) {
+        if let Some(mut dice) = self.strikes(index, Chaos::RNR, 0.05).filter(|_| op == Op::Send) {
             script.aside += dice.about(unit);
             script.kinds |= Chaos::RNR;
         }
-        script.yields = self.strikes(place, Chaos::REORDER, 0.4).map(|mut dice| dice.about(unit));
-        script.report_yields = self.strikes(place, Chaos::COMPLETIONS, 0.3).map(|mut dice| dice.about(unit));
-        if let Some(mut dice) = self.strikes(place, Chaos::SPLIT, 0.6).filter(|_| op != Op::Send) {
+        script.yields = self.strikes(index, Chaos::REORDER, 0.4).map(|mut dice| dice.about(unit));
+        script.report_yields = self.strikes(index, Chaos::COMPLETIONS, 0.3).map(|mut dice| dice.about(unit));
+        if let Some(mut dice) = self.strikes(index, Chaos::SPLIT, 0.6).filter(|_| op != Op::Send) {
             // No hardware tears an aligned word.
-            script.pieces = dice.pieces(addr, total, if flags.contains(WrFlags::IN_ORDER) { 128 } else { 8 });
+            script.fragments =
+                dice.fragments(addr, total, if flags.contains(WrFlags::IN_ORDER) { 128 } else { 8 });
         }
         script
     }
@@ -310,23 +326,23 @@ impl Injector {
 mod tests {
     use proptest::prelude::{ProptestConfig, prop_assert, prop_assert_eq, proptest};
 
-    use super::*;
+    use super::{Dice, RngCore};
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn pieces_cover_the_range_and_keep_blocks_whole(seed: u64, addr: u32, total in 0..5000usize, wide: bool) {
+        fn fragments_cover_the_range_and_keep_blocks_whole(seed: u64, addr: u32, total in 0..5000usize, wide: bool) {
             let grain = if wide { 128 } else { 8 };
-            let mut pieces = Dice::new([seed, 0, 0, 0, 0, 0]).pieces(addr.into(), total, grain);
+            let mut fragments = Dice::new([seed, 0, 0, 0, 0, 0]).fragments(addr.into(), total, grain);
             let one_block = total == 0 || addr as usize / grain == (addr as usize + total - 1) / grain;
-            prop_assert_eq!(pieces.is_empty(), one_block);
-            pieces.sort_by_key(|piece| piece.start);
-            for pair in pieces.windows(2) {
+            prop_assert_eq!(fragments.is_empty(), one_block);
+            fragments.sort_by_key(|fragment| fragment.start);
+            for pair in fragments.windows(2) {
                 prop_assert!(!pair[0].is_empty() && !pair[1].is_empty() && pair[0].end == pair[1].start);
                 prop_assert_eq!((addr as usize + pair[0].end) % grain, 0);
             }
-            prop_assert!(one_block || (pieces[0].start == 0 && pieces[pieces.len() - 1].end == total));
+            prop_assert!(one_block || (fragments[0].start == 0 && fragments[fragments.len() - 1].end == total));
         }
     }
 

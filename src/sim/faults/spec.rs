@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::settings::{duration, number};
-use crate::sim::{Addr, Gid, Status};
+use crate::sim::host::MAX_QPN;
+use crate::sim::work::{Addr, Gid, Status};
 
 bitflags::bitflags! {
     /// The liberties that the hardware may take. A flag's name, in lower case, is its word.
@@ -257,7 +258,7 @@ fn rate(text: &str) -> Option<f64> {
 
 fn peers(text: &str) -> Option<Peers> {
     let gid = |text: &str| Gid::from_bytes(text.parse::<std::net::Ipv6Addr>().ok()?.octets());
-    let qpn = |text: &str| number(text, 0..=crate::sim::limits::MAX_QP as u16 - 1).ok();
+    let qpn = |text: &str| number(text, 0..=MAX_QPN as u16 - 1).ok();
     Some(match text.strip_prefix('[').and_then(|text| text.split_once("]:")) {
         Some((device, number)) => Peers { gid: Some(gid(device)?), qpn: Some(qpn(number)?) },
         None if text.eq_ignore_ascii_case("all") => Peers { gid: None, qpn: None },

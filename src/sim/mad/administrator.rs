@@ -4,7 +4,7 @@ use super::field::{Field, fill};
 use super::layout::*;
 use super::node::{Node, Refusal, SWITCH_LID};
 use super::packet::Mad;
-use crate::sim::Gid;
+use crate::sim::work::Gid;
 
 /// A field that a request may select by, and its bit of the component mask.
 pub type Component = (u32, Field);

@@ -14,7 +14,7 @@ pub use node::{GID_PREFIX, SWITCH_LID, guid_of};
 pub use packet::{MAX_HOPS, Mad};
 pub use subnet::{Address, Subnet};
 
-use super::Device;
+use super::device::Device;
 use administrator::Directory;
 use layout::{Attribute, class, header, method, port_counters, status};
 use node::{Node, Refusal};

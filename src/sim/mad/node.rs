@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use static_assertions::const_assert;
-
 use super::field::fill;
 use super::layout::*;
-use crate::sim::{Device, Gid, limits};
+use crate::sim::device::Device;
+use crate::sim::host::device_counter;
+use crate::sim::work::Gid;
 
 /// The switch runs the subnet manager. Devices follow it, in order.
 pub const SWITCH_LID: u16 = 1;
@@ -16,9 +16,6 @@ const IS_SM: u128 = 1 << 1;
 const HAS_SYSTEM_GUID: u128 = 1 << 11;
 const HAS_EXTENDED_SPEEDS: u128 = 1 << 14;
 
-// Four lanes of EDR, and InfiniBand's largest MTU.
-const_assert!(limits::LINK_BITS_PER_SECOND == 4 * 25_000_000_000 && limits::MAX_SEND >= 4096);
-
 /// The status of a request that cannot be met.
 pub type Refusal = u128;
 
@@ -27,7 +24,7 @@ pub fn guid_of(gid: Gid) -> u128 {
 }
 
 pub fn link_is_up(device: &Device) -> bool {
-    let condition = device.condition();
+    let condition = device.faults.condition();
     !condition.port_down && !condition.fatal
 }
 
@@ -86,7 +83,7 @@ impl<'a> Node<'a> {
     pub fn node_info(self, came_in_by: u8, data: &mut [u8]) {
         use node_info::*;
         let (kind, vendor, part) = match self {
-            Self::Adapter(_) => (node_type::ADAPTER, limits::VENDOR_ID, limits::PART_ID),
+            Self::Adapter(device) => (node_type::ADAPTER, device.profile.vendor_id, device.profile.part_id),
             Self::Switch(_) => (node_type::SWITCH, 0, 0),
         };
         let values = [
@@ -140,7 +137,9 @@ impl<'a> Node<'a> {
 
     pub fn counters(self, port: u128, extended: bool, data: &mut [u8]) -> Result<(), Refusal> {
         let port = self.port(port)?;
-        let count = |name| self.device_on(port).and_then(|device| device.counter(name)).unwrap_or(0).into();
+        let count = |name| {
+            self.device_on(port).and_then(|device| device_counter(&device.table, name)).unwrap_or(0).into()
+        };
         let [tx, rx]: [[u128; 2]; 2] =
             [["tx_bytes", "tx_pkts"], ["rx_bytes", "rx_pkts"]].map(|way| way.map(count));
         // What a device sends, its port on the switch receives.

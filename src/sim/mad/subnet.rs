@@ -9,7 +9,8 @@ use super::layout::{Attribute, class, header, status};
 use super::node::{Node, link_is_up};
 use super::{Mad, respond};
 use crate::error::Result;
-use crate::sim::{Device, Gid};
+use crate::sim::device::Device;
+use crate::sim::work::Gid;
 
 /// Where a request goes, unless it holds a directed route.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,14 +40,14 @@ impl Subnet {
     /// one that it has here.
     pub fn own_name_for(&self, gid: Gid) -> Gid {
         match self.port.gid.ip() {
-            Some(ip) if self.port.is_local(gid) => Gid::routed(ip, gid.device()),
+            Some(ip) if self.port.fabric.is_local(gid) => Gid::routed(ip, gid.device()),
             _ => gid,
         }
     }
 
     /// One try. `None` if the request or its reply was lost, which may be known before the timeout.
     pub fn deliver(&self, request: &Mad, to: Address, timeout: Duration) -> Result<Option<Mad>> {
-        let (own, condition) = (Node::Adapter(&self.port), self.port.condition());
+        let (own, condition) = (Node::Adapter(&self.port), self.port.faults.condition());
         ensure!(!condition.fatal, libc::ENODEV, "{} has had a fatal error", self.port.name());
         let mut directory = self.directory();
         if request.class() == class::DIRECTED {
@@ -78,7 +79,12 @@ impl Subnet {
     }
 
     fn ask_far(&self, gid: Gid, request: &Mad, timeout: Duration) -> Result<Option<Mad>> {
-        Ok(self.port.ask_remote(gid, &request.0, timeout)?.map(Mad).filter(|reply| reply.answers(request)))
+        Ok(self
+            .port
+            .fabric
+            .ask_remote(gid, &request.0, timeout)?
+            .map(Mad)
+            .filter(|reply| reply.answers(request)))
     }
 
     fn follow_route(&self, mut request: Mad, directory: &Directory) -> Option<Mad> {

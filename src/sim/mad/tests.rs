@@ -7,13 +7,19 @@ use super::administrator::{PATH_DGID, PATH_SGID};
 use super::layout::*;
 use super::*;
 use crate::settings::Settings;
-use crate::sim::Gid;
+use crate::sim::{Gid, HostId, Profile};
 
 /// A device for each list of faults, seen from the first.
 fn subnet(faults: &[&str]) -> Subnet {
     let open = |(index, faults): (u8, &&str)| {
         Arc::new(
-            Device::open(index, &Settings { faults: faults.to_string(), ..Settings::default() }).unwrap(),
+            Device::open(
+                HostId::current().unwrap(),
+                index,
+                Profile::EFA1,
+                &Settings { faults: faults.to_string(), ..Settings::default() },
+            )
+            .unwrap(),
         )
     };
     let devices: Vec<_> = (0..).zip(faults).map(open).collect();

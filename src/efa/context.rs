@@ -1,0 +1,138 @@
+//! Open devices.
+
+use std::path::Path;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use crate::error::Result;
+use crate::os::fork::PerProcess;
+use crate::settings::Settings;
+use crate::sim::{
+    self, Access, Condition, Device, Faults, Gid, HostId, Misuse, Profile, QpTrace, TraceEvent, User,
+};
+
+static OPEN: PerProcess<Mutex<Weak<Devices>>> = PerProcess::new();
+
+/// An open device.
+pub struct Context {
+    pub dev_idx: usize,
+    pub profile: Profile,
+    pub(super) device: Arc<Device>,
+}
+
+impl Context {
+    /// Programs go through `Devices`. This is for looking at a device with other settings than theirs.
+    pub fn open(index: u8, settings: &Settings) -> Result<Self> {
+        let device = Arc::new(Device::open(HostId::current()?, index, Profile::EFA1, settings)?);
+        Ok(Self { dev_idx: index.into(), profile: device.profile, device })
+    }
+
+    /// Whether any of this user's programs on this host has opened a device.
+    pub fn has_been_opened(index: u8) -> Result<bool> {
+        Ok(Path::new("/dev/shm").join(HostId::current()?.state_name(index)).exists())
+    }
+
+    pub fn name(&self) -> String {
+        self.device.name()
+    }
+
+    pub fn gid(&self) -> Gid {
+        self.device.gid
+    }
+
+    /// The rights that the device can give an MR, and so the RDMA that it offers.
+    pub fn rights(&self) -> Access {
+        let (faults, mut rights) = (self.faults(), Access::all());
+        rights.set(Access::REMOTE_WRITE, !faults.no_write);
+        rights.set(Access::REMOTE_READ, !faults.no_read);
+        rights
+    }
+
+    /// Those in force for this process.
+    pub fn faults(&self) -> Faults {
+        self.device.faults.plan().faults.clone()
+    }
+
+    /// Replaces the faults of one of `users`, or of just one of its queue pairs. "none" ends them.
+    pub fn set_faults(&self, user: usize, qpn: Option<u16>, list: &str) -> Result<()> {
+        self.device.set_faults(user, qpn, list)
+    }
+
+    pub fn condition(&self) -> Condition {
+        self.device.faults.condition()
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        self.device.check_alive()
+    }
+
+    pub fn counter_names() -> impl Iterator<Item = &'static str> {
+        sim::counter_names()
+    }
+
+    /// The device's total over all of this user's processes, past and present.
+    pub fn counter(&self, name: &str) -> Option<u64> {
+        sim::device_counter(&self.device.table, name)
+    }
+
+    /// Since the queue pair was created. `None` for a name that is not counted for each one.
+    pub fn qp_counter(&self, qpn: u16, name: &str) -> Option<u64> {
+        self.device.qps.qp_counter(qpn, name)
+    }
+
+    /// This user's living processes that have the device open.
+    pub fn users(&self) -> Vec<User> {
+        self.device.qps.users()
+    }
+
+    /// The records of all their queue pairs, by number.
+    pub fn qp_traces(&self) -> Vec<QpTrace> {
+        self.device.qps.qp_traces()
+    }
+
+    pub fn qp_trace(&self, qpn: u32) -> Option<QpTrace> {
+        ((qpn as usize) < self.profile.max_qp).then(|| self.device.qps.qp_trace(qpn as u16))?
+    }
+
+    pub fn is_checking(&self) -> bool {
+        self.device.checker.is_on()
+    }
+
+    /// If checking is on: reports each rule once for each process, and aborts if that is the setting.
+    pub fn misuse(&self, misuse: Misuse) {
+        self.device.checker.report(misuse);
+    }
+
+    pub fn is_tracing(&self) -> bool {
+        self.device.trace.is_some()
+    }
+
+    pub fn trace(&self, event: TraceEvent) {
+        if let Some(file) = &self.device.trace {
+            file.write(event);
+        }
+    }
+}
+
+/// A context on every device. They close when the last holder lets go.
+pub struct Devices {
+    pub contexts: Vec<Arc<Context>>,
+}
+
+impl Devices {
+    /// Settings are read when nobody holds the devices yet.
+    pub fn open() -> Result<Arc<Self>> {
+        crate::logging::init();
+        let mut open = OPEN.get().lock();
+        if let Some(devices) = open.upgrade() {
+            return Ok(devices);
+        }
+        let settings = Settings::from_env()?;
+        ensure!(settings.devices > 0, libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0");
+        let contexts = (0..settings.devices).map(|index| Context::open(index, &settings).map(Arc::new));
+        let devices = Arc::new(Self { contexts: contexts.collect::<Result<_>>()? });
+        *open = Arc::downgrade(&devices);
+        Ok(devices)
+    }
+}

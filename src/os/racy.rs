@@ -1,0 +1,62 @@
+//! Loads and stores of bytes that another thread or process may be writing.
+//!
+//! Each behaves as relaxed atomic accesses of single bytes would, which Rust has no quick way to ask
+//! for. Assembly, and a call that the compiler cannot identify, keep it from assuming anything more.
+
+use std::arch::asm;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+/// # Safety
+/// `into.len()` bytes at `from` may be read.
+#[inline(always)]
+pub unsafe fn load(from: *const u8, into: &mut [u8]) {
+    let (words, tail) = into.as_chunks_mut::<8>();
+    for (index, word) in words.iter_mut().enumerate() {
+        let at = from.wrapping_add(8 * index);
+        let value: u64;
+        // SAFETY: the caller's promise. Both processors allow unaligned words.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("mov {}, [{}]", lateout(reg) value, in(reg) at, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("ldr {}, [{}]", lateout(reg) value, in(reg) at, options(nostack, readonly, preserves_flags));
+        }
+        *word = value.to_ne_bytes();
+    }
+    for (index, byte) in tail.iter_mut().enumerate() {
+        // SAFETY: the caller's promise.
+        *byte = unsafe { AtomicU8::from_ptr(from.add(8 * words.len() + index).cast_mut()) }
+            .load(Ordering::Relaxed);
+    }
+}
+
+/// # Safety
+/// `from.len()` bytes at `into` may be written.
+#[inline(always)]
+pub unsafe fn store(into: *mut u8, from: &[u8]) {
+    let (words, tail) = from.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        let (at, value) = (into.wrapping_add(8 * index), u64::from_ne_bytes(*word));
+        // SAFETY: the caller's promise. Both processors allow unaligned words.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("mov [{}], {}", in(reg) at, in(reg) value, options(nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("str {1}, [{0}]", in(reg) at, in(reg) value, options(nostack, preserves_flags));
+        }
+    }
+    for (index, byte) in tail.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { AtomicU8::from_ptr(into.add(8 * words.len() + index)) }.store(*byte, Ordering::Relaxed);
+    }
+}
+
+/// # Safety
+/// `len` bytes at `from` may be read, and as many at `into` written. They may overlap.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
+    // SAFETY: the caller's promise. The volatile read hides which function is called.
+    unsafe { (&raw const MEMMOVE).read_volatile()(into.cast(), from.cast(), len) };
+}

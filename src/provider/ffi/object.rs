@@ -1,0 +1,190 @@
+//! The frame of every entry point: the guard, the object behind a `fid`, and the domain's lock.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use crate::error::{Error, Result, contain};
+use crate::os::fork::Process;
+use crate::os::sys::uncancellable;
+use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_CLASS_EP, FI_CLASS_FABRIC, FI_ETOOSMALL};
+use crate::provider::abi::structs::{fid, fid_domain, fid_ep, fid_fabric};
+use crate::provider::completion::Objects;
+use crate::provider::domain::{Domain, Fabric, State};
+use crate::provider::ep::Endpoint;
+
+/// A static that holds pointers.
+pub struct Shared<T>(pub T);
+
+// SAFETY: they point at functions and constants.
+unsafe impl<T> Sync for Shared<T> {}
+
+/// Stands in for a function of any signature that returns an integer.
+pub extern "C" fn unsupported() -> isize {
+    -libc::ENOSYS as isize
+}
+
+/// For data transfer calls, which reach no cancellation point of libc.
+#[inline(always)]
+pub fn guard_count(call: impl FnOnce() -> Result<isize>) -> isize {
+    contain(call).unwrap_or_else(report)
+}
+
+/// For control calls.
+pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
+    uncancellable(|| guard_count(|| call().map(|()| 0))) as c_int
+}
+
+#[cold]
+pub fn report(error: Error) -> isize {
+    if !matches!(
+        error.errno,
+        libc::EAGAIN | libc::ETIMEDOUT | libc::ENOPROTOOPT | libc::ENODATA | FI_ETOOSMALL
+    ) {
+        log::warn!("{error}");
+    }
+    -error.errno as isize
+}
+
+/// Implemented by `object!`.
+pub trait Class: Sized {
+    /// The `fid_*` struct, which starts with a `fid`.
+    type Fid;
+    fn fid(context: *mut std::ffi::c_void) -> fid;
+}
+
+pub trait Object: Class {
+    /// Runs before the object is dropped, and may refuse.
+    fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[repr(C)]
+struct Handle<F, T> {
+    fid: F,
+    made_by: Process,
+    body: T,
+}
+
+/// Makes the object only if there is somewhere to put it.
+///
+/// # Safety
+/// `out` is NULL, or may be written.
+pub unsafe fn open<T: Class>(
+    out: *mut *mut T::Fid,
+    make: impl FnOnce() -> Result<(T::Fid, T)>,
+) -> Result<()> {
+    ensure!(!out.is_null(), libc::EINVAL, "the pointer for the new object is NULL");
+    let (fid, body) = make()?;
+    // SAFETY: the caller's promise.
+    unsafe { out.write(Box::into_raw(Box::new(Handle { fid, made_by: Process::current(), body })).cast()) };
+    Ok(())
+}
+
+/// # Safety
+/// `fid` is NULL, or an open libfabric object of any kind and provider.
+#[inline(always)]
+unsafe fn handle<'a, T: Class>(fid: *mut fid) -> Option<&'a Handle<T::Fid, T>> {
+    // SAFETY: only `open` gives an object our table for T.
+    unsafe { (fid.as_ref()?.ops == T::fid(std::ptr::null_mut()).ops).then(|| &*fid.cast()) }
+}
+
+/// # Safety
+/// As for `handle`.
+#[inline(always)]
+pub unsafe fn body<'a, T: Class>(fid: *mut fid) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    let handle = unsafe { handle::<T>(fid) }
+        .ok_or_else(|| err!(libc::EINVAL, "not a softefa object of the right kind"))?;
+    handle.made_by.check().map(|()| &handle.body)
+}
+
+/// The domain through whose own table of operations a call has come.
+///
+/// # Safety
+/// `fid` is NULL, or one of our open domains.
+pub unsafe fn domain_of<'a>(fid: *mut fid) -> Result<&'a Arc<Domain>> {
+    // SAFETY: the caller's promise. A domain's body is this `Arc` alone.
+    unsafe { parent::<fid_domain, _>(fid, FI_CLASS_DOMAIN) }
+}
+
+/// # Safety
+/// `fid` is NULL, or one of our open fabrics.
+pub unsafe fn fabric_of<'a>(fid: *mut fid) -> Result<&'a Arc<Fabric>> {
+    // SAFETY: the caller's promise. A fabric's body is this `Arc` alone.
+    unsafe { parent::<fid_fabric, _>(fid, FI_CLASS_FABRIC) }
+}
+
+/// # Safety
+/// `fid` is NULL or open, and if it is of that class, it is a `Handle<F, T>`.
+#[inline(always)]
+unsafe fn parent<'a, F: 'a, T>(fid: *mut fid, class: usize) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    let handle =
+        unsafe { fid.as_ref().filter(|fid| fid.fclass == class).map(|_| &*fid.cast::<Handle<F, T>>()) };
+    let handle = handle.ok_or_else(|| err!(libc::EINVAL, "not a softefa object of the right kind"))?;
+    handle.made_by.check().map(|()| &handle.body)
+}
+
+/// The frame of every data transfer call.
+///
+/// # Safety
+/// `ep` is NULL, or one of our open endpoints.
+#[inline(always)]
+pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objects) -> Result<()>) -> isize {
+    guard_count(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's promise. An endpoint's body starts with its `Child`.
+            let child: &Child = unsafe { parent::<fid_ep, _>(ep, FI_CLASS_EP) }?;
+            child
+                .data(
+                    #[inline(always)]
+                    |state| call(&mut state.eps[child.index], &mut state.objects),
+                )
+                .map(|()| 0)
+        },
+    )
+}
+
+pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
+    // SAFETY: the caller's pointer, which `open` made from a box.
+    guard(|| unsafe {
+        // A forked child leaves its parent's objects be.
+        if handle::<T>(fid).is_none_or(|handle| handle.made_by.is_current()) {
+            body::<T>(fid)?.close()?;
+            drop(Box::from_raw(fid.cast::<Handle<T::Fid, T>>()));
+        }
+        Ok(())
+    })
+}
+
+/// An object whose state lies in its domain's.
+pub struct Child {
+    pub domain: Arc<Domain>,
+    pub index: usize,
+}
+
+impl Child {
+    /// Adds to a domain's state, and gives the new object's way to it.
+    pub fn new(domain: &Arc<Domain>, add: impl FnOnce(&mut State) -> usize) -> Self {
+        Self { index: add(&mut domain.state.enter()), domain: domain.clone() }
+    }
+
+    /// For data transfer calls.
+    #[inline(always)]
+    pub fn data<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
+        let mut entered = if self.domain.serialized {
+            // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
+            unsafe { self.domain.state.own(|_| ()) }
+        } else {
+            self.domain.state.enter()
+        };
+        call(&mut entered)
+    }
+
+    /// For control calls, which any thread may make at any time.
+    pub fn control<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
+        call(&mut self.domain.state.enter())
+    }
+}

@@ -1,0 +1,129 @@
+//! Acting on each kind of packet, once its turn has come.
+
+use super::ordering::Handler;
+use super::recv::{Body, Envelope, HELD_OVERHEAD, Receiving};
+use super::wire::{AtomicHeader, Details, Header, RemoteBuffer, TAGGED, WANTS_REPLY, kind};
+use crate::efa::{Access, Message, Pd, Placement, Remote, Sgl, Status};
+use crate::os::View;
+use crate::provider::abi::constants::{FI_ATOMIC, FI_ATOMIC_READ, FI_REMOTE_READ, FI_REMOTE_WRITE};
+use crate::provider::atomic::{Atomic, Family, MAX_BYTES};
+use crate::provider::request::{UserOp, with_data};
+
+pub struct Incoming<'a, 'r> {
+    pub receiving: Receiving<'a, 'r>,
+    /// Whose keys atomics name.
+    pub pd: &'a Pd,
+}
+
+impl Handler for Incoming<'_, '_> {
+    fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool {
+        let (receiving, refusable) = (&mut self.receiving, packet.refusable);
+        match header.kind {
+            kind::EAGER => {
+                return receiving.message_arrived(envelope(header, packet, body.len()), body, refusable);
+            }
+            kind::ABORTED => return receiving.arrived(envelope(header, packet, 0), Body::Aborted, refusable),
+            _ => {}
+        }
+        let Some((details, body)) = body.split() else { return malformed(packet) };
+        let envelope = detailed_envelope(header, packet, details);
+        let executed = match header.kind {
+            kind::AWAITED if envelope.len == body.len() => {
+                Some(receiving.message_arrived(envelope, body, refusable))
+            }
+            kind::RENDEZVOUS => remote_buffers(body, details.len)
+                .map(|buffers| receiving.arrived(envelope, Body::Remote(buffers), refusable)),
+            kind::ATOMIC => self.atomic(envelope, body).map(|()| true),
+            _ => None,
+        };
+        executed.unwrap_or_else(|| malformed(packet))
+    }
+
+    fn has_room(&self, is_gap: bool) -> bool {
+        !if is_gap { self.receiving.receiver.is_overfull() } else { self.receiving.receiver.is_full() }
+    }
+
+    fn hold(&mut self, len: usize) {
+        self.receiving.hold(len + HELD_OVERHEAD);
+    }
+
+    fn release(&mut self, len: usize) {
+        self.receiving.release(len + HELD_OVERHEAD);
+    }
+}
+
+impl Incoming<'_, '_> {
+    /// Matches a message of which only the start has come, in a send of `total` bytes.
+    pub fn place(&mut self, header: Header, body: View, start: &Message, total: usize) -> Option<Placement> {
+        let envelope = match header.kind {
+            kind::EAGER => envelope(header, start, total - size_of::<Header>()),
+            kind::AWAITED => Some(detailed_envelope(header, start, body.split()?.0))
+                .filter(|envelope| envelope.len == total - size_of::<(Header, Details)>())?,
+            _ => return None,
+        };
+        self.receiving.place(envelope, total - envelope.len)
+    }
+
+    /// `None` if it makes no sense.
+    fn atomic(&mut self, envelope: Envelope, body: View) -> Option<()> {
+        let (AtomicHeader { addr, rkey, family, op, datatype, .. }, input) = body.split()?;
+        let family = *[Family::Plain, Family::Fetch, Family::Compare].get(usize::from(family))?;
+        let (atomic, len) = (Atomic::new(family, op.into(), datatype.into()).ok()?, envelope.len);
+        (len <= MAX_BYTES && len.is_multiple_of(atomic.size) && input.len() == atomic.input_len(len))
+            .then_some(())?;
+
+        let mut needs = Access::empty();
+        needs.set(Access::REMOTE_READ, family != Family::Plain);
+        needs.set(Access::REMOTE_WRITE, atomic.op != FI_ATOMIC_READ);
+        let fetched = match len {
+            0 => Some(Vec::new()),
+            _ => self.pd.access(Remote { addr, rkey }, len, needs, |target| atomic.apply(target, input)),
+        };
+        if fetched.is_some() {
+            let kind = FI_ATOMIC | if family == Family::Plain { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
+            let entry = with_data(UserOp { context: 0, kind, wanted: false }.entry(len), envelope.data);
+            self.receiving.reporter.received(entry, envelope.data.is_some(), Some(envelope.src), None);
+        }
+        let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
+        self.receiving.reply(
+            envelope.src,
+            envelope.reply,
+            status,
+            fetched.filter(|_| family != Family::Plain).unwrap_or_default(),
+        );
+        Some(())
+    }
+}
+
+#[inline(always)]
+pub fn envelope(header: Header, packet: &Message, len: usize) -> Envelope {
+    Envelope {
+        src: packet.src,
+        tagged: header.flags & TAGGED != 0,
+        tag: header.tag,
+        data: packet.imm,
+        len,
+        reply: None,
+    }
+}
+
+fn detailed_envelope(header: Header, packet: &Message, Details { len, op_id }: Details) -> Envelope {
+    Envelope {
+        reply: (header.flags & WANTS_REPLY != 0).then_some(op_id),
+        ..envelope(header, packet, len as usize)
+    }
+}
+
+fn remote_buffers(body: View, len: u64) -> Option<Vec<RemoteBuffer>> {
+    let count = (body.len() / size_of::<RemoteBuffer>()).min(Sgl::MAX);
+    let buffers =
+        Vec::from_iter((0..count).map(|index| body.read::<RemoteBuffer>(index * size_of::<RemoteBuffer>())));
+    (buffers.iter().try_fold(0u64, |sum, buffer| sum.checked_add(buffer.len))? == len).then_some(buffers)
+}
+
+/// Drops it: refusing would only bring it back.
+#[cold]
+pub fn malformed(packet: &Message) -> bool {
+    log::warn!("dropped a packet from {} that is not of the efa fabric's protocol", packet.src);
+    true
+}

@@ -1,0 +1,21 @@
+//! Queue pairs. Each has a requester, which starts work requests and completes them, and a responder, which
+//! executes what peers ask. The program runs both while it polls, and the service thread runs them otherwise.
+
+mod attention;
+#[cfg(test)]
+mod conformance;
+mod events;
+#[cfg(test)]
+mod models;
+mod qp;
+mod requester;
+mod responder;
+mod service;
+#[cfg(test)]
+pub mod testing;
+
+pub use events::Events;
+pub use qp::{Listener, Posting, Qp};
+
+use crate::os::biased;
+use crate::os::sync;

@@ -1,0 +1,279 @@
+//! A queue pair: the program's handle on it, and the order in which its parts are run.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::attention::{Attention, SOCKETS, SWEEP};
+use super::events::Events;
+use super::requester::Requester;
+use super::responder::{RecvQueue, Responding};
+use super::service::{self, Client, Served, Service};
+use crate::error::Result;
+use crate::os::biased::{Guard, Owner};
+use crate::os::{Span, fence};
+use crate::sim::device::Device;
+use crate::sim::host::{Admin, Counters, QpRecord};
+use crate::sim::keys::{Pd, wait_for_copies};
+use crate::sim::link::{Ports, Request};
+use crate::sim::work::{Access, Addr, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags};
+
+/// Told, on the service thread, that events wait for a program that is not polling.
+pub trait Listener: Send + Sync {
+    /// It may take them, or leave them for the next poll.
+    fn notify(&self, events: &mut Events);
+}
+
+/// In place of a poll's sink, while the program is away.
+const AWAY: Option<&mut Vec<Wc>> = None;
+
+/// All that is run by whichever thread has the queue pair.
+struct Engine {
+    /// Dropped before `requester`, whose ports free the QP number for other processes.
+    recv: RecvQueue,
+    requester: Requester,
+    listener: Arc<dyn Listener>,
+}
+
+pub struct Qp {
+    engine: Owner<Engine>,
+    attention: Arc<Attention>,
+    service: Arc<Service>,
+    client: usize,
+}
+
+/// A queue pair's send queue, which the service thread is kept out of. Routes are good while it lasts.
+pub struct Posting<'a>(Guard<'a, Engine>);
+
+impl Qp {
+    pub fn create(
+        device: &Arc<Device>,
+        pd: &Arc<Pd>,
+        config: QpConfig,
+        listener: Arc<dyn Listener>,
+    ) -> Result<Self> {
+        device.command(Admin::CreateQpErr, || {
+            device.check_allowance(
+                device.qps.own_count(),
+                device.faults.plan().faults.max_qp,
+                "queue pairs",
+            )?;
+            let service = Service::get()?;
+            let mut counters = Counters { map: device.table.map.clone(), qpn: 0, profile: device.profile };
+            let ports = Ports::open(&device.fabric, config.kind, &pd.table, &mut counters)?;
+            let record =
+                Arc::new(QpRecord::new(device.qps.clone(), ports.addr(), config.kind, ports.udp_port()));
+            let descriptor = ports.descriptor();
+            let recv = RecvQueue::new(device.clone(), pd.clone(), config, record.clone(), counters.clone());
+            let requester = Requester::new(device.clone(), pd.clone(), config.kind, record, counters, ports);
+            let mut engine = Engine { recv, requester, listener };
+            engine.follow_faults();
+            let ((engine, shared), attention) = (Owner::new(engine), Arc::new(Attention::new()));
+            let client = service.add(Client::new(shared, attention.clone(), descriptor))?;
+            Ok(Self { engine, attention, service, client })
+        })
+    }
+
+    /// Takes the engine back from the service thread, if that had it.
+    #[inline(always)]
+    fn engine(&mut self) -> (Guard<'_, Engine>, &Attention) {
+        (self.engine.lock(|engine| engine.resume(&self.attention, &self.service)), &self.attention)
+    }
+
+    pub fn addr(&mut self) -> Addr {
+        self.engine().0.recv.addr
+    }
+
+    pub fn configure(&mut self, qkey: u32, rnr_retry: u8, state: QpState) {
+        let (mut engine, _) = self.engine();
+        engine.recv.configure(qkey, state);
+        engine.requester.configure(qkey, rnr_retry);
+    }
+
+    #[inline(always)]
+    pub fn posting(&mut self) -> Posting<'_> {
+        Posting(self.engine().0)
+    }
+
+    pub fn post_recv(&mut self, wr_id: u64, sgl: &Sgl) {
+        self.engine().0.recv.post(wr_id, sgl);
+    }
+
+    /// Under `QpConfig::offloads`: whether sends that come while the program is away are kept for it, or refused.
+    pub fn hold_sends(&mut self, holds: bool) {
+        self.engine().0.recv.holds_sends = holds;
+    }
+
+    /// Runs the queue pair once. On one host that takes no system call, clock or allocation. True if anything happened.
+    #[inline(always)]
+    pub fn poll<S: Sink>(&mut self, sink: &mut S) -> bool {
+        let (mut engine, attention) = self.engine();
+        let mut worked = attention.is_raised() && engine.sweep(attention.take(), Some(sink));
+        let Engine { recv, requester, .. } = &mut *engine;
+        let (ports, events, mut buffers) = requester.for_responder();
+        worked |= ports.poll(&mut Responding { queue: recv, events, sink: Some(sink) }, &mut buffers);
+        drop(buffers);
+        if !(worked && ports.puts_program_first()) {
+            worked |= requester.poll(sink);
+        }
+        requester.events().deliver(sink) | worked
+    }
+
+    /// Hands over to the service thread at once, for a program that is about to block. The listener hears of what
+    /// is waiting already, and of what comes later.
+    pub fn park(&mut self) {
+        let (mut engine, attention) = self.engine();
+        engine.requester.note_blocking();
+        let is_unfinished = engine.serve(attention).is_some();
+        drop(engine);
+        self.engine.lend();
+        if is_unfinished {
+            self.attention.raise(SWEEP);
+            self.service.wake();
+        }
+    }
+
+    /// Gives peers a bounded time to take what was posted, serving them meanwhile.
+    pub fn linger(&mut self) {
+        service::linger(|| {
+            self.park();
+            self.engine().0.delivering()
+        });
+    }
+
+    /// Stops receiving, and ends all work as flushed. False while a peer is still in the middle of a copy to or from
+    /// our memory: call it again.
+    pub fn flush(&mut self) -> bool {
+        self.engine().0.flush()
+    }
+}
+
+impl Drop for Qp {
+    /// Returns only when no peer can touch our buffers any more.
+    fn drop(&mut self) {
+        self.service.remove(self.client);
+        let mut engine = self.engine.lock(|_| ());
+        wait_for_copies(|| engine.flush());
+    }
+}
+
+impl Posting<'_> {
+    /// Finds or opens the way to a peer.
+    #[inline(always)]
+    pub fn route(&mut self, dest: Addr) -> Route {
+        self.0.requester.route(dest)
+    }
+
+    /// Whether a route found earlier is still good.
+    pub fn is_open(&self, route: Route) -> bool {
+        self.0.requester.is_open(route)
+    }
+
+    /// Work requests that have not completed, not counting forgettable sends that have left.
+    #[inline(always)]
+    pub fn outstanding(&self) -> usize {
+        self.0.requester.outstanding()
+    }
+
+    /// Whether chaos refuses the next post for now. If it `needs_polling`, that may last until a poll.
+    #[inline(always)]
+    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+        self.0.requester.feigns_full(needs_polling)
+    }
+
+    /// Whether the keys in a list cover its buffers.
+    pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
+        self.0.requester.check_keys(sgl, needs)
+    }
+
+    /// Sends one packet of `len` bytes, which `fill` writes in place. False if it cannot go at once: `post` it then.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        route: Route,
+        wr_id: u64,
+        flags: WrFlags,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl Fn(Span),
+    ) -> bool {
+        self.0.requester.try_send(route, Request { wr_id, flags }, imm, len, fill)
+    }
+
+    /// Always accepted: depth and size limits are the driver's to keep.
+    #[inline(always)]
+    pub fn post(&mut self, route: Route, wr: &SendWr) {
+        self.0.requester.post(route, wr);
+    }
+
+    /// Completes a work request with an error, without starting it.
+    pub fn reject(&mut self, dest: Addr, wr: &SendWr, status: Status) {
+        self.0.requester.reject(dest, wr, status);
+    }
+}
+
+impl Engine {
+    #[cold]
+    fn resume(&mut self, attention: &Attention, service: &Service) {
+        self.requester.request_wakeups(false);
+        self.follow_faults();
+        attention.resume();
+        service.keep_ticking();
+    }
+
+    /// Takes up a change of faults, if there is one.
+    fn follow_faults(&mut self) {
+        let Some(condition) = self.requester.follow_faults() else { return };
+        self.recv.set_port_down(condition.port_down && !condition.fatal);
+        if condition.fatal {
+            self.recv.flush(self.requester.events());
+            self.requester.flush();
+        }
+    }
+
+    /// Looks at every link, and ends those that are finished. `reasons` are those of `Attention`.
+    #[inline(never)]
+    fn sweep<S: Sink>(&mut self, reasons: u8, mut sink: Option<&mut S>) -> bool {
+        self.follow_faults();
+        let mut ready = Vec::new();
+        let (ports, events, mut buffers) = self.requester.for_responder();
+        let responder = &mut Responding { queue: &mut self.recv, events, sink: sink.as_deref_mut() };
+        if reasons & SOCKETS != 0 {
+            ready = ports.serve_sockets(responder);
+        }
+        let worked = ports.sweep(responder, &mut buffers);
+        drop(buffers);
+        self.requester.sweep(&ready, sink) | worked
+    }
+
+    fn flush(&mut self) -> bool {
+        self.recv.flush(self.requester.events());
+        self.requester.flush();
+        self.sweep(0, AWAY);
+        self.recv.cancel_rdma() && self.requester.is_flushed()
+    }
+}
+
+impl Served for Engine {
+    fn serve(&mut self, attention: &Attention) -> Option<Instant> {
+        let mut worked = self.sweep(attention.take(), AWAY);
+        if !worked && self.requester.request_wakeups(true) {
+            fence::heavy_for_host();
+            worked = self.sweep(0, AWAY);
+        }
+        if !self.requester.events().is_empty() {
+            self.listener.notify(self.requester.events());
+        }
+        if worked { Some(Instant::now()) } else { self.requester.prepare_to_sleep() }
+    }
+
+    fn delivering(&mut self) -> Option<u64> {
+        self.requester.delivering()
+    }
+
+    fn fail(&mut self) {
+        self.requester.kill();
+        self.follow_faults();
+        self.sweep(0, AWAY);
+        self.listener.notify(self.requester.events());
+    }
+}

@@ -1,0 +1,422 @@
+//! The initiator's half of a queue pair: it sends work requests on their way and completes them.
+//!
+//! A request is first offered whole to its route's link. If the link takes it and it succeeds, that is all. Any
+//! other becomes a WQE (`wqe`), which waits in its route's `backlog`, and under faults in its `delays`.
+
+mod backlog;
+mod delays;
+mod peer;
+mod shared;
+#[cfg(test)]
+mod tests;
+mod wqe;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::events::{Event, Events};
+use crate::os::Span;
+use crate::sim::device::Device;
+use crate::sim::faults::{Condition, Injector};
+use crate::sim::host::{Counters, QpRecord};
+use crate::sim::keys::{KeyCache, Pd};
+use crate::sim::link::{
+    Buffers, Fragment, FragmentFlags, Link, Moment, Outcome, Payload, Ports, Request, WqeRange,
+};
+use crate::sim::work::{
+    Access, Addr, Gid, MAX_PACKET, Op, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, Wc, WcKind,
+    WrFlags,
+};
+use peer::Peer;
+use shared::Shared;
+use wqe::{Wqe, WqeBuffers, Wqes};
+
+pub struct Requester {
+    /// Whether requests may be offered whole to links: it is an SRD queue pair, with no faults and no trace.
+    is_plain: bool,
+    peers: Slab<Peer>,
+    by_dest: FxHashMap<Addr, u32>,
+    last_used: u32,
+    next_serial: u32,
+    /// The routes that every poll looks at.
+    busy: Vec<u32>,
+    shared: Shared,
+    /// Dropped last, since that frees the QP number for other processes.
+    ports: Ports,
+}
+
+impl Requester {
+    pub fn new(
+        device: Arc<Device>,
+        pd: Arc<Pd>,
+        kind: QpType,
+        record: Arc<QpRecord>,
+        counters: Counters,
+        ports: Ports,
+    ) -> Self {
+        let shared = Shared {
+            kind,
+            rnr_retry: RNR_FOREVER,
+            wqes: Wqes::new(counters, device.trace.clone()),
+            keys: KeyCache::new(pd),
+            events: Events::default(),
+            injector: Box::new(Injector::new(device.faults.clone(), device.profile, device.trace.is_some())),
+            device,
+            record,
+        };
+        let (peers, by_dest, busy) = Default::default();
+        Self { is_plain: false, peers, by_dest, last_used: 0, next_serial: 0, busy, shared, ports }
+    }
+
+    pub fn configure(&mut self, qkey: u32, rnr_retry: u8) {
+        self.shared.rnr_retry = rnr_retry;
+        self.ports.set_qkey(qkey);
+    }
+
+    /// What the responder's side of a poll needs. Data that reads have fetched arrives there too.
+    #[inline(always)]
+    pub fn for_responder(&mut self) -> (&mut Ports, &mut Events, impl Buffers) {
+        let Shared { events, wqes, keys, .. } = &mut self.shared;
+        (&mut self.ports, events, WqeBuffers::new(wqes, keys))
+    }
+
+    #[inline(always)]
+    pub fn events(&mut self) -> &mut Events {
+        &mut self.shared.events
+    }
+
+    #[inline(always)]
+    pub fn route(&mut self, dest: Addr) -> Route {
+        match self.peers.get(self.last_used as usize) {
+            Some(peer) if peer.dest == dest && peer.failure.is_none() => peer.route,
+            _ => self.find_route(dest.gid, dest.qpn, dest.qkey),
+        }
+    }
+
+    /// Takes the address apart, so that the caller's can stay in registers.
+    #[inline(never)]
+    fn find_route(&mut self, gid: Gid, qpn: u16, qkey: u32) -> Route {
+        let dest = Addr { gid, qpn, qkey };
+        self.last_used = match self.by_dest.get(&dest) {
+            Some(index) if self.peers[*index as usize].failure.is_none() => *index,
+            _ => {
+                self.next_serial = self.next_serial.wrapping_add(1).max(1);
+                let route = Route { index: self.peers.vacant_key() as u32, serial: self.next_serial };
+                let peer =
+                    self.peers.vacant_entry().insert(Peer::new(route, dest, &self.shared, &mut self.ports));
+                mark_busy(peer, &mut self.busy);
+                self.by_dest.insert(dest, route.index);
+                self.shared.record.add_peer(dest);
+                route.index
+            }
+        };
+        self.peers[self.last_used as usize].route
+    }
+
+    pub fn is_open(&self, route: Route) -> bool {
+        self.peers.get(route.index as usize).is_some_and(|peer| peer.route == route && peer.failure.is_none())
+    }
+
+    pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
+        self.shared.keys.check(sgl, needs)
+    }
+
+    #[inline(always)]
+    pub fn outstanding(&self) -> usize {
+        self.shared.wqes.slab.len() + self.shared.wqes.in_links
+    }
+
+    /// Offers a send of one packet to the link. False if nothing was done.
+    #[inline(always)]
+    pub fn try_send(
+        &mut self,
+        route: Route,
+        request: Request,
+        imm: Option<u32>,
+        len: usize,
+        fill: impl Fn(Span),
+    ) -> bool {
+        let (peer, Shared { wqes, rnr_retry, .. }) =
+            (&mut self.peers[route.index as usize], &mut self.shared);
+        // A send that may fail for want of a receive is not forgotten, since its owner has to be told which it was.
+        let is_forgettable = request.flags.contains(WrFlags::FORGETTABLE);
+        let suits = self.is_plain
+            && len <= wqes.counters.profile.mtu
+            && (!is_forgettable || *rnr_retry == RNR_FOREVER);
+        if !(suits && peer.failure.is_none() && peer.backlog.is_clear()) {
+            return false;
+        }
+        let send = Fragment::send(FragmentFlags::new(request.flags, imm.is_some()), imm.unwrap_or(0), len);
+        let Some(has_work) = peer.link.try_send(request, send, fill) else { return false };
+        wqes.in_links += usize::from(!is_forgettable);
+        wqes.counters.posted(Op::Send, len);
+        if has_work {
+            mark_busy(peer, &mut self.busy);
+        }
+        true
+    }
+
+    /// Offers a read or a write of one buffer to the link. False if nothing was done.
+    #[inline(always)]
+    fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
+        let (peer, Shared { wqes, keys, .. }) = (&mut self.peers[route.index as usize], &mut self.shared);
+        let is_simple = self.is_plain
+            && peer.failure.is_none()
+            && wr.imm.is_none()
+            && !wr.flags.contains(WrFlags::INLINE);
+        let Some(local) = wr.local.single().filter(|_| is_simple) else { return false };
+        let rdma = Fragment {
+            op: wr.op,
+            remote: wr.remote,
+            ..Fragment::send(FragmentFlags::new(wr.flags, false), 0, local.0.len())
+        };
+        let is_taken = peer.link.try_rdma(
+            &mut self.ports,
+            keys,
+            Request { wr_id: wr.wr_id, flags: wr.flags },
+            rdma,
+            local,
+        );
+        if is_taken {
+            wqes.in_links += 1;
+            wqes.counters.posted(wr.op, rdma.len);
+            mark_busy(peer, &mut self.busy);
+        }
+        is_taken
+    }
+
+    #[inline]
+    pub fn post(&mut self, route: Route, wr: &SendWr) {
+        if !self.shared.keys.check(wr.local, wr.op.local_right()) {
+            return self.reject(self.peers[route.index as usize].dest, wr, Status::InvalidLkey);
+        }
+        let (request, payload) =
+            (Request { wr_id: wr.wr_id, flags: wr.flags }, Payload { copied: wr.head, local: wr.local });
+        let is_taken = match wr.op {
+            Op::Send => self.try_send(route, request, wr.imm, payload.len(), |into| payload.gather(0, into)),
+            Op::Read | Op::Write => self.try_rdma(route, wr),
+            Op::Probe => false,
+        };
+        if !is_taken {
+            self.post_wqe(route, wr, payload);
+        }
+    }
+
+    #[inline(never)]
+    fn post_wqe(&mut self, route: Route, wr: &SendWr, payload: Payload) {
+        let (peer, shared, ports) =
+            (&mut self.peers[route.index as usize], &mut self.shared, &mut self.ports);
+        let send = Fragment::send(
+            FragmentFlags::new(wr.flags, wr.imm.is_some()),
+            wr.imm.unwrap_or(0),
+            payload.len(),
+        );
+        let may_start = self.is_plain
+            && wr.op == Op::Send
+            && send.len <= MAX_PACKET
+            && peer.failure.is_none()
+            && peer.backlog.is_clear();
+        let has_started = may_start
+            && peer.link.start_early(
+                ports,
+                send,
+                shared.wqes.slab.vacant_key(),
+                payload,
+                wr.flags.contains(WrFlags::SIGNALED),
+            );
+        let mut wqe = Wqe::new(wr, route, peer.dest, peer.link.position());
+        shared.wqes.counters.posted(wr.op, wqe.total);
+        if shared.kind == QpType::Ud {
+            // A datagram is done once the adapter has it, and is dropped if it cannot be kept.
+            shared.wqes.report(&wqe, &mut shared.events);
+            (wqe.flags, wqe.silent) = ((wqe.flags - WrFlags::SIGNALED) | WrFlags::INLINE, true);
+            if shared.wqes.slab.len() >= shared.device.profile.max_sq_wr {
+                return;
+            }
+        }
+        wqe.keep(payload);
+        let len = if wr.op == Op::Probe { 0 } else { wqe.total };
+        let mut range = Some(WqeRange { wqe: shared.wqes.insert(wqe), offset: 0, len });
+        mark_busy(peer, &mut self.busy);
+        if has_started {
+            return;
+        }
+        if shared.injector.is_active() {
+            range = range.and_then(|range| peer.backlog.delays.get_or_insert_default().admit(range, shared));
+        }
+        range.inspect(|range| peer.enqueue(*range, shared, ports));
+        if range.is_some() && peer.backlog.ready.is_empty() {
+            peer.link.progress(ports, &mut WqeBuffers::new(&shared.wqes, &mut shared.keys), Moment::Post);
+        } else {
+            // Outcomes make room.
+            advance(peer, shared, ports, Moment::Poll, None::<&mut Vec<Wc>>);
+        }
+    }
+
+    /// Completes a work request that may not even start.
+    pub fn reject(&mut self, dest: Addr, wr: &SendWr, status: Status) {
+        let wqe = Wqe { status, ..Wqe::new(wr, Route::default(), dest, 0) };
+        self.shared.wqes.counters.posted(wr.op, wqe.total);
+        self.shared.wqes.report(&wqe, &mut self.shared.events);
+    }
+
+    /// Advances the routes that have work in hand. True if any moved.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        if !self.is_plain {
+            self.shared.injector.note_poll(false);
+        }
+        !self.busy.is_empty() && self.advance_busy(false, Some(sink))
+    }
+
+    /// Advances every route, and ends those that have failed. The sockets of those in `ready` have news.
+    pub fn sweep<S: Sink>(&mut self, ready: &[usize], sink: Option<&mut S>) -> bool {
+        for index in ready {
+            self.peers.get_mut(*index).into_iter().for_each(|peer| peer.link.socket_ready(&self.ports));
+        }
+        self.peers.iter_mut().for_each(|(_, peer)| mark_busy(peer, &mut self.busy));
+        self.advance_busy(true, sink)
+    }
+
+    fn advance_busy<S: Sink>(&mut self, sweeping: bool, mut sink: Option<&mut S>) -> bool {
+        let Self { peers, by_dest, shared, ports, .. } = self;
+        let (moment, mut worked) = (if sink.is_some() { Moment::Poll } else { Moment::Away }, false);
+        self.busy.retain(
+            #[inline(always)]
+            |index| {
+                let peer = &mut peers[*index as usize];
+                worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
+                // A peer's last sends lie in its own lane, which only a sweep is sure to have read to the end.
+                let may_end = peer.failure.is_some() && (sweeping || matches!(peer.link, Link::Unconnected));
+                if may_end && peer.try_end(shared, ports) {
+                    if by_dest.get(&peer.dest) == Some(index) {
+                        by_dest.remove(&peer.dest);
+                    }
+                    peers.remove(*index as usize);
+                    worked = true;
+                    return false;
+                }
+                peer.busy = peer.link.has_work(ports) || !peer.backlog.is_empty();
+                peer.busy
+            },
+        );
+        worked
+    }
+
+    /// Gives the device's condition, if the faults have changed.
+    pub fn follow_faults(&mut self) -> Option<Condition> {
+        let condition = self.shared.injector.follow(self.shared.record.faults());
+        self.is_plain = self.shared.kind == QpType::Srd && !self.shared.injector.is_active();
+        condition
+    }
+
+    #[inline(always)]
+    pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
+        let Shared { injector, device, wqes, .. } = &mut self.shared;
+        !self.is_plain && injector.feigns_full(needs_polling, &device.checker, wqes.counters.qpn)
+    }
+
+    /// The program is about to block, which counts as polling until it polls again.
+    pub fn note_blocking(&mut self) {
+        self.shared.injector.note_poll(true);
+    }
+
+    /// From the next `follow_faults` on, it is as if the device had had a fatal error.
+    pub fn kill(&mut self) {
+        self.shared.injector.kill();
+    }
+
+    /// Fails every route. Sweeps end them, each once its peer is out of our buffers.
+    pub fn flush(&mut self) {
+        for (_, peer) in &mut self.peers {
+            peer.failure.get_or_insert(Status::Flushed);
+        }
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.peers.is_empty() && !self.ports.is_being_written()
+    }
+
+    /// `None` once peers have taken all that was posted; until then, a figure that rises as they do.
+    pub fn delivering(&mut self) -> Option<u64> {
+        let is_delivered = |peer: &Peer| peer.backlog.is_empty() && peer.link.is_delivered(&self.ports);
+        let is_undelivered = !self.peers.iter().all(|(_, peer)| is_delivered(peer));
+        (self.ports.confirm() || is_undelivered).then_some(self.shared.wqes.ended)
+    }
+
+    /// Asks every peer to wake us when it has something for us, or to stop doing so. True if that is news to any.
+    pub fn request_wakeups(&self, wanted: bool) -> bool {
+        let changed = self.ports.request_wakeups(wanted);
+        self.peers.iter().fold(changed, |changed, (_, peer)| peer.link.request_wakeups(wanted) | changed)
+    }
+
+    /// Says when the queue pair has to be run again, should no descriptor have news before.
+    pub fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        let routes = self.busy.iter().filter_map(|index| self.peers[*index as usize].deadline());
+        routes.chain(self.ports.prepare_to_sleep()).chain(self.shared.injector.next_change).min()
+    }
+}
+
+#[inline(always)]
+fn mark_busy(peer: &mut Peer, busy: &mut Vec<u32>) {
+    if !std::mem::replace(&mut peer.busy, true) {
+        busy.push(peer.route.index);
+    }
+}
+
+/// Takes a route's outcomes, and starts what it can. True if anything moved.
+#[inline(always)]
+fn advance<S: Sink>(
+    peer: &mut Peer,
+    shared: &mut Shared,
+    ports: &mut Ports,
+    moment: Moment,
+    mut sink: Option<&mut S>,
+) -> bool {
+    let mut worked = false;
+    for is_first_look in [true, false] {
+        let Peer { route, dest, link, backlog, .. } = peer;
+        let failure = link.take_outcomes(
+            ports,
+            #[inline(always)]
+            |outcome, others| {
+                worked = true;
+                let Outcome::Completed { request: Request { wr_id, flags }, op, len } = outcome else {
+                    return peer::settle(outcome, others, *route, *dest, backlog, shared);
+                };
+                let Shared { wqes, events, .. } = shared;
+                (wqes.in_links, wqes.ended) = (wqes.in_links - 1, wqes.ended + 1);
+
+                backlog.note_success();
+                let wc = Wc {
+                    wr_id,
+                    kind: WcKind::Sent(op, *route),
+                    status: Status::Ok,
+                    len,
+                    imm: None,
+                    peer: *dest,
+                };
+                match &mut sink {
+                    _ if !flags.contains(WrFlags::SIGNALED) => {}
+                    Some(sink) if events.is_empty() => sink.done(wc),
+                    _ => events.push(Event::Done(wc)),
+                }
+            },
+        );
+        peer.failure = peer.failure.or(failure);
+        if !is_first_look || peer.failure.is_some() {
+            break;
+        }
+        if !peer.backlog.is_empty() {
+            worked |= peer.start_due(shared, ports);
+        }
+        if !peer.link.progress(ports, &mut WqeBuffers::new(&shared.wqes, &mut shared.keys), moment) {
+            break;
+        }
+        worked = true;
+    }
+    worked
+}

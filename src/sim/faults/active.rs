@@ -1,0 +1,165 @@
+//! The faults in force on a device, which `softefa fault` may change while the process runs.
+//!
+//! A change is a text in this process's slot of the host's table, so it ends with the process and
+//! reaches no other job.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use super::spec::Faults;
+use crate::error::Result;
+use crate::os::sys;
+use crate::settings::Settings;
+use crate::sim::host::{SharedText, Table};
+
+/// A list of faults, and when it came into force.
+#[derive(Debug)]
+pub struct Plan {
+    pub faults: Faults,
+    pub text: String,
+    since: Instant,
+}
+
+/// What is wrong with a device at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Condition {
+    pub port_down: bool,
+    /// It stays so until the device is opened anew.
+    pub fatal: bool,
+}
+
+impl Plan {
+    fn new(text: &str) -> Result<Arc<Self>, String> {
+        Ok(Arc::new(Self { faults: text.parse()?, text: text.into(), since: Instant::now() }))
+    }
+
+    fn edges(&self) -> (Instant, Option<Instant>) {
+        let start = self.since + self.faults.after;
+        (start, self.faults.lasting.map(|lasting| start + lasting))
+    }
+
+    /// Whether `port=down` and `unreachable=` hold now.
+    pub fn in_outage(&self, now: Instant) -> bool {
+        let (start, end) = self.edges();
+        start <= now && end.is_none_or(|end| now < end)
+    }
+
+    pub fn condition(&self, now: Instant) -> Condition {
+        let (port_down, fatal) = (self.faults.port_down, self.faults.fatal);
+        Condition { port_down: port_down && self.in_outage(now), fatal: fatal && self.edges().0 <= now }
+    }
+
+    pub fn next_change(&self, now: Instant) -> Option<Instant> {
+        let (start, end) = self.edges();
+        [Some(start), end].into_iter().flatten().find(|at| *at > now)
+    }
+
+    /// The plan that a text asks for. `None` if the text is empty, and `self` if it has not changed.
+    pub(super) fn follow(self: &Arc<Self>, shared: SharedText) -> Option<Arc<Self>> {
+        let text = shared.read().unwrap_or_else(|| self.text.clone());
+        if text.is_empty() {
+            return None;
+        }
+        if text == self.text {
+            return Some(self.clone());
+        }
+        // Another version of the command may know other words.
+        Plan::new(&text).inspect_err(|why| log::error!("ignored a change of faults: {why}")).ok().inspect(
+            |_| {
+                log::error!("process {}: the faults are now {text:?}", std::process::id());
+            },
+        )
+    }
+}
+
+pub struct ActiveFaults {
+    table: Arc<Table>,
+    /// With the table's count of changes when it was read.
+    current: Mutex<(u32, Arc<Plan>)>,
+    dead: AtomicBool,
+    seed: Option<u64>,
+}
+
+impl ActiveFaults {
+    pub fn new(settings: &Settings, table: Arc<Table>) -> Result<Self> {
+        let text = &settings.faults;
+        let plan = Plan::new(text).map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))?;
+        let current = Mutex::new((table.own().changes().load(Ordering::SeqCst), plan));
+        Ok(Self { table, current, dead: AtomicBool::new(false), seed: settings.seed })
+    }
+
+    /// Rises when this process, or one of its queue pairs, is given new faults.
+    pub fn changes(&self) -> u32 {
+        self.table.own().changes().load(Ordering::SeqCst)
+    }
+
+    pub fn plan(&self) -> Arc<Plan> {
+        let changes = self.changes();
+        let (seen, plan) = &mut *self.current.lock();
+        if std::mem::replace(seen, changes) != changes {
+            self.dead.fetch_or(plan.condition(Instant::now()).fatal, Ordering::Relaxed);
+            *plan = plan.follow(self.table.own().faults()).unwrap_or_else(|| plan.clone());
+        }
+        plan.clone()
+    }
+
+    /// As this process finds it.
+    pub fn condition(&self) -> Condition {
+        let condition = self.plan().condition(Instant::now());
+        Condition { fatal: condition.fatal || self.dead.load(Ordering::Relaxed), ..condition }
+    }
+
+    /// The setting, or one for the whole process that is printed when first needed.
+    pub fn seed(&self) -> u64 {
+        static PICKED: OnceLock<u64> = OnceLock::new();
+        self.seed.unwrap_or_else(|| {
+            *PICKED.get_or_init(|| {
+                let seed = sys::random() % 1_000_000;
+                log::error!(
+                    "process {}: to replay its faults, set FI_SOFTEFA_SEED={seed}",
+                    std::process::id()
+                );
+                seed
+            })
+        })
+    }
+
+    /// Calls `changed`, on a thread of its own, with each new condition.
+    pub fn watch(self: &Arc<Self>, mut changed: impl FnMut(Condition) + Send + 'static) -> Result<Watch> {
+        let (stop, mut known) = (Arc::new(AtomicBool::new(false)), self.condition());
+        let (faults, stopped) = (self.clone(), stop.clone());
+        let thread = sys::spawn("softefa-watch", move || {
+            loop {
+                let (seen, now) = (faults.changes(), Instant::now());
+                if stopped.load(Ordering::SeqCst) {
+                    return;
+                }
+                let condition = faults.condition();
+                if std::mem::replace(&mut known, condition) != condition {
+                    changed(condition);
+                }
+                faults.table.own().await_change(seen, faults.plan().next_change(now));
+            }
+        })?;
+        Ok(Watch { faults: self.clone(), stop, thread: Some(thread) })
+    }
+}
+
+/// When its drop returns, the callback has run for the last time.
+pub struct Watch {
+    faults: Arc<ActiveFaults>,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.stop.store(true, Ordering::SeqCst);
+        self.faults.table.own().announce_change();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

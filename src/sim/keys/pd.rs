@@ -1,0 +1,115 @@
+//! Protection domains: the keys and address handles that their queue pairs may use.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+
+use super::region::{Pin, Region};
+use super::table::{KeyTable, wait_for_copies};
+use crate::error::Result;
+use crate::os::Span;
+use crate::sim::work::{Access, Gid, Remote, Sgl, Status};
+
+pub struct Pd {
+    pub table: Arc<KeyTable>,
+    /// Its name in `table`.
+    pub number: u16,
+    regions: RwLock<FxHashMap<u32, Arc<Region>>>,
+    /// The device that each address handle names, by its number in `table`.
+    ahs: RwLock<FxHashMap<Gid, Vec<usize>>>,
+}
+
+impl Pd {
+    pub fn new(table: Arc<KeyTable>) -> Self {
+        Self { number: table.new_pd(), table, regions: RwLock::default(), ahs: RwLock::default() }
+    }
+
+    pub fn register(
+        &self,
+        span: Span<'static>,
+        iova: u64,
+        access: Access,
+        stays_mapped: bool,
+    ) -> Result<Arc<Region>> {
+        let region = Region::new(span, iova, access, self.table.new_key()?, stays_mapped);
+        self.regions.write().insert(region.key, region.clone());
+        self.table.add_mr(self.number, &region);
+        Ok(region)
+    }
+
+    /// When this returns, neither this process nor a peer touches the memory through the key any more.
+    pub fn deregister(&self, region: &Region) {
+        self.regions.write().remove(&region.key);
+        region.close();
+        self.table.remove_mr(region.key);
+        wait_for_copies(|| self.table.cancel_key(region.key) && !region.is_pinned());
+    }
+
+    /// Checks an access that a protocol above carries out on a peer's behalf.
+    pub fn open(&self, at: Remote, len: usize, needs: Access) -> Option<(Span<'static>, Pin)> {
+        self.regions.read().get(&at.rkey)?.open(at.addr, len, needs)
+    }
+
+    pub fn add_ah(&self, gid: Gid) {
+        self.ahs.write().entry(gid).or_default().push(self.table.add_ah(self.number, gid));
+    }
+
+    pub fn remove_ah(&self, gid: Gid) {
+        let mut ahs = self.ahs.write();
+        ahs.get_mut(&gid).and_then(Vec::pop).into_iter().for_each(|index| self.table.remove_ah(index));
+        ahs.retain(|_, handles| !handles.is_empty());
+    }
+
+    pub fn has_ah(&self, gid: Gid) -> bool {
+        self.ahs.read().contains_key(&gid)
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        self.table.free_pd(self.number);
+    }
+}
+
+/// One queue pair's way into its PD's keys. It remembers recent ones, to stay off the lock.
+pub struct KeyCache {
+    pub pd: Arc<Pd>,
+    recent: [Option<Arc<Region>>; 16],
+}
+
+impl KeyCache {
+    pub fn new(pd: Arc<Pd>) -> Self {
+        Self { pd, recent: Default::default() }
+    }
+
+    #[inline]
+    pub fn find(&mut self, key: u32) -> Option<&Arc<Region>> {
+        let slot = &mut self.recent[key as usize % 16];
+        if !slot.as_ref().is_some_and(|region| region.key == key && region.is_open()) {
+            *slot = self.pd.regions.read().get(&key).cloned();
+        }
+        slot.as_ref()
+    }
+
+    /// For bytes that the posting thread copies before it returns.
+    #[inline]
+    pub fn check(&mut self, sgl: &Sgl, needs: Access) -> bool {
+        !sgl.may_have_keys()
+            || keyed(sgl).all(|(span, key)| self.find(key).is_some_and(|region| region.covers(span, needs)))
+    }
+
+    /// For bytes that are copied later.
+    pub fn pin(&mut self, sgl: &Sgl, needs: Access) -> Result<[Option<Pin>; Sgl::MAX], Status> {
+        let mut pins: [Option<Pin>; Sgl::MAX] = Default::default();
+        for (pin, (span, key)) in pins.iter_mut().zip(keyed(sgl)) {
+            let region = self.find(key).filter(|region| region.covers(span, needs));
+            *pin = Some(region.and_then(Region::pin).ok_or(Status::InvalidLkey)?);
+        }
+        Ok(pins)
+    }
+}
+
+fn keyed(sgl: &Sgl) -> impl Iterator<Item = (Span<'static>, u32)> {
+    sgl.entries().filter(|(_, key)| *key != Sgl::UNKEYED)
+}

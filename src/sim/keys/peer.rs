@@ -1,0 +1,207 @@
+//! Another process on this host: checking RDMA against its key table, and copying to and from its memory.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustix::fs::{self, Mode, OFlags};
+
+use super::table::{self, KeyMap, QpEntry, SLOTS, Scope};
+use crate::error::{Context, Result};
+use crate::os::attach::RemoteRange;
+use crate::os::fork::{Fd, PerProcess};
+use crate::os::sys::{self, Flow};
+use crate::os::thread::{self, State, ThreadId};
+use crate::os::{Mmap, Span};
+use crate::sim::host::{Counters, Profile, TableMap};
+use crate::sim::work::{Addr, Gid, Op, Remote, Status};
+
+/// All the queue pairs of this process share one mapping of each peer's table.
+static OPEN: PerProcess<Mutex<Vec<Weak<PeerProcess>>>> = PerProcess::new();
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CopyError {
+    /// One side's memory is not mapped. So many bytes moved first.
+    Fault(usize),
+    /// No byte moved. Check again that it is allowed, and try again.
+    Cancelled,
+    /// The system refuses cross-memory attach, or the peer is gone.
+    Unavailable,
+}
+
+pub struct PeerProcess {
+    pid: i32,
+    keys: KeyMap,
+    counters: Arc<TableMap>,
+    /// The slot that was free last time. It is likely to be free again, and still in our cache.
+    slot: AtomicUsize,
+    device_name: String,
+}
+
+impl PeerProcess {
+    /// The table in which process `pid` has a device's queue pair.
+    pub fn open(pid: i32, device_name: &str, qpn: u16) -> Result<Arc<Self>> {
+        let is_it = |peer: &Arc<Self>| {
+            (peer.pid, &*peer.device_name) == (pid, device_name)
+                && peer.lives()
+                && peer.keys.qp_word(qpn) != 0
+        };
+        let mut open = OPEN.get().lock();
+        open.retain(|peer| peer.strong_count() > 0);
+        if let Some(peer) = open.iter().filter_map(Weak::upgrade).find(is_it) {
+            return Ok(peer);
+        }
+        let link = format!("/memfd:{} (deleted)", table::file_name(device_name));
+        let peer = sys::uncancellable(|| {
+            let descriptors =
+                std::fs::read_dir(format!("/proc/{pid}/fd")).context("cannot see its descriptors")?;
+            let paths = descriptors.flatten().map(|entry| entry.path());
+            let tables = paths.filter(|path| std::fs::read_link(path).is_ok_and(|target| *target == *link));
+            let mut peers = tables.map(|path| Self::map(pid, device_name, &path).map(Arc::new));
+            let found = peers.find(|peer| peer.as_ref().map_or(true, is_it));
+            found.unwrap_or_else(|| Err(err!(libc::ENOENT, "it publishes no keys")))
+        })?;
+        open.push(Arc::downgrade(&peer));
+        Ok(peer)
+    }
+
+    fn map(pid: i32, device_name: &str, path: &std::path::Path) -> Result<Self> {
+        let open = |path: &std::path::Path| {
+            Fd::open(|| fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty()))
+                .context("cannot open its tables")
+        };
+        let file = open(path)?;
+        ensure!(sys::is_sealed(file.as_fd(), table::BYTES), libc::EPROTO, "its key table is not sealed");
+        let map = Mmap::new(file.as_fd()).and_then(|map| map.protect_from(table::READ_ONLY).map(|()| map));
+        let keys = KeyMap(map.context("cannot map its key table")?);
+        // It has to tell from our thread's id whether we are stopped.
+        let sees_us =
+            keys.load(table::PID) == pid as u64 && Some(keys.load(table::NAMESPACES)) == thread::namespaces();
+        ensure!(sees_us, libc::ESRCH, "it is in another PID namespace");
+        let counters = open(&path.with_file_name(keys.load(table::COUNTERS_FD).to_string()))?;
+        let counters = Arc::new(TableMap::new(counters.as_fd())?);
+        Ok(Self { pid, keys, counters, slot: AtomicUsize::new(0), device_name: device_name.into() })
+    }
+
+    /// Its death shows in the guards of its slots at once.
+    #[inline]
+    fn lives(&self) -> bool {
+        self.keys.list(self.slot.load(Ordering::Relaxed)).owner_lives()
+    }
+
+    /// Makes one system call, if `is_allowed` holds once the copy has been announced.
+    #[inline(always)]
+    pub fn copy(
+        &self,
+        scope: Scope,
+        flow: Flow,
+        local: &[Span],
+        remote: &[RemoteRange],
+        is_allowed: impl FnOnce() -> bool,
+    ) -> Result<(), CopyError> {
+        let thread = ThreadId::current().map_err(|_| CopyError::Unavailable)?;
+        let takes = |slot: &usize| {
+            self.keys.note_slot_used(*slot);
+            self.keys.slot(*slot).try_take(thread.0, scope.pack())
+        };
+        let slot = Some(self.slot.load(Ordering::Relaxed)).filter(takes).or_else(|| self.find_slot(takes));
+        let slot = slot.ok_or(CopyError::Cancelled)?;
+        let list = self.keys.list(slot);
+        let moved = is_allowed().then(|| list.copy(flow, local, remote));
+        self.keys.slot(slot).release();
+        match moved.map(|moved| moved.map_err(|error| error.raw_os_error())) {
+            Some(Ok(moved)) if moved == remote.iter().map(|range| range.len).sum::<usize>() => Ok(()),
+            _ if !list.owner_lives() => Err(CopyError::Unavailable),
+            Some(Ok(moved)) => Err(CopyError::Fault(moved)),
+            Some(Err(Some(libc::EFAULT))) => Err(CopyError::Fault(0)),
+            Some(Err(Some(libc::EINVAL))) | None => Err(CopyError::Cancelled),
+
+            Some(Err(_)) => Err(CopyError::Unavailable),
+        }
+    }
+
+    #[cold]
+    fn find_slot(&self, takes: impl Fn(&usize) -> bool) -> Option<usize> {
+        let found = (0..SLOTS).find(takes).inspect(|slot| self.slot.store(*slot, Ordering::Relaxed));
+        for slot in (0..SLOTS).filter(|_| found.is_none()).map(|slot| self.keys.slot(slot)) {
+            let dead = slot.holder().filter(|holder| ThreadId(*holder).state() == State::Dead);
+            dead.inspect(|holder| slot.take_from_the_dead(*holder));
+        }
+        found
+    }
+}
+
+/// An access that the target's table allowed, and the words that said so.
+#[derive(Clone, Copy)]
+pub struct Checked {
+    /// Where it starts, in the target's own addresses.
+    pub addr: u64,
+    pub qp: QpEntry,
+    key: u32,
+    mr_position: usize,
+    mr_tag: u64,
+}
+
+/// A peer's queue pair, as the target of one-sided RDMA from the device `src`.
+pub struct RemoteQp {
+    pub counters: Counters,
+    process: Arc<PeerProcess>,
+    dest: Addr,
+    src: Gid,
+    serial: u16,
+    ah_hint: usize,
+}
+
+impl RemoteQp {
+    pub fn new(process: Arc<PeerProcess>, src: Gid, dest: Addr, profile: Profile) -> Self {
+        let serial = QpEntry::unpack(process.keys.qp_word(dest.qpn)).serial;
+        let counters = Counters { map: process.counters.clone(), qpn: dest.qpn, profile };
+        Self { counters, process, dest, src, serial, ah_hint: 0 }
+    }
+
+    /// Makes the checks that the target's responder would, in its order. `len` is the whole request's.
+    #[inline(always)]
+    pub fn check(&mut self, op: Op, needs_ah: bool, at: Remote, len: usize) -> Result<Checked, Status> {
+        let keys = &self.process.keys;
+        let qp = QpEntry::unpack(keys.qp_word(self.dest.qpn));
+        if qp.port_down {
+            return Err(Status::Unresponsive);
+        }
+        if !qp.takes_rdma || (qp.qkey, qp.serial) != (self.dest.qkey, self.serial) {
+            return Err(Status::BadDestQpn);
+        }
+        let (mr_position, has_ah) =
+            (keys.mr_position(at.rkey), !needs_ah || keys.has_ah(qp.pd, self.src, &mut self.ah_hint));
+        let mr = keys.mr(mr_position);
+        let offset = at.addr.wrapping_sub(mr.iova);
+        let is_inside = at.addr >= mr.iova && offset <= mr.len && len as u64 <= mr.len - offset;
+        match () {
+            () if has_ah && len > 0 && is_inside && mr.allows(at.rkey, qp.pd, op.remote_right()) => {}
+            // No system call will be made, to find that the table is a dead process's.
+            () if !self.process.lives() => return Err(Status::BadDestQpn),
+            () if !has_ah => return Err(Status::UnknownPeer),
+            () if len > 0 => return Err(Status::BadAddress),
+            () => {}
+        }
+        Ok(Checked { addr: mr.addr.wrapping_add(offset), qp, key: at.rkey, mr_position, mr_tag: mr.tag })
+    }
+
+    /// Copies within the MR of a checked access, unless that or the queue pair has changed since.
+    #[inline(always)]
+    pub fn copy(
+        &self,
+        checked: &Checked,
+        op: Op,
+        local: &[Span],
+        remote: &[RemoteRange],
+    ) -> Result<(), CopyError> {
+        let (keys, qpn) = (&self.process.keys, self.dest.qpn);
+        let is_unchanged = || {
+            keys.load(checked.mr_position) == checked.mr_tag
+                && QpEntry::unpack(keys.qp_word(qpn)) == checked.qp
+        };
+        let flow = if op == Op::Read { Flow::In } else { Flow::Out };
+        self.process.copy(Scope::Rdma { qpn, key: checked.key }, flow, local, remote, is_unchanged)
+    }
+}

@@ -1,0 +1,228 @@
+//! A queue pair's connection to one peer, over whichever link leads there.
+
+use std::time::Instant;
+
+use super::fabric::Fabric;
+use super::fragment::{Fragment, Outcome, Payload, Request, Token, WqeRange};
+use super::interface::{Buffers, Moment};
+use super::ports::Ports;
+use super::shm::{OneSided, Producer};
+use crate::error::Result;
+use crate::os::Span;
+use crate::sim::keys::KeyCache;
+use crate::sim::work::{Addr, Route, Status, WrFlags};
+
+#[allow(clippy::large_enum_variant)]
+pub enum Link {
+    /// It takes nothing.
+    Unconnected,
+    /// Sends go through a lane. RDMA is copied by this process, or goes through the lane if it cannot be.
+    Shm { lane: Producer, rdma: Box<OneSided> },
+    /// A flow of the queue pair's UDP port.
+    Udp(usize),
+}
+
+/// How much of a fragment `start` took.
+pub struct Started {
+    pub len: usize,
+    /// How many `Outcome::Ended` will tell of it.
+    pub outcomes: u32,
+}
+
+impl Link {
+    pub fn connect(fabric: &Fabric, ports: &mut Ports, route: Route, dest: Addr) -> Result<Self> {
+        if fabric.is_local(dest.gid) {
+            let lane = Producer::connect(&ports.shm.local, route.index as usize, dest)?;
+            return Ok(Self::Shm { lane, rdma: Box::default() });
+        }
+        fabric.network_to(dest.gid)?;
+        Ok(Self::Udp(udp(ports).connect(dest)))
+    }
+
+    /// Takes a whole send of one packet, which `fill` writes in place, if the link has room and can keep it until it
+    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives whether polls have work now.
+    #[inline(always)]
+    pub fn try_send(&mut self, request: Request, send: Fragment, fill: impl Fn(Span)) -> Option<bool> {
+        let Self::Shm { lane, rdma } = self else { return None };
+        let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
+        // A send does not overtake RDMA. EFA's may, but only when faults ask for it do ours.
+        (rdma.is_idle() && lane.send(send, token, fill))
+            .then(|| token.is_some() || Producer::prefetches_after(send.len))
+    }
+
+    /// Starts a whole send of one packet before its WQE, number `wqe`, has been made, if the link gains by that.
+    #[inline]
+    pub fn start_early(
+        &mut self,
+        ports: &mut Ports,
+        send: Fragment,
+        wqe: usize,
+        payload: Payload,
+        awaited: bool,
+    ) -> bool {
+        matches!(self, Self::Udp(flow) if udp(ports).send_at_once(*flow, send, wqe, awaited, |into| payload.gather(0, into)))
+    }
+
+    /// Takes a whole read or write, if the link can carry that out by itself. `local` has its key.
+    #[inline(always)]
+    pub fn try_rdma(
+        &mut self,
+        ports: &mut Ports,
+        keys: &mut KeyCache,
+        request: Request,
+        rdma: Fragment,
+        local: (Span<'static>, u32),
+    ) -> bool {
+        let Self::Shm { lane, rdma: one_sided } = self else { return false };
+        rdma.len <= OneSided::LONGEST && one_sided.takes(lane, &ports.shm.local, &rdma) && {
+            one_sided.post(lane, &mut ports.shm.local, keys, Token::Whole(request), rdma, local);
+            true
+        }
+    }
+
+    /// Whether `start` would take a fragment whatever the peer is doing, so that it need not queue behind sends.
+    pub fn is_one_sided(&mut self, ports: &Ports, fragment: &Fragment) -> bool {
+        let Self::Shm { lane, rdma } = self else { return false };
+        rdma.takes(lane, &ports.shm.local, fragment)
+    }
+
+    /// Starts as much of a fragment of WQE number `wqe` as suits the link. `None` if it is full.
+    pub fn start(
+        &mut self,
+        ports: &mut Ports,
+        keys: &mut KeyCache,
+        fragment: &Fragment,
+        wqe: usize,
+        payload: Payload,
+        awaited: bool,
+    ) -> Option<Started> {
+        match self {
+            Self::Shm { lane, rdma } => {
+                let port = &mut ports.shm.local;
+                let len = if rdma.takes(lane, port, fragment) {
+                    rdma.start(lane, port, keys, fragment, wqe, payload)
+                } else {
+                    rdma.progress(lane, port, Moment::Post);
+                    rdma.is_idle().then(|| lane.start(fragment, wqe, payload))??
+                };
+                Some(Started { len, outcomes: 1 })
+            }
+            Self::Udp(flow) => {
+                let (len, outcomes) = udp(ports).transport.outflows[*flow].start(fragment, wqe, awaited);
+                (outcomes > 0).then_some(Started { len, outcomes })
+            }
+            Self::Unconnected => None,
+        }
+    }
+
+    /// Call when `start` has found the link full. True if it has made room.
+    pub fn grow(&mut self, ports: &mut Ports) -> bool {
+        let Self::Shm { lane, rdma } = self else { return false };
+        rdma.is_idle() && lane.grow(&mut ports.shm.local.growth_budget)
+    }
+
+    /// Goes on with what has been started. True if that did something, which may have an outcome.
+    #[inline(always)]
+    pub fn progress(&mut self, ports: &mut Ports, buffers: &mut impl Buffers, moment: Moment) -> bool {
+        match self {
+            Self::Shm { .. } if moment == Moment::Post => false,
+            Self::Shm { lane, rdma } => {
+                rdma.progress(lane, &mut ports.shm.local, moment) | lane.progress(&ports.shm.local)
+            }
+            Self::Udp(flow) => udp(ports).pump(*flow, buffers, moment),
+            Self::Unconnected => false,
+        }
+    }
+
+    /// Gives each outcome that is known to `take`, with how many more of that WQE have succeeded alike. Then
+    /// gives why the link has failed, if it has.
+    #[inline(always)]
+    pub fn take_outcomes(&mut self, ports: &mut Ports, mut take: impl FnMut(Outcome, u32)) -> Option<Status> {
+        match self {
+            Self::Shm { lane, rdma } => {
+                lane.take_outcomes(
+                    #[inline(always)]
+                    |outcome| take(outcome, 0),
+                );
+                rdma.take_outcomes(
+                    #[inline(always)]
+                    |outcome| take(outcome, 0),
+                );
+                lane.failure()
+            }
+            Self::Udp(flow) => {
+                let outflow = &mut udp(ports).transport.outflows[*flow];
+                for settled in outflow.outcomes.drain(..) {
+                    let (range, status): (WqeRange, _) = (settled.range, Some(settled.status));
+                    take(Outcome::Ended { range, status, data: None }, settled.others);
+                }
+                outflow.failure
+            }
+            Self::Unconnected => None,
+        }
+    }
+
+    /// Whether polls need to look at it.
+    #[inline(always)]
+    pub fn has_work(&self, ports: &Ports) -> bool {
+        match self {
+            Self::Shm { lane, rdma } => lane.has_work() || rdma.has_work(),
+            _ => !self.is_delivered(ports),
+        }
+    }
+
+    /// Whether the peer has taken all that was started.
+    pub fn is_delivered(&self, ports: &Ports) -> bool {
+        match (self, &ports.udp) {
+            (Self::Shm { lane, rdma }, _) => lane.is_delivered() && !rdma.has_work(),
+            (Self::Udp(flow), Some(port)) => port.transport.outflows[*flow].is_idle(),
+            _ => true,
+        }
+    }
+
+    /// Sorts what is started now after all that was started before.
+    pub fn position(&self) -> u64 {
+        if let Self::Shm { lane, .. } = self { lane.position() } else { 0 }
+    }
+
+    /// `Ports::serve_sockets` has named this link.
+    pub fn socket_ready(&mut self, ports: &Ports) {
+        if let Self::Shm { lane, .. } = self {
+            lane.socket_ready(&ports.shm.local);
+        }
+    }
+
+    /// Asks the peer to wake us when it has an outcome, or to stop doing so. True if that is news.
+    pub fn request_wakeups(&self, wanted: bool) -> bool {
+        matches!(self, Self::Shm { lane, .. } if lane.request_wakeups(wanted))
+    }
+
+    /// When `progress` has to be called, should nothing wake us before.
+    pub fn deadline(&self) -> Option<Instant> {
+        if let Self::Shm { rdma, .. } = self { rdma.deadline() } else { None }
+    }
+
+    /// Ends the link, and gives back the whole requests that it holds. False while the peer is in the middle of a
+    /// copy to or from our buffers: try again.
+    pub fn try_close(&mut self, ports: &mut Ports, status: Status, mut take: impl FnMut(Outcome)) -> bool {
+        match self {
+            Self::Shm { lane, rdma } => {
+                let port = &mut ports.shm.local;
+                if !(lane.withdraw(port) & rdma.withdraw(lane, port)) {
+                    return false;
+                }
+                lane.close(port, status, &mut take);
+                rdma.close(status, take);
+            }
+            Self::Udp(flow) => udp(ports).transport.close(*flow),
+            Self::Unconnected => {}
+        }
+        *self = Self::Unconnected;
+        true
+    }
+}
+
+#[inline(always)]
+fn udp(ports: &mut Ports) -> &mut super::udp::Port {
+    ports.udp.as_deref_mut().expect("a queue pair with a network has a UDP port")
+}

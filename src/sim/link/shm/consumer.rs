@@ -1,0 +1,374 @@
+//! The receiving end of a lane.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering;
+
+use super::batch::{self, Batch};
+use super::claims::Role;
+use super::lane::{
+    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
+    PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, first_position, kind, next_lap, record_size,
+};
+use super::local::LocalEnd;
+use super::ring::Published;
+use super::shared_copy::{CONSUMER_ADDR, Leader, PRODUCER_ADDR, Progress, SMALLEST_SHARED, SharedCopy, TURN};
+use super::socket::{Hello, Socket};
+use crate::error::{Context, Result};
+use crate::os::Mmap;
+use crate::os::fork::Fd;
+use crate::os::sys::{self, Flow};
+use crate::sim::keys::CopyError;
+use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin};
+use crate::sim::link::interface::Responder;
+use crate::sim::link::reassembly::Reassembly;
+use crate::sim::work::{Addr, Message, Op, QpType, Status, Stream};
+
+/// After so many sends in one go, we are far enough behind to fetch ahead without taking lines from the producer.
+const BEHIND: usize = 12;
+/// A program that has polled for so many batches of RDMA in a row is trusted to poll for the next.
+const TRUSTED_AFTER: u32 = 32;
+
+/// A record's refusal, or 0 if it was executed. `None` if it is not finished.
+type Answer = Option<u64>;
+
+pub struct Consumer {
+    lane: Lane,
+    file: Fd,
+    pub origin: Origin,
+    pos: u64,
+    published: u64,
+    refusals: u64,
+    /// The records from `pos` on whose bytes have moved already.
+    batch: Batch,
+    polled_batches: u32,
+    sends: Reassembly,
+    /// The fragment of a send at `pos`, while it is being copied from the producer's memory.
+    copying: Option<(Fragment, Leader)>,
+    /// The producer has written nonsense.
+    broken: bool,
+}
+
+impl Consumer {
+    pub fn new(socket: Socket, hello: Hello, file: Fd, stream: Stream) -> Result<Self> {
+        let src = Addr { gid: hello.gid, qpn: hello.qpn, qkey: hello.qkey };
+        let lane =
+            Lane::new(Mmap::new(file.as_fd()).context("cannot map its lane")?, hello.salt, socket, src);
+        log::info!("lane from {src}");
+        let kind = if hello.is_ud == 0 { QpType::Srd } else { QpType::Ud };
+        let pos = first_position(lane.salt);
+        Ok(Self {
+            lane,
+            file,
+            origin: Origin { stream, src, kind, dest_qkey: hello.dest_qkey, gone: false },
+            pos,
+            published: pos,
+            refusals: 0,
+            batch: Batch::default(),
+            polled_batches: 0,
+            sends: Reassembly::default(),
+            copying: None,
+            broken: false,
+        })
+    }
+
+    pub fn socket_ready(&mut self) {
+        self.lane.socket.drain();
+        self.origin.gone = self.lane.socket.hung_up;
+    }
+
+    pub fn request_wakeups(&self, wanted: bool) -> bool {
+        self.lane.flag(CONSUMER_ASLEEP).set(wanted)
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.lane.is_stamped(self.pos)
+    }
+
+    /// Whether the producer may be copying into our memory.
+    pub fn is_copying(&self) -> bool {
+        self.copying.is_some()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        !self.is_copying() && (self.broken || (self.origin.gone && !self.has_work()))
+    }
+
+    /// Executes records, until it has passed `most` bytes of the ring. True if it did anything.
+    #[inline(always)]
+    pub fn poll(&mut self, local: &LocalEnd, responder: &mut impl Responder, most: usize) -> bool {
+        let is_plain = self.copying.is_none() && !self.broken && responder.takes_directly(&self.origin);
+        let (passed, is_stuck) = if is_plain { self.take_sends(responder, most) } else { (0, true) };
+        (is_stuck && self.execute_records(local, responder, most.saturating_sub(passed))) || passed > 0
+    }
+
+    /// The common case by itself: whole sends that the program takes. Gives the bytes passed, and whether
+    /// it stopped at another kind of record.
+    #[inline(never)]
+    fn take_sends(&mut self, responder: &mut impl Responder, most: usize) -> (usize, bool) {
+        let (Origin { stream, src, gone, .. }, start) = (self.origin, self.pos);
+        let (mut pos, mut sends, mut bytes, mut flags, mut is_stuck) = (start, 0, 0, 0, false);
+        while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
+            let record = self.lane.record(pos);
+            let header: Header = record.view().read(8);
+            let (len, size) = (usize::from(header.len), record_size(header.len.into()));
+            if sends >= BEHIND {
+                record.prefetch_line(2 * LINE);
+            }
+            is_stuck = !header.is_whole_send(record.len()) || {
+                let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
+                !responder.take(Message {
+                    stream,
+                    src,
+                    imm,
+                    data: record.view().slice(BODY, len),
+                    refusable: !gone,
+                })
+            };
+            if is_stuck {
+                break;
+            }
+            (pos, sends, bytes, flags) = (pos + size as u64, sends + 1, bytes + len, flags | header.flags);
+            if pos - self.published >= PUBLISH_EVERY {
+                self.pos = pos;
+                self.publish();
+            }
+        }
+        self.pos = pos;
+        responder.count_taken(sends, bytes);
+        if flags & ANSWER != 0 {
+            self.publish();
+        }
+        ((pos - start) as usize, is_stuck)
+    }
+
+    /// As `poll`, for records of every kind.
+    #[inline(never)]
+    fn execute_records(&mut self, local: &LocalEnd, responder: &mut impl Responder, most: usize) -> bool {
+        let (mut passed, mut answers, mut copied) = (0, false, false);
+        while (passed < most || !self.batch.is_empty())
+            && (self.is_copying() || (!self.broken && self.has_work()))
+        {
+            let record = self.lane.record(self.pos);
+            let mut header: Header = record.view().read(8);
+            // What was begun goes on as it was, whatever the header says by now.
+            let answer = if self.is_copying() {
+                header.len = SHARED_BODY as u16;
+                self.lead_copy(local, responder, &mut copied)
+            } else if let Some((as_planned, fragment, refusal)) = self.batch.next() {
+                header = as_planned;
+                Some(if refusal == 0 { responder.finish(&self.origin, &fragment) as u64 } else { refusal })
+            } else if header.is_whole_send(record.len()) {
+                let send = Fragment::send(
+                    FragmentFlags::from_bits_truncate(header.flags),
+                    header.imm,
+                    header.len.into(),
+                );
+                Some(responder.send(&self.origin, &send, record.view().slice(BODY, send.len)) as u64)
+            } else if header.kind == kind::WRAP {
+                (self.pos, passed) = (next_lap(self.pos), passed + LINE);
+                self.publish();
+                continue;
+            } else if let Some(fragment) = self.lane.parse(self.pos, header) {
+                match self.begin(header, fragment, local, responder, &mut copied) {
+                    None if self.is_copying() || !self.batch.is_empty() => continue,
+                    answer => answer,
+                }
+            } else {
+                log::warn!("cut off {}, which wrote a malformed record", self.origin.src);
+                self.broken = true;
+                None
+            };
+            let Some(refusal) = answer else { break };
+            if refusal != 0 {
+                self.refuse(refusal);
+            }
+            let size = record_size(header.len.into());
+            // A shared copy dwarfs its record, so let the queue pair's other work have a turn.
+            let weight = if header.kind & kind::SHARED != 0 && responder.is_polled() && !self.origin.gone {
+                most / 4
+            } else {
+                0
+            };
+            (self.pos, passed) = (self.pos + size as u64, passed + size + weight);
+            answers |= header.flags & ANSWER != 0 || refusal != 0;
+            if self.pos - self.published >= PUBLISH_EVERY {
+                self.publish();
+            }
+        }
+        if answers {
+            self.publish();
+        }
+        copied || passed > 0
+    }
+
+    #[cold]
+    fn refuse(&mut self, refusal: u64) {
+        self.lane.record(self.pos).put(0, self.lane.stamp(self.pos) ^ refusal);
+        self.refusals += 1;
+        self.lane.word(REFUSALS).store(self.refusals, Ordering::Relaxed);
+    }
+
+    pub fn publish(&mut self) {
+        if self.published != self.pos {
+            self.published = self.pos;
+            Published(self.lane.word(CURSOR)).set(self.pos);
+            self.lane.wake(PRODUCER_ASLEEP);
+        }
+    }
+
+    /// Starts on any record but a whole send. It may leave the rest to `batch` or `copying`.
+    fn begin(
+        &mut self,
+        header: Header,
+        fragment: Fragment,
+        local: &LocalEnd,
+        responder: &mut impl Responder,
+        copied: &mut bool,
+    ) -> Answer {
+        match (fragment.op, header.kind & kind::SHARED != 0) {
+            (Op::Send, is_shared) => self.begin_send(fragment, is_shared, local, responder),
+            (_, true) => self.help(&fragment, local, responder, copied),
+            _ if header.kind == kind::IMMEDIATE => match responder.notify(&self.origin, &fragment) {
+                // Its write has completed already, so it waits here until the program has made room.
+                Status::Rnr if !responder.uses_receives() => None,
+                status if responder.uses_receives() => Some(status as u64),
+                _ => Some(0),
+            },
+            _ => self.begin_rdma(header, fragment, responder),
+        }
+    }
+
+    fn begin_send(
+        &mut self,
+        fragment: Fragment,
+        is_shared: bool,
+        local: &LocalEnd,
+        responder: &mut impl Responder,
+    ) -> Answer {
+        let (id, from) = (fragment.remote.rkey, &self.origin);
+        let status = if !responder.is_receiving() {
+            self.sends.fail(id, from, Status::BadDestQpn, responder)
+        } else if fragment.offset > 0 && !self.sends.has(id) {
+            // An earlier fragment failed.
+            Status::RemoteAbort
+        } else if !is_shared {
+            self.sends.add(
+                id,
+                from,
+                &fragment,
+                self.lane.record(self.pos).view().slice(DATA, fragment.len),
+                responder,
+            )
+        } else if self.lane.attach(local).is_none() && !from.gone {
+            return Some(NO_ATTACH);
+        } else if let Some(room) = self.sends.room(id, &fragment) {
+            if fragment.len >= SMALLEST_SHARED {
+                SharedCopy::new(&self.lane, self.pos, &fragment).address(CONSUMER_ADDR).set(room.addr());
+                // The producer helps with the first record that it sees unfinished.
+                self.publish();
+            }
+            self.copying = Some((fragment, Leader::default()));
+            return None;
+        } else {
+            self.sends.fail(id, from, Status::BadResponse, responder)
+        };
+        Some(status as u64)
+    }
+
+    /// Goes on with `copying`.
+    fn lead_copy(&mut self, local: &LocalEnd, responder: &mut impl Responder, copied: &mut bool) -> Answer {
+        let (peer, (fragment, leader)) = (self.lane.attach(local), self.copying.as_mut()?);
+        let (copy, id) = (SharedCopy::new(&self.lane, self.pos, fragment), fragment.remote.rkey);
+        let (room, theirs) =
+            (self.sends.room(id, fragment)?, (Role::Helper, copy.address(PRODUCER_ADDR).get()));
+        if self.origin.gone || !responder.is_receiving() || copy.has_withdrawn(Role::Helper) {
+            leader.fail(CopyError::Cancelled);
+        }
+        let copy_chunk = |chunk| {
+            copy.copy_chunk(peer.as_ref().ok_or(CopyError::Unavailable)?, theirs, Flow::In, room, chunk)
+        };
+        let progress = leader.advance(&copy, &local.keys, copy_chunk);
+        *copied |= progress != Progress::Waiting;
+        let (Progress::Ended(ended), fragment) = (progress, *fragment) else { return None };
+        self.copying = None;
+        Some(match ended {
+            Ok(()) => self.sends.filled(id, &self.origin, &fragment, responder) as u64,
+            Err(CopyError::Unavailable) => {
+                self.lane.detach();
+                NO_ATTACH
+            }
+            Err(CopyError::Fault(_)) => {
+                self.sends.fail(id, &self.origin, Status::BadAddress, responder) as u64
+            }
+            Err(CopyError::Cancelled) => {
+                self.sends.fail(id, &self.origin, Status::RemoteAbort, responder) as u64
+            }
+        })
+    }
+
+    /// Takes a share of one-sided RDMA. Whatever goes wrong here, the producer finds out by itself.
+    fn help(
+        &mut self,
+        rdma: &Fragment,
+        local: &LocalEnd,
+        responder: &mut impl Responder,
+        copied: &mut bool,
+    ) -> Answer {
+        // The service thread would take a core from a program that is busy with something else.
+        let peer = responder.is_polled().then(|| self.lane.attach(local)).flatten();
+        let (Some(peer), Ok(ours)) = (peer, responder.open(&self.origin, rdma)) else { return Some(0) };
+        let copy = SharedCopy::new(&self.lane, self.pos, rdma);
+        match copy.help(&peer, copy.address(PRODUCER_ADDR).get(), batch::flow(rdma), ours.span) {
+            Ok(TURN) => {
+                *copied = true;
+                return None;
+            }
+            Err(CopyError::Unavailable) => self.lane.detach(),
+            _ => {}
+        }
+        Some(0)
+    }
+
+    /// For RDMA whose bytes are in the lane.
+    fn begin_rdma(&mut self, header: Header, fragment: Fragment, responder: &mut impl Responder) -> Answer {
+        self.polled_batches = if responder.is_polled() { self.polled_batches.saturating_add(1) } else { 0 };
+        if matches!(self.polled_batches, 0 | TRUSTED_AFTER) {
+            self.lane.word(POLLS_FOR_RDMA).store(self.polled_batches.into(), Ordering::Relaxed);
+        }
+        let pinned = match responder.open(&self.origin, &fragment) {
+            Ok(pinned) => pinned,
+            Err(status) => return Some(status as u64),
+        };
+        if batch::joins(&fragment) && !pinned.stays_mapped() {
+            let open = |fragment: &Fragment| responder.open(&self.origin, fragment).ok();
+            self.batch.plan(&self.lane, (self.pos, header, fragment, pinned), open);
+            self.batch.copy(&self.lane, self.file.as_fd());
+            return None;
+        }
+        let data = self.lane.record(self.pos).slice(DATA, fragment.len);
+        match fragment.op {
+            Op::Read => data.write(pinned.span.view()),
+            _ if sys::populate(pinned.span, true).is_err() => return Some(Status::BadAddress as u64),
+            _ => pinned.span.write_in_order(data.view()),
+        }
+        Some(responder.finish(&self.origin, &fragment) as u64)
+    }
+
+    /// Call when the lane is finished.
+    pub fn abandon(&mut self, responder: &mut impl Responder) {
+        self.sends.abandon(&self.origin, |_| true, responder);
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.publish();
+    }
+}
+
+impl AsFd for Consumer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.lane.socket.as_fd()
+    }
+}

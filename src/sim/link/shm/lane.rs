@@ -1,0 +1,224 @@
+//! The layout of a lane, and what both of its ends hold.
+//!
+//! The producer appends records, and the consumer executes them in order and publishes how far it
+//! has come. Answers travel in place: a read's data goes into room that its record reserved, and a
+//! refusal overwrites the record's stamp. Whatever the peer wrote is input, copied once and checked.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use static_assertions::{const_assert, const_assert_eq};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::local::LocalEnd;
+use super::ring::{Published, WakeupFlag};
+use super::socket::Socket;
+use crate::os::{Mmap, Span};
+use crate::sim::keys::PeerProcess;
+use crate::sim::link::fragment::{Fragment, FragmentFlags};
+use crate::sim::work::{Addr, MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
+
+pub const LINE: usize = 64;
+/// A lap of positions. Only a lane under load uses all of it; others wrap early, to touch less.
+pub const RING: usize = 512 << 10;
+pub const SMALLEST_RING: usize = 32 << 10;
+/// The consumer publishes its cursor at least this often.
+pub const PUBLISH_EVERY: u64 = 8 << 10;
+const_assert!(2 * (MAX_PACKET + 2 * LINE) + PUBLISH_EVERY as usize <= SMALLEST_RING);
+
+// The words before the ring. Those with different writers lie two lines apart, beyond prefetching.
+/// By the consumer: records before this position are done.
+pub const CURSOR: usize = 0;
+/// By the consumer: how many records it has refused.
+pub const REFUSALS: usize = 8;
+/// Wake-up flags.
+pub const CONSUMER_ASLEEP: usize = 128;
+pub const PRODUCER_ASLEEP: usize = 256;
+/// By the consumer: set while its program has been polling whenever RDMA came, so that none needs a wake-up.
+pub const POLLS_FOR_RDMA: usize = 384;
+pub const RING_START: usize = 512;
+pub const LANE_BYTES: usize = RING_START + RING;
+
+/// Follows the 8-byte stamp, which is stored last and equals the lane's salt plus the record's
+/// position. Positions never repeat and the salt is random, so old bytes cannot pass for a stamp.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    pub kind: u8,
+    /// `FragmentFlags`, and `ANSWER`.
+    pub flags: u8,
+    /// Of what follows this header.
+    pub len: u16,
+    pub imm: u32,
+}
+
+impl Header {
+    /// `room` is from the record's start to the ring's end.
+    #[inline(always)]
+    pub fn is_whole_send(self, room: usize) -> bool {
+        let len = usize::from(self.len);
+        self.kind == kind::SEND && len <= MAX_PACKET && record_size(len) < room
+    }
+}
+
+pub const BODY: usize = 8 + size_of::<Header>();
+/// The producer is waiting: publish the cursor without delay.
+pub const ANSWER: u8 = 1 << 7;
+
+pub mod kind {
+    /// The next record is at the start of the ring.
+    pub const WRAP: u8 = 1;
+    /// A whole send.
+    pub const SEND: u8 = 2;
+    pub const WRITE: u8 = 3;
+    pub const READ: u8 = 4;
+    pub const PROBE: u8 = 5;
+    /// A fragment of a large send, which the key numbers.
+    pub const FRAGMENT: u8 = 6;
+    /// The immediate data of a write whose bytes the producer has put in place itself.
+    pub const IMMEDIATE: u8 = 7;
+    /// Added to a kind: the bytes go by a `SharedCopy`. The consumer leads that of a `FRAGMENT`. With that of a
+    /// `WRITE` or a `READ` it only helps, if it can.
+    pub const SHARED: u8 = 8;
+}
+
+/// The start of the body of every record but a whole send.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct FragmentHeader {
+    pub addr: u64,
+    pub total: u64,
+    pub offset: u64,
+    pub len: u32,
+    pub rkey: u32,
+}
+
+/// Where such a record's bytes start.
+pub const DATA: usize = BODY + size_of::<FragmentHeader>();
+const_assert_eq!(DATA, 48);
+/// The body of a `SHARED` record, which has the copy's words in place of bytes.
+pub const SHARED_BODY: usize = 2 * LINE - BODY;
+pub const LARGEST_SHARED: usize = 1 << 30;
+
+/// A refusal, beside EFA's statuses: send it again without cross-memory attach.
+pub const NO_ATTACH: u64 = 0x100;
+
+pub const fn record_size(body: usize) -> usize {
+    (BODY + body + LINE - 1) & !(LINE - 1)
+}
+
+pub fn next_lap(pos: u64) -> u64 {
+    (pos + 1).next_multiple_of(RING as u64)
+}
+
+pub fn offset(pos: u64) -> usize {
+    pos as usize % RING / LINE * LINE
+}
+
+/// Lanes start at different lines, so that polling many idle ones does not thrash one cache set.
+pub fn first_position(salt: u64) -> u64 {
+    salt % 56 * LINE as u64
+}
+
+enum Attachment {
+    Untried,
+    Open(Arc<PeerProcess>),
+    Refused,
+}
+
+pub struct Lane {
+    map: Mmap<LANE_BYTES>,
+    pub salt: u64,
+    pub socket: Socket,
+    /// The queue pair at the other end.
+    pub peer: Addr,
+    attachment: Attachment,
+}
+
+impl Lane {
+    pub fn new(map: Mmap<LANE_BYTES>, salt: u64, socket: Socket, peer: Addr) -> Self {
+        Self { map, salt, socket, peer, attachment: Attachment::Untried }
+    }
+
+    #[inline(always)]
+    pub fn word(&self, at: usize) -> &AtomicU64 {
+        self.map.span().atomic(at)
+    }
+
+    #[inline(always)]
+    pub fn flag(&self, at: usize) -> WakeupFlag<'_> {
+        WakeupFlag(self.map.span().atomic(at))
+    }
+
+    /// From a record's stamp to the end of the ring.
+    #[inline(always)]
+    pub fn record(&self, pos: u64) -> Span<'_> {
+        self.map.span().skip(RING_START + offset(pos))
+    }
+
+    #[inline(always)]
+    pub fn stamp(&self, pos: u64) -> u64 {
+        self.salt.wrapping_add(pos)
+    }
+
+    #[inline(always)]
+    pub fn is_stamped(&self, pos: u64) -> bool {
+        Published(self.word(RING_START + offset(pos))).get() == self.stamp(pos)
+    }
+
+    /// Call after publishing what the other end waits for. `sleeper` is its wake-up flag.
+    #[inline(always)]
+    pub fn wake(&self, sleeper: usize) {
+        if self.flag(sleeper).take() {
+            self.socket.wake_peer();
+        }
+    }
+
+    /// For any record but a whole send or a wrap. `None` if it makes no sense.
+    pub fn parse(&self, pos: u64, header: Header) -> Option<Fragment> {
+        let record = self.record(pos);
+        let FragmentHeader { addr, total, offset, len, rkey } = record.view().read(BODY);
+        let (len, is_shared) = (len as usize, header.kind & kind::SHARED != 0);
+        if is_shared {
+            record.prefetch_for_write(LINE);
+        }
+        let op = match header.kind & !kind::SHARED {
+            kind::WRITE => Op::Write,
+            kind::IMMEDIATE if len == 0 => Op::Write,
+            kind::READ => Op::Read,
+            kind::PROBE if len == 0 => Op::Probe,
+            kind::FRAGMENT if total <= MAX_LARGE_SEND as u64 => Op::Send,
+            _ => return None,
+        };
+        let body = if is_shared { SHARED_BODY } else { size_of::<FragmentHeader>() + len };
+        let sound = usize::from(header.len) == body
+            && record_size(body) < record.len()
+            && (!is_shared || (1..=LARGEST_SHARED).contains(&len))
+            && offset.checked_add(len as u64)? <= total;
+        let (flags, remote) = (FragmentFlags::from_bits_truncate(header.flags), Remote { addr, rkey });
+        let (total, offset) = (total as usize, offset as usize);
+        sound.then_some(Fragment { op, flags, imm: header.imm, remote, total, offset, len })
+    }
+
+    /// The process at the other end, if cross-memory attach may be used on it.
+    pub fn attach(&mut self, local: &LocalEnd) -> Option<Arc<PeerProcess>> {
+        if matches!(self.attachment, Attachment::Untried) && local.keys.is_published() {
+            let (peer, device_name) = (self.peer, local.host.device_name(self.peer.gid.device()));
+            self.attachment = match PeerProcess::open(self.socket.pid, &device_name, peer.qpn) {
+                // While the socket is open, its PID has not gone to another process.
+                Ok(process) if !self.socket.is_closed() => Attachment::Open(process),
+                Ok(_) => Attachment::Refused,
+                Err(why) => {
+                    log::info!("no cross-memory attach to {peer}: {why}");
+                    Attachment::Refused
+                }
+            };
+        }
+        if let Attachment::Open(process) = &self.attachment { Some(process.clone()) } else { None }
+    }
+
+    /// Call when a copy has shown that cross-memory attach does not work after all.
+    pub fn detach(&mut self) {
+        self.attachment = Attachment::Refused;
+    }
+}

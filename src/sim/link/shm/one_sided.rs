@@ -1,0 +1,529 @@
+//! RDMA that needs no CPU of its target: this process checks the target's key table, and copies.
+//!
+//! A read or write is carried out in the call that posts it, and they land in the order of posting. There are two
+//! exceptions, and in both a timer brings the service thread should the program make no further call:
+//!
+//! - in a burst, short ones wait for the next poll, so that one system call can carry many;
+//! - a very long one is copied over several calls, with the target's help if that is polling.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::claims::Role;
+use super::lane::LARGEST_SHARED;
+use super::local::LocalEnd;
+use super::producer::Producer;
+use super::shared_copy::{LARGEST_CHUNK, Leader, Progress, SMALLEST_SHARED, SharedCopy, TURN};
+use crate::fifo::Fifo;
+use crate::os::attach::{GuardedList, RemoteRange};
+use crate::os::{Buffer, Span};
+use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, Region, RemoteQp};
+use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
+use crate::sim::link::interface::Moment;
+use crate::sim::work::{Op, Sgl, Status};
+
+/// So many posts after a poll are carried out at once: enough for data and its flag.
+const PROMPT_POSTS: u32 = 2;
+/// When the timer has had to finish a burst, so many more are. They cost about as much as that wait did.
+const PROMPT_AFTER_TIMER: u32 = 512;
+/// The most that one system call carries of short transfers.
+const BATCH: usize = 64;
+const BATCH_BYTES: usize = 128 << 10;
+/// And of an in-order write, whose words each take one of the kernel's 1024 iovecs.
+const IN_ORDER_BYTES: usize = 4096;
+/// How soon the service thread comes back to a copy that has to wait.
+const RETRY_INTERVAL: Duration = Duration::from_micros(100);
+
+/// How a transfer has ended.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    Status(Status),
+    /// It has to go through the lane after all.
+    GivenBack,
+    /// Its bytes have landed, and it lives on in `immediates`.
+    Notifying,
+}
+
+struct Transfer {
+    token: Token,
+    fragment: Fragment,
+    /// The program's buffer and its key, unless `copied` stands in for it.
+    local: (Span<'static>, u32),
+    copied: Option<Box<Buffer>>,
+    /// How many bytes have been moved by calls that did not finish it.
+    done: usize,
+    /// Only the last of a run of transfers with one key holds the pin.
+    pin: Option<Pin>,
+    end: End,
+}
+
+impl Transfer {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        self.copied.as_ref().map_or(self.local.0, |copied| copied.span())
+    }
+
+    #[inline(always)]
+    fn check(&self, target: &mut RemoteQp) -> Result<Checked, Status> {
+        let Fragment { op, flags, remote, total, .. } = self.fragment;
+        target.check(op, !flags.contains(FragmentFlags::NO_AH_CHECK), remote, total)
+    }
+
+    fn is_in_order(&self) -> bool {
+        self.fragment.flags.contains(FragmentFlags::IN_ORDER)
+    }
+}
+
+#[derive(Default)]
+pub struct OneSided {
+    target: Option<RemoteQp>,
+    /// The first `ended` of these wait only to have their outcomes taken.
+    queue: Fifo<Transfer>,
+    ended: usize,
+    /// The bytes of the others.
+    queued_bytes: usize,
+    /// The lane's record for the first transfer that has not ended, while the target may be helping with it.
+    shared: Option<(u64, Leader)>,
+    /// Writes that have landed, and whose immediate data waits for room in the lane. With each, whether the
+    /// target needs a receive for it.
+    immediates: VecDeque<(WqeRange, Fragment, bool)>,
+    /// Those that needed no receive, once their immediate data is in the lane.
+    notified: Vec<WqeRange>,
+    posts: u32,
+    prompt_posts_left: u32,
+    /// The queue holds transfers that were put off for a batch.
+    is_batching: bool,
+}
+
+impl OneSided {
+    /// Of one transfer.
+    pub const LONGEST: usize = LARGEST_SHARED;
+
+    /// Whether a fragment is RDMA that can be done this way.
+    #[inline(always)]
+    pub fn takes(&mut self, lane: &mut Producer, local: &LocalEnd, fragment: &Fragment) -> bool {
+        // Only x86 keeps the order of the kernel's stores.
+        let keeps_order = cfg!(target_arch = "x86_64") || !fragment.flags.contains(FragmentFlags::IN_ORDER);
+        let is_rdma = matches!(fragment.op, Op::Read | Op::Write) && keeps_order;
+        if is_rdma && self.target.is_none() {
+            let process = lane.lane.attach(local);
+            self.target = process.map(|process| {
+                RemoteQp::new(process, local.addr.gid, lane.lane.peer, local.counters.profile)
+            });
+        }
+        is_rdma && self.target.is_some()
+    }
+
+    /// Takes all of a fragment, with one buffer whose key has been checked.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        lane: &mut Producer,
+        local: &mut LocalEnd,
+        keys: &mut KeyCache,
+        token: Token,
+        fragment: Fragment,
+        buffer: (Span<'static>, u32),
+    ) {
+        let transfer = Transfer {
+            token,
+            fragment,
+            local: buffer,
+            copied: None,
+            done: 0,
+            pin: None,
+            end: End::Status(Status::Ok),
+        };
+        // The target may be spinning on a lone write, so its bytes go before the books are kept.
+        let is_lone = self.posts < PROMPT_POSTS
+            && !self.is_copying()
+            && (1..SMALLEST_SHARED).contains(&fragment.len)
+            && !transfer.is_in_order();
+        if let Some(target) = self.target.as_mut().filter(|_| is_lone)
+            && let Ok(checked) = transfer.check(target)
+            && target
+                .copy(
+                    &checked,
+                    fragment.op,
+                    &[buffer.0],
+                    &[RemoteRange { addr: checked.addr, len: fragment.len }],
+                )
+                .is_ok()
+        {
+            self.add(transfer);
+            return self.finish(fragment.len, &checked, local);
+        }
+        self.push(lane, local, keys, transfer);
+    }
+
+    #[inline(always)]
+    fn add(&mut self, transfer: Transfer) {
+        (self.queued_bytes, self.posts) =
+            (self.queued_bytes + transfer.fragment.len, self.posts.saturating_add(1));
+        self.prompt_posts_left = self.prompt_posts_left.saturating_sub(1);
+        self.queue.push(transfer);
+    }
+
+    /// Takes as much of a WQE's fragment as lies in one buffer, and says how much.
+    pub fn start(
+        &mut self,
+        lane: &mut Producer,
+        local: &mut LocalEnd,
+        keys: &mut KeyCache,
+        fragment: &Fragment,
+        wqe: usize,
+        payload: Payload,
+    ) -> usize {
+        let (mut buffer, mut copied, mut fragment) =
+            ((Span::EMPTY, Sgl::UNKEYED), None, fragment.front(Self::LONGEST));
+        if payload.copied.is_empty() {
+            buffer = payload.local.range(fragment.offset, fragment.len).entries().next().unwrap_or(buffer);
+            fragment
+                .flags
+                .set(FragmentFlags::IMM, fragment.imm().is_some() && buffer.0.len() == fragment.len);
+            fragment.len = buffer.0.len();
+        } else {
+            payload.gather(fragment.offset, copied.insert(Box::new(Buffer::new(fragment.len))).span());
+        }
+        let token = Token::Range(WqeRange { wqe, offset: fragment.offset, len: fragment.len });
+        self.push(
+            lane,
+            local,
+            keys,
+            Transfer {
+                token,
+                fragment,
+                local: buffer,
+                copied,
+                done: 0,
+                pin: None,
+                end: End::Status(Status::Ok),
+            },
+        );
+        fragment.len
+    }
+
+    #[inline(always)]
+    fn push(&mut self, lane: &mut Producer, local: &mut LocalEnd, keys: &mut KeyCache, transfer: Transfer) {
+        let (len, key) = (transfer.fragment.len, transfer.local.1);
+        self.add(transfer);
+        let is_in_burst = self.posts > PROMPT_POSTS && self.prompt_posts_left == 0;
+        let has_room =
+            len < SMALLEST_SHARED && self.queue.len() - self.ended < BATCH && self.queued_bytes < BATCH_BYTES;
+        self.is_batching =
+            is_in_burst && has_room && (self.is_batching || local.deferral.start(&local.poller));
+        if !self.is_batching {
+            self.run(lane, local);
+        }
+        if self.is_copying() && key != Sgl::UNKEYED {
+            self.pin_last(keys, key);
+        }
+    }
+
+    /// Makes the closing of its MR wait for a transfer that outlasts its post.
+    #[inline]
+    fn pin_last(&mut self, keys: &mut KeyCache, key: u32) {
+        let last = self.queue.len() - 1;
+        let before = last.checked_sub(1).map(|before| &mut self.queue[before]);
+        let shared = before.and_then(|before| before.pin.take_if(|pin| pin.region().key == key));
+        self.queue[last].pin = shared.or_else(|| keys.find(key).and_then(Region::pin));
+    }
+
+    /// Goes on with what was put off. True if anything moved.
+    #[inline(always)]
+    pub fn progress(&mut self, lane: &mut Producer, local: &mut LocalEnd, moment: Moment) -> bool {
+        match moment {
+            Moment::Post => {}
+            Moment::Away if self.is_batching => {
+                (self.posts, self.prompt_posts_left) = (0, PROMPT_AFTER_TIMER)
+            }
+            Moment::Poll | Moment::Away => self.posts = 0,
+        }
+        !self.is_idle() && self.run(lane, local)
+    }
+
+    /// Copies for one turn. True if anything moved.
+    fn run(&mut self, lane: &mut Producer, local: &mut LocalEnd) -> bool {
+        self.is_batching = false;
+        let (mut budget, mut moved) = (TURN * LARGEST_CHUNK, false);
+        while let Some(first) = self.queue.get(self.ended).filter(|_| budget > 0) {
+            let is_long = first.fragment.len >= SMALLEST_SHARED && first.done == 0 && !first.is_in_order();
+            if is_long && self.shared.is_none() {
+                self.shared =
+                    lane.ask_for_help(&first.fragment, first.span()).map(|pos| (pos, Leader::default()));
+            }
+            let Some(bytes) =
+                (if self.shared.is_some() { self.lead(lane, local) } else { self.copy_batch(lane, local) })
+            else {
+                break;
+            };
+            (budget, moved) = (budget.saturating_sub(bytes), true);
+        }
+        // A new record could take the place of the one that a shared copy is using.
+        if !self.immediates.is_empty() && self.shared.is_none() {
+            moved |= self.send_immediates(lane, local);
+        }
+        if self.is_copying() {
+            local.deferral.start(&local.poller);
+        }
+        moved
+    }
+
+    /// Makes one system call for the transfers at the front that can share it. Gives how many bytes it was for,
+    /// or `None` if it has to be tried again later.
+    #[inline]
+    fn copy_batch(&mut self, lane: &mut Producer, local: &LocalEnd) -> Option<usize> {
+        let (target, first) = (self.target.as_mut()?, &self.queue[self.ended]);
+        let checked = match first.check(target) {
+            Ok(checked) => checked,
+            Err(status) => return Some(self.fail_first(status)),
+        };
+        let rest = Fragment {
+            offset: first.fragment.offset + first.done,
+            len: first.fragment.len - first.done,
+            ..first.fragment
+        };
+        let len = rest.front(if first.is_in_order() { IN_ORDER_BYTES } else { LARGEST_CHUNK }).len;
+        let (ours, theirs) = (
+            first.span().slice(first.done, len),
+            RemoteRange { addr: checked.addr.wrapping_add(rest.offset as u64), len },
+        );
+        let (copied, bytes) = match () {
+            () if len == 0 => (Ok(()), 0),
+            () if first.is_in_order() => {
+                (target.copy(&checked, rest.op, &words(ours, theirs.addr), &[theirs]), len)
+            }
+            () if len < rest.len || self.queue.len() == self.ended + 1 => {
+                (target.copy(&checked, rest.op, &[ours], &[theirs]), len)
+            }
+            () => match copy_together(target, &checked, (&self.queue, self.ended), ours, theirs) {
+                // It is not known whose memory is missing, so those that moved whole are done, and the next goes alone.
+                (Err(CopyError::Fault(moved)), _) if moved >= len => (Ok(()), moved),
+                (Err(CopyError::Fault(_)), _) => (target.copy(&checked, rest.op, &[ours], &[theirs]), len),
+                together => together,
+            },
+        };
+        match copied {
+            Ok(()) if len < rest.len => self.queue[self.ended].done += len,
+            Ok(()) => self.finish(bytes, &checked, local),
+            Err(CopyError::Fault(_)) => drop(self.fail_first(Status::BadAddress)),
+            // If the target has closed the MR, checking again says so.
+            Err(CopyError::Cancelled) => {
+                return first.check(target).err().map(|status| self.fail_first(status));
+            }
+            Err(CopyError::Unavailable) => self.give_up(lane),
+        }
+        Some(bytes)
+    }
+
+    /// Works on the shared copy at the front. Gives what `copy_batch` does.
+    fn lead(&mut self, lane: &mut Producer, local: &LocalEnd) -> Option<usize> {
+        let (target, first, (pos, leader)) =
+            (self.target.as_mut()?, &self.queue[self.ended], self.shared.as_mut()?);
+        let (copy, fragment, checked) =
+            (SharedCopy::new(&lane.lane, *pos, &first.fragment), first.fragment, first.check(target));
+        if checked.is_err() {
+            leader.fail(CopyError::Fault(0));
+        }
+        let copy_chunk = |chunk: std::ops::Range<usize>| {
+            let checked = checked.map_err(|_| CopyError::Fault(0))?;
+            let theirs = RemoteRange {
+                addr: checked.addr.wrapping_add((fragment.offset + chunk.start) as u64),
+                len: chunk.len(),
+            };
+            target.copy(&checked, fragment.op, &[first.span().slice(chunk.start, chunk.len())], &[theirs])
+        };
+        let copied = loop {
+            match leader.advance(&copy, &local.keys, copy_chunk) {
+                Progress::Waiting if leader.expects_helper_soon() => std::hint::spin_loop(),
+                Progress::Waiting => return None,
+                Progress::Copying => return Some(TURN * LARGEST_CHUNK),
+                Progress::Ended(copied) => break copied,
+            }
+        };
+        self.shared = None;
+        match (checked, copied) {
+            (Err(status), _) => drop(self.fail_first(status)),
+            (Ok(checked), Ok(())) => self.finish(fragment.len, &checked, local),
+            (_, Err(CopyError::Unavailable)) => self.give_up(lane),
+            (_, Err(_)) => drop(self.fail_first(Status::BadAddress)),
+        }
+        Some(fragment.len)
+    }
+
+    /// Ends the first transfer that has not ended.
+    #[inline(always)]
+    fn end(&mut self, end: End) {
+        let transfer = &mut self.queue[self.ended];
+        (transfer.end, transfer.pin) = (end, None);
+        (self.ended, self.queued_bytes) = (self.ended + 1, self.queued_bytes - transfer.fragment.len);
+    }
+
+    /// Ends the first transfer, and those after it that lie wholly within the `moved` bytes, and counts them.
+    #[inline]
+    fn finish(&mut self, mut moved: usize, checked: &Checked, local: &LocalEnd) {
+        // Packets and bytes: of all, and of whole requests. The requester counts a WQE when the last of it ends.
+        let (op, mut all, mut whole) = (self.queue[self.ended].fragment.op, (0, 0), (0, 0));
+        loop {
+            let Transfer { token, fragment, done, .. } = &self.queue[self.ended];
+            let add = |(packets, bytes)| {
+                (packets + local.counters.profile.packets(fragment.len), bytes + fragment.len)
+            };
+            (moved, all) = (moved - (fragment.len - done), add(all));
+            let mut end = End::Status(Status::Ok);
+            match token {
+                Token::Whole(_) => whole = add(whole),
+                Token::Range(range) if fragment.imm().is_some() => {
+                    self.immediates.push_back((*range, *fragment, !checked.qp.unsolicited_writes));
+                    end = End::Notifying;
+                }
+                Token::Range(_) => {}
+            }
+            self.end(end);
+            if !self.queue.get(self.ended).is_some_and(|next| (1..=moved).contains(&next.fragment.len)) {
+                break;
+            }
+        }
+        self.target.iter().for_each(|target| target.counters.served(op, all.0, all.1));
+        local.counters.completed(op, whole.0, whole.1, Status::Ok);
+    }
+
+    /// Gives 0, the bytes moved.
+    #[cold]
+    fn fail_first(&mut self, status: Status) -> usize {
+        self.end(End::Status(status));
+        0
+    }
+
+    /// From here on, RDMA goes through the lane.
+    #[cold]
+    fn give_up(&mut self, lane: &mut Producer) {
+        lane.lane.detach();
+        self.target = None;
+        while self.is_copying() {
+            self.end(End::GivenBack);
+        }
+    }
+
+    /// A write that uses up a receive ends when the target has found one, as a send does. Any other ends here.
+    fn send_immediates(&mut self, lane: &mut Producer, local: &mut LocalEnd) -> bool {
+        let waiting = self.immediates.len();
+        while let Some((range, fragment, needs_receive)) = self.immediates.front() {
+            if lane.send_immediate(fragment, needs_receive.then_some(Token::Range(*range))) {
+                self.notified.extend((!needs_receive).then_some(*range));
+                self.immediates.pop_front();
+            } else if !lane.grow(&mut local.growth_budget) {
+                break;
+            }
+        }
+        self.immediates.len() < waiting
+    }
+
+    #[inline(always)]
+    pub fn take_outcomes(&mut self, mut take: impl FnMut(Outcome)) {
+        for _ in 0..std::mem::take(&mut self.ended) {
+            let Transfer { token, fragment, local, end, .. } = &self.queue[0];
+            let status = if let End::Status(status) = end { Some(*status) } else { None };
+            match *token {
+                _ if *end == End::Notifying => {}
+                Token::Whole(request) if status == Some(Status::Ok) => {
+                    take(Outcome::Completed { request, op: fragment.op, len: fragment.len })
+                }
+                Token::Whole(request) => {
+                    let (request, data, local) =
+                        (Some(request), Span::EMPTY.view(), Sgl::one(local.0, local.1));
+                    take(Outcome::Returned { request, fragment: *fragment, status, data, local, position: 0 })
+                }
+                Token::Range(range) => take(Outcome::Ended { range, status, data: None }),
+            }
+            self.queue.drop_front();
+        }
+        if !self.notified.is_empty() {
+            self.notified
+                .drain(..)
+                .for_each(|range| take(Outcome::Ended { range, status: Some(Status::Ok), data: None }));
+        }
+    }
+
+    #[inline(always)]
+    fn is_copying(&self) -> bool {
+        self.ended < self.queue.len()
+    }
+
+    /// Whether all that was posted has landed, so that a send would overtake nothing.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        !self.is_copying() && self.immediates.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !(self.queue.is_empty() && self.immediates.is_empty() && self.notified.is_empty())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.is_copying().then(|| Instant::now() + RETRY_INTERVAL)
+    }
+
+    /// Takes our buffer back from a target that is helping. False while that is in the middle of a chunk.
+    pub fn withdraw(&self, lane: &Producer, local: &LocalEnd) -> bool {
+        let copy =
+            |(pos, _): &(u64, Leader)| SharedCopy::new(&lane.lane, *pos, &self.queue[self.ended].fragment);
+        self.shared.as_ref().is_none_or(|shared| copy(shared).withdraw(Role::Leader, &local.keys))
+    }
+
+    /// Call after `withdraw`.
+    pub fn close(&mut self, status: Status, take: impl FnMut(Outcome)) {
+        while self.is_copying() {
+            self.end(End::Status(status));
+        }
+        self.take_outcomes(take);
+    }
+}
+
+/// Copies a transfer of a queue, which is `ours` and `theirs`, with those after it that have the same
+/// key and pass their checks. Gives how many bytes that was to be.
+fn copy_together<'a>(
+    target: &mut RemoteQp,
+    checked: &Checked,
+    (queue, first): (&'a Fifo<Transfer>, usize),
+    ours: Span<'a>,
+    theirs: RemoteRange,
+) -> (Result<(), CopyError>, usize) {
+    let (mut local, mut remote) = ([ours; BATCH], [theirs; GuardedList::MAX_RANGES]);
+    let (others, first) = ((first + 1..first + BATCH).map_while(|at| queue.get(at)), &queue[first].fragment);
+    let (mut spans, mut ranges, mut bytes) = (1, 1, theirs.len);
+    for next in others {
+        let Fragment { op, remote: at, offset, len, .. } = next.fragment;
+        let is_alike = (op, at.rkey) == (first.op, first.remote.rkey)
+            && (1..SMALLEST_SHARED).contains(&len)
+            && !next.is_in_order();
+        let Some(Ok(next_checked)) = is_alike.then(|| next.check(target)) else { break };
+        let (addr, last) = (next_checked.addr.wrapping_add(offset as u64), &mut remote[ranges - 1]);
+        // The kernel's work for each remote range outweighs a page of copying.
+        if last.addr.wrapping_add(last.len as u64) == addr {
+            last.len += len;
+        } else if ranges < remote.len() {
+            (remote[ranges], ranges) = (RemoteRange { addr, len }, ranges + 1);
+        } else {
+            break;
+        }
+        (local[spans], spans, bytes) = (next.span(), spans + 1, bytes + len);
+    }
+    (target.copy(checked, first.op, &local[..spans], &remote[..ranges]), bytes)
+}
+
+/// Cuts a buffer where the target's aligned words begin. The kernel copies each by itself, in rising order.
+fn words(buffer: Span, target_addr: u64) -> Vec<Span> {
+    let (mut words, mut at) = (Vec::with_capacity(buffer.len() / 8 + 14), 0);
+    while at < buffer.len() {
+        let len = if buffer.len() - at >= 8 && target_addr.wrapping_add(at as u64).is_multiple_of(8) {
+            8
+        } else {
+            1
+        };
+        words.push(buffer.slice(at, len));
+        at += len;
+    }
+    words
+}

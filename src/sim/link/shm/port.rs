@@ -1,0 +1,194 @@
+//! A queue pair's port on its own host: the socket that peers connect to, and the lanes that they bring.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::consumer::Consumer;
+use super::lane::LANE_BYTES;
+use super::local::LocalEnd;
+use super::producer::GROWTH_BUDGET;
+use super::socket::{Listener, Socket};
+use crate::error::{Error, Result};
+use crate::sim::host::{Counters, HostId};
+use crate::sim::keys::KeyTable;
+use crate::sim::link::interface::Responder;
+use crate::sim::link::poller::{Poller, Source};
+use crate::sim::work::{Addr, Gid, QpType};
+
+/// Bytes of one lane executed in one poll, and in one sweep. The latter is more than a lane holds.
+const POLL_BATCH: usize = 32 << 10;
+const SWEEP_BATCH: usize = 4 << 20;
+const ACCEPT_INTERVAL: Duration = Duration::from_millis(100);
+/// How often the service thread looks whether a sender that was helping with a copy has stopped.
+const COPY_INTERVAL: Duration = Duration::from_millis(1);
+
+struct Inbound {
+    lane: Consumer,
+    /// It had work since the last sweep.
+    used: bool,
+}
+
+pub struct Port {
+    pub local: LocalEnd,
+    lanes: Slab<Inbound>,
+    /// Lanes with recent traffic. Each poll checks all of them.
+    active_lanes: Vec<usize>,
+    /// The others. Each poll checks one of them.
+    idle_lanes: Vec<usize>,
+    next_idle: usize,
+    /// Accepted connections whose lane has not arrived yet.
+    pending: Slab<Socket>,
+    /// Set after running out of descriptors.
+    accept_again: Option<Instant>,
+    listener: Listener,
+}
+
+impl Port {
+    /// Takes the lowest free QP number from `first` on.
+    pub fn open(
+        host: HostId,
+        gid: Gid,
+        kind: QpType,
+        first: u16,
+        counters: &Counters,
+        keys: Arc<KeyTable>,
+        poller: Arc<Poller>,
+    ) -> Result<Self> {
+        let listener = Listener::open(&host.device_name(gid.device()), first, counters.profile.max_qp)?;
+        poller.watch(&listener, Source::Listener)?;
+        let (addr, deferral) = (Addr { gid, qpn: listener.qpn, qkey: 0 }, Default::default());
+        Ok(Self {
+            local: LocalEnd {
+                addr,
+                kind,
+                host,
+                counters: Counters { qpn: addr.qpn, ..counters.clone() },
+                keys,
+                poller,
+                growth_budget: GROWTH_BUDGET,
+                deferral,
+            },
+            lanes: Slab::new(),
+            active_lanes: Vec::new(),
+            idle_lanes: Vec::new(),
+            next_idle: 0,
+            pending: Slab::new(),
+            accept_again: None,
+            listener,
+        })
+    }
+
+    /// True if anything had arrived.
+    #[inline(always)]
+    pub fn poll(&mut self, responder: &mut impl Responder) -> bool {
+        self.local.deferral.stop_if_near();
+        if !self.idle_lanes.is_empty() {
+            self.next_idle = if self.next_idle + 1 < self.idle_lanes.len() { self.next_idle + 1 } else { 0 };
+            if self.lanes[self.idle_lanes[self.next_idle]].lane.has_work() {
+                self.active_lanes.push(self.idle_lanes.swap_remove(self.next_idle));
+            }
+        }
+        let mut worked = false;
+        for index in &self.active_lanes {
+            let inbound = &mut self.lanes[*index];
+            if inbound.lane.has_work() {
+                inbound.used = true;
+                worked |= inbound.lane.poll(&self.local, responder, POLL_BATCH);
+            }
+        }
+        worked
+    }
+
+    /// Looks at every lane, ends those that are finished, and sorts the active from the idle.
+    pub fn sweep(&mut self, responder: &mut impl Responder) -> bool {
+        if let Some(due) = self.accept_again.filter(|at| *at <= Instant::now()) {
+            // Those that have a socket already come first for the descriptors that are free.
+            let waiting = Vec::from_iter(self.pending.iter().map(|(index, _)| index));
+            waiting.into_iter().for_each(|index| self.take_lane(index, responder));
+            self.accept();
+            self.accept_again.take_if(|at| *at == due);
+        }
+        let mut worked = false;
+        self.active_lanes.clear();
+        self.idle_lanes.clear();
+        self.lanes.retain(|index, Inbound { lane, used }| {
+            let moved = lane.poll(&self.local, responder, SWEEP_BATCH);
+            worked |= moved;
+            if lane.is_finished() {
+                lane.abandon(responder);
+                responder.stream_closed(lane.origin.stream);
+                self.local.poller.unwatch(&*lane);
+                return false;
+            }
+            lane.publish();
+            if std::mem::take(used) || moved { &mut self.active_lanes } else { &mut self.idle_lanes }
+                .push(index);
+            true
+        });
+        worked
+    }
+
+    pub fn accept(&mut self) {
+        let mut accept_all = || {
+            while let Some(socket) = self.listener.accept()? {
+                self.local.poller.watch(&socket, Source::Pending(self.pending.vacant_key()))?;
+                self.pending.insert(socket);
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = accept_all() {
+            self.accept_later(&error);
+        }
+    }
+
+    fn accept_later(&mut self, error: &Error) {
+        if self.accept_again.replace(Instant::now() + ACCEPT_INTERVAL).is_none() {
+            log::error!("{error}; trying again until it works");
+        }
+    }
+
+    /// Takes the lane of a pending connection, if it has arrived.
+    pub fn take_lane(&mut self, pending: usize, responder: &mut impl Responder) {
+        let Some(hello) = self.pending.get(pending).map(|socket| socket.receive_hello(LANE_BYTES)) else {
+            return;
+        };
+        match &hello {
+            Err(error) if error.errno == libc::EAGAIN => return,
+            Err(error) if error.errno == libc::EMFILE => return self.accept_later(error),
+            _ => {}
+        }
+        let (socket, index) = (self.pending.remove(pending), self.lanes.vacant_key());
+        self.local.poller.unwatch(&socket);
+        let lane = hello.and_then(|(hello, file)| {
+            // UDP's streams have the odd numbers.
+            let lane = Consumer::new(socket, hello, file, 2 * index)?;
+            self.local.poller.watch(&lane, Source::Inbound(index)).map(|()| lane)
+        });
+        match lane {
+            Ok(lane) => {
+                responder.stream_opened(&lane.origin);
+                self.lanes.insert(Inbound { lane, used: true });
+            }
+            Err(error) if error.errno == libc::ECONNRESET => {}
+            Err(error) => log::error!("turned a peer away: {error}"),
+        }
+    }
+
+    pub fn lane_ready(&mut self, index: usize) {
+        self.lanes.get_mut(index).into_iter().for_each(|inbound| inbound.lane.socket_ready());
+    }
+
+    pub fn request_wakeups(&self, wanted: bool) -> bool {
+        self.lanes.iter().fold(false, |changed, (_, inbound)| inbound.lane.request_wakeups(wanted) | changed)
+    }
+
+    pub fn is_being_written(&self) -> bool {
+        self.lanes.iter().any(|(_, inbound)| inbound.lane.is_copying())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.is_being_written().then(|| Instant::now() + COPY_INTERVAL).or(self.accept_again)
+    }
+}

@@ -1,0 +1,487 @@
+//! The sending end of a lane.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
+
+use super::claims::Role;
+use super::lane::{
+    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, Header, LANE_BYTES, LARGEST_SHARED, LINE,
+    Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING, SHARED_BODY,
+    SMALLEST_RING, first_position, kind, next_lap, offset, record_size,
+};
+use super::local::LocalEnd;
+use super::ring::Published;
+use super::shared_copy::{CONSUMER_ADDR, PRODUCER_ADDR, SMALLEST_SHARED, SharedCopy};
+use super::socket::{Hello, Socket, VERSION};
+use crate::error::{Context, Result};
+use crate::fifo::Fifo;
+use crate::os::sys::{self, Flow};
+use crate::os::{Mmap, Span};
+use crate::sim::keys::CopyError;
+use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
+use crate::sim::link::poller::Source;
+use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
+
+/// How far all the lanes of one queue pair may grow beyond their smallest size, together.
+pub const GROWTH_BUDGET: usize = 2 * (RING - SMALLEST_RING);
+/// Smaller sends are written about as quickly without `prefetch_for_next_send`.
+const WORTH_PREFETCHING: usize = 256;
+/// Below this, two copies through the lane are quicker than cross-memory attach.
+const SMALLEST_ATTACHED: usize = 2 << 10;
+/// A stream of sends shorter than this is too, since the two copies overlap.
+const SMALLEST_ATTACHED_IN_STREAM: usize = 32 << 10;
+
+/// A record whose outcome the requester awaits.
+struct InFlight {
+    pos: u64,
+    token: Token,
+    kind: u8,
+    /// Of a whole send.
+    len: u16,
+}
+
+pub struct Producer {
+    pub lane: Lane,
+    pos: u64,
+    /// Records may be written up to here without looking at the cursor.
+    room_until: u64,
+    /// The consumer's cursor when last read.
+    cursor: u64,
+    /// Outcomes before this position have been handed over, so its bytes are free.
+    retired: u64,
+    refusals_announced: u64,
+    refusals_found: u64,
+    in_flight: Fifo<InFlight>,
+    /// Those of `in_flight` whose bytes the consumer is to copy from our memory, by position.
+    attached: VecDeque<(u64, Fragment, Span<'static>)>,
+    /// The latest run of records that only ask for help, and so need not be delivered.
+    optional: std::ops::Range<u64>,
+    /// How much of the ring is in use.
+    size: usize,
+    grew_in_lap: u64,
+    /// Whether the consumer may be able to reach our memory.
+    may_attach: bool,
+    /// The consumer has written nonsense.
+    broken: bool,
+    /// The length of the last send, until `prefetch_for_next_send` has seen it.
+    last_len: usize,
+}
+
+impl Producer {
+    /// `route` is the index under which the poller reports the lane's socket.
+    pub fn connect(local: &LocalEnd, route: usize, dest: Addr) -> Result<Self> {
+        let socket = Socket::connect(&local.host.device_name(dest.gid.device()), dest.qpn)?;
+        let file = sys::sealed_file("softefa-lane", LANE_BYTES)?;
+        let lane =
+            Lane::new(Mmap::new(file.as_fd()).context("cannot map a lane")?, sys::random(), socket, dest);
+        let (Addr { gid, qpn, qkey }, is_ud) = (local.addr, (local.kind == QpType::Ud).into());
+        let hello = Hello { version: VERSION, qpn, is_ud, gid, qkey, dest_qkey: dest.qkey, salt: lane.salt };
+        lane.socket.send_hello(&hello, file.as_fd())?;
+        local.poller.watch(&lane.socket, Source::Outbound(route))?;
+        let pos = first_position(lane.salt);
+        Ok(Self {
+            lane,
+            pos,
+            room_until: pos,
+            cursor: pos,
+            retired: pos,
+            refusals_announced: 0,
+            refusals_found: 0,
+            in_flight: Fifo::default(),
+            attached: VecDeque::new(),
+            optional: pos..pos,
+            size: SMALLEST_RING,
+            grew_in_lap: u64::MAX,
+            may_attach: local.keys.is_published(),
+            broken: false,
+            last_len: 0,
+        })
+    }
+
+    /// Rises with every record.
+    pub fn position(&self) -> u64 {
+        self.pos
+    }
+
+    /// Whether the consumer has executed everything, and we have seen to it.
+    pub fn is_delivered(&self) -> bool {
+        self.retired >= if self.optional.end == self.pos { self.optional.start } else { self.pos }
+    }
+
+    /// Whether a send of this length makes `has_work` true, even if it has no token.
+    #[inline(always)]
+    pub fn prefetches_after(len: usize) -> bool {
+        len >= WORTH_PREFETCHING
+    }
+
+    /// Whether `take_outcomes` or `progress` may have something to do.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !self.in_flight.is_empty() || Self::prefetches_after(self.last_len)
+    }
+
+    /// Why the lane is of no more use.
+    #[inline(always)]
+    pub fn failure(&self) -> Option<Status> {
+        let hung_up = self.lane.socket.hung_up.then_some(Status::BadDestQpn);
+        hung_up.or(self.broken.then_some(Status::BadResponse))
+    }
+
+    pub fn socket_ready(&mut self, local: &LocalEnd) {
+        self.lane.socket.drain();
+        if self.lane.socket.hung_up {
+            local.poller.unwatch(&self.lane.socket);
+        }
+    }
+
+    pub fn request_wakeups(&self, wanted: bool) -> bool {
+        self.lane.flag(PRODUCER_ASLEEP).set(wanted)
+    }
+
+    /// Whether a record fits. A line always stays free after it, for a wrap record.
+    #[inline(always)]
+    fn has_room(&mut self, size: usize) -> bool {
+        self.pos + size as u64 <= self.room_until || self.find_room(size)
+    }
+
+    #[cold]
+    fn find_room(&mut self, size: usize) -> bool {
+        let same_lap = next_lap(self.retired) == next_lap(self.pos);
+        let wraps = same_lap && offset(self.pos) + size + LINE > self.size;
+        if wraps {
+            if size + LINE > offset(self.retired) {
+                return false;
+            }
+            self.commit(Header { kind: kind::WRAP, flags: 0, len: 0, imm: 0 });
+            self.pos = next_lap(self.pos - LINE as u64);
+        }
+        let end = if same_lap && !wraps { self.size } else { offset(self.retired) };
+        self.room_until = self.pos - offset(self.pos) as u64 + end.saturating_sub(LINE) as u64;
+        self.pos + size as u64 <= self.room_until
+    }
+
+    /// Uses more of the ring, because it was full. True if that makes room now.
+    pub fn grow(&mut self, budget: &mut usize) -> bool {
+        let same_lap = next_lap(self.retired) == next_lap(self.pos);
+        if self.size == RING || self.size > *budget || (!same_lap && self.grew_in_lap == next_lap(self.pos)) {
+            return false;
+        }
+        *budget -= self.size;
+        self.size *= 2;
+        self.grew_in_lap = next_lap(self.pos);
+        same_lap
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, header: Header) {
+        let record = self.lane.record(self.pos);
+        record.put(8, header);
+        Published(record.atomic(0)).set(self.lane.stamp(self.pos));
+        self.pos += record_size(header.len.into()) as u64;
+        self.lane.wake(CONSUMER_ASLEEP);
+    }
+
+    /// Writes a whole send, whose bytes `fill` puts in place, if there is room. With no token, only a refusal comes back.
+    #[inline(always)]
+    pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span)) -> bool {
+        let Fragment { flags, imm, len, .. } = send;
+        if !self.has_room(record_size(len)) {
+            return false;
+        }
+        // Before the copy, or it would wait for all of that to leave the store buffer.
+        if let Some(token) = token {
+            self.in_flight.push(InFlight { pos: self.pos, token, kind: kind::SEND, len: len as u16 });
+        }
+        fill(self.lane.record(self.pos).slice(BODY, len));
+        let flags = flags.bits() | if token.is_some() { ANSWER } else { 0 };
+        self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
+        // For the send after next, should this be a burst of small ones.
+        self.prefetch_ahead(2);
+        self.last_len = len;
+        true
+    }
+
+    /// Prefetches a line beyond the one that the consumer is polling.
+    #[inline(always)]
+    fn prefetch_ahead(&self, lines: usize) {
+        if self.pos + (lines * LINE) as u64 <= self.room_until {
+            self.lane.record(self.pos).prefetch_for_write(lines * LINE);
+        }
+    }
+
+    /// Call when the program turns to waiting. Prefetches the cache lines for a send like the last,
+    /// which the consumer holds from the lap before, so that writing it need not wait for them.
+    #[inline]
+    fn prefetch_for_next_send(&mut self) {
+        // A stream has no idle moment to do it in.
+        if Self::prefetches_after(self.last_len) && self.in_flight.len() <= 1 {
+            let size = record_size(std::mem::take(&mut self.last_len));
+            // Where the ring wraps, the send goes to its start.
+            let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
+                room if room < size && next_lap(self.retired) == next_lap(self.pos) => {
+                    (0, offset(self.retired))
+                }
+                room => (self.pos, room),
+            };
+            // The consumer is polling the first line.
+            (LINE..size.min(room)).step_by(LINE).for_each(|at| self.lane.record(pos).prefetch_for_write(at));
+        }
+    }
+
+    /// Starts as much of a WQE's fragment as suits the lane, and says how much. `None` if it is full.
+    pub fn start(&mut self, fragment: &Fragment, wqe: usize, payload: Payload) -> Option<usize> {
+        let token = |Fragment { offset, len, .. }| Some(Token::Range(WqeRange { wqe, offset, len }));
+        let kind = match fragment.op {
+            Op::Send if fragment.total <= MAX_PACKET => {
+                return self
+                    .send(*fragment, token(*fragment), |into| payload.gather(0, into))
+                    .then_some(fragment.len);
+            }
+            Op::Send => kind::FRAGMENT,
+            Op::Write => kind::WRITE,
+            Op::Read => kind::READ,
+            Op::Probe => kind::PROBE,
+        };
+        if let Some(span) = self.attachable(fragment, payload) {
+            let fragment = fragment.front(span.len());
+            let pos = self.put_shared(kind, &fragment, token(fragment), span)?;
+            self.attached.push_back((pos, fragment, span));
+            return Some(fragment.len);
+        }
+        let fragment = fragment.front(match payload.copied.len().checked_sub(fragment.offset) {
+            // A send's header goes by itself, so that all of the rest can be attached.
+            Some(header @ 1..) if self.attaches(fragment, payload.local.first().len()) => header,
+            _ => (self.size / 4).min(32 << 10),
+        });
+        let needs_wakeup = matches!(kind, kind::WRITE | kind::READ) && self.consumer_may_be_busy_elsewhere();
+        self.put(kind, &fragment, token(fragment), size_of::<FragmentHeader>() + fragment.len, |record| {
+            if kind != kind::READ {
+                payload.gather(fragment.offset, record.slice(DATA, fragment.len));
+            }
+        })?;
+        if needs_wakeup {
+            self.lane.socket.wake_peer();
+        }
+        Some(fragment.len)
+    }
+
+    /// Whether RDMA would wait for the next tick of the consumer's service thread, unless that is woken. Once in a
+    /// burst is enough.
+    fn consumer_may_be_busy_elsewhere(&self) -> bool {
+        let has_caught_up = |last: &InFlight| last.pos < Published(self.lane.word(CURSOR)).get();
+        self.lane.word(POLLS_FOR_RDMA).load(Ordering::Relaxed) == 0
+            && self.in_flight.get(self.in_flight.len().saturating_sub(1)).is_none_or(has_caught_up)
+    }
+
+    /// Gives the consumer the immediate data of a write that has landed, if there is room.
+    pub fn send_immediate(&mut self, write: &Fragment, token: Option<Token>) -> bool {
+        let fragment = Fragment { offset: write.total, len: 0, ..*write };
+        self.put(kind::IMMEDIATE, &fragment, token, size_of::<FragmentHeader>(), |_| ()).is_some()
+    }
+
+    /// Invites the consumer to share in one-sided RDMA, unless it is asleep or behind. Gives the record's position.
+    pub fn ask_for_help(&mut self, rdma: &Fragment, buffer: Span) -> Option<u64> {
+        let (start, cursor) = (self.pos, Published(self.lane.word(CURSOR)).get().max(self.cursor));
+        if self.lane.flag(CONSUMER_ASLEEP).is_set() || start.saturating_sub(cursor) > 2 * PUBLISH_EVERY {
+            return None;
+        }
+        let pos =
+            self.put_shared(if rdma.op == Op::Read { kind::READ } else { kind::WRITE }, rdma, None, buffer)?;
+        self.optional = if self.optional.end == start { self.optional.start } else { start }..self.pos;
+        Some(pos)
+    }
+
+    fn put_shared(
+        &mut self,
+        kind: u8,
+        fragment: &Fragment,
+        token: Option<Token>,
+        buffer: Span,
+    ) -> Option<u64> {
+        self.put(kind | kind::SHARED, fragment, token, SHARED_BODY, |record| {
+            record.put(PRODUCER_ADDR, buffer.addr());
+            record.put(LINE, [0u8; LINE]);
+        })
+    }
+
+    /// Writes a fragment's record, whose body `fill` completes, if there is room. Gives its position.
+    #[inline(always)]
+    fn put(
+        &mut self,
+        kind: u8,
+        fragment: &Fragment,
+        token: Option<Token>,
+        body: usize,
+        fill: impl FnOnce(Span),
+    ) -> Option<u64> {
+        let pos = self.has_room(record_size(body)).then_some(self.pos)?;
+        let Fragment { flags, imm, remote: Remote { addr, rkey }, total, offset, len, .. } = *fragment;
+        // Before the copy, as in `send`.
+        token.inspect(|token| self.in_flight.push(InFlight { pos, token: *token, kind, len: 0 }));
+        let record = self.lane.record(pos);
+        record.put(
+            BODY,
+            FragmentHeader { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey },
+        );
+        fill(record);
+        self.commit(Header { kind, flags: flags.bits() | ANSWER, len: body as u16, imm });
+        self.prefetch_ahead(1);
+        self.prefetch_ahead(2);
+        Some(pos)
+    }
+
+    /// Whether so many bytes of a fragment are a send's, and worth cross-memory attach.
+    fn attaches(&self, fragment: &Fragment, len: usize) -> bool {
+        // Its own header may be in flight.
+        let is_in_stream = self.in_flight.len() > usize::from(fragment.offset > 0);
+        let least = if is_in_stream { SMALLEST_ATTACHED_IN_STREAM } else { SMALLEST_ATTACHED };
+        fragment.op == Op::Send
+            && len >= least
+            && !fragment.flags.contains(FragmentFlags::IN_ORDER)
+            && self.may_attach
+    }
+
+    /// The start of a fragment, if the consumer is to copy that from our memory. A buffer with a key is not left
+    /// to it, since the closing of its MR would then have to wait for the consumer.
+    fn attachable(&self, fragment: &Fragment, payload: Payload) -> Option<Span<'static>> {
+        let offset = fragment
+            .offset
+            .checked_sub(payload.copied.len())
+            .filter(|_| self.attaches(fragment, fragment.len))?;
+        let (span, key) = payload.local.range(offset, fragment.len.min(LARGEST_SHARED)).entries().next()?;
+        (key == Sgl::UNKEYED && self.attaches(fragment, span.len())).then_some(span)
+    }
+
+    /// Uses the time for which the program waits. True if it helped the consumer with a copy.
+    #[inline(always)]
+    pub fn progress(&mut self, local: &LocalEnd) -> bool {
+        self.prefetch_for_next_send();
+        self.attached.front().is_some_and(|(_, fragment, _)| fragment.len >= SMALLEST_SHARED)
+            && self.help(local)
+    }
+
+    fn help(&mut self, local: &LocalEnd) -> bool {
+        let ((pos, fragment, span), Some(peer)) = (self.attached[0], self.lane.attach(local)) else {
+            return false;
+        };
+        let copy = SharedCopy::new(&self.lane, pos, &fragment);
+        match Some(copy.address(CONSUMER_ADDR).get())
+            .filter(|addr| *addr != 0)
+            .map(|addr| copy.help(&peer, addr, Flow::Out, span))
+        {
+            None | Some(Ok(0)) => return false,
+            Some(Err(CopyError::Unavailable)) => self.lane.detach(),
+            Some(_) => {}
+        }
+        self.lane.wake(CONSUMER_ASLEEP);
+        true
+    }
+
+    /// Hands over the outcomes of the records that the consumer has passed.
+    #[inline(always)]
+    pub fn take_outcomes(&mut self, mut take: impl FnMut(Outcome)) {
+        let cursor = Published(self.lane.word(CURSOR)).get();
+        if cursor == self.cursor || cursor == 0 {
+            return;
+        }
+        self.broken |= !(self.cursor..=self.pos).contains(&cursor) || !cursor.is_multiple_of(LINE as u64);
+        if self.broken {
+            return;
+        }
+        (self.cursor, self.refusals_announced) = (cursor, self.lane.word(REFUSALS).load(Ordering::Relaxed));
+        loop {
+            if self.refusals_announced != self.refusals_found
+                && let Some((pos, header, refusal)) = self.next_refusal()
+            {
+                take(self.refused(pos, header, refusal));
+                continue;
+            }
+            let Some(InFlight { pos, token, kind, len }) =
+                self.in_flight.pop_if(|record| record.pos < self.cursor)
+            else {
+                break;
+            };
+            take(match token {
+                Token::Whole(request) => Outcome::Completed { request, op: Op::Send, len: len.into() },
+                Token::Range(range) => {
+                    let data =
+                        (kind == kind::READ).then(|| self.lane.record(pos).slice(DATA, range.len).view());
+                    Outcome::Ended { range, status: Some(Status::Ok), data }
+                }
+            });
+        }
+        self.retired = self.cursor;
+        while self.attached.pop_front_if(|(pos, ..)| *pos < self.cursor).is_some() {}
+    }
+
+    /// Walks the finished records up to the next that has an outcome, and gives it if refused.
+    #[cold]
+    fn next_refusal(&mut self) -> Option<(u64, Header, u64)> {
+        while self.retired < self.cursor {
+            let pos = self.retired;
+            let awaited = self.in_flight.front().is_some_and(|record| record.pos <= pos);
+            let record = self.lane.record(pos).view();
+            let (refusal, header) = (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(8));
+            let size = record_size(header.len.into());
+            self.retired = if header.kind == kind::WRAP { next_lap(pos) } else { pos + size as u64 };
+            if self.retired > self.cursor || size > record.len() {
+                (self.retired, self.cursor, self.broken) = (pos, pos, true);
+            } else if refusal != 0 {
+                self.refusals_found += 1;
+                return Some((pos, header, refusal));
+            } else if awaited {
+                break;
+            }
+        }
+        None
+    }
+
+    #[cold]
+    fn refused(&mut self, pos: u64, header: Header, refusal: u64) -> Outcome<'_> {
+        let status = Status::from_number(refusal).unwrap_or(Status::BadResponse);
+        match self.in_flight.pop_if(|record| record.pos <= pos) {
+            Some(InFlight { token: Token::Range(range), kind, .. }) => {
+                let goes_again = refusal == NO_ATTACH && kind & kind::SHARED != 0;
+                self.may_attach &= !goes_again;
+                Outcome::Ended { range, status: (!goes_again).then_some(status), data: None }
+            }
+            record => self.returned(pos, header, record.map(|record| record.token), status),
+        }
+    }
+
+    /// Gives a whole send back, from its record.
+    fn returned(&self, pos: u64, header: Header, token: Option<Token>, status: Status) -> Outcome<'_> {
+        let (record, request) = (
+            self.lane.record(pos).view(),
+            if let Some(Token::Whole(request)) = token { Some(request) } else { None },
+        );
+        let data = record.slice(BODY, usize::from(header.len).min(MAX_PACKET).min(record.len() - BODY));
+        let fragment =
+            Fragment::send(FragmentFlags::from_bits_truncate(header.flags), header.imm, data.len());
+        Outcome::Returned { request, fragment, status: Some(status), data, local: Sgl::EMPTY, position: pos }
+    }
+
+    /// Takes our buffers back. False while the consumer is in the middle of copying from one.
+    pub fn withdraw(&self, local: &LocalEnd) -> bool {
+        let copies =
+            self.attached.iter().map(|(pos, fragment, _)| SharedCopy::new(&self.lane, *pos, fragment));
+        copies.filter(|copy| !copy.withdraw(Role::Helper, &local.keys)).count() == 0
+    }
+
+    /// Call after `withdraw`. Gives back the whole sends that have no outcome.
+    pub fn close(&mut self, local: &mut LocalEnd, status: Status, mut take: impl FnMut(Outcome)) {
+        local.growth_budget += self.size - SMALLEST_RING;
+        local.poller.unwatch(&self.lane.socket);
+        for InFlight { pos, token, len, .. } in
+            self.in_flight.iter().filter(|record| matches!(record.token, Token::Whole(_)))
+        {
+            take(self.returned(
+                *pos,
+                Header { len: *len, ..self.lane.record(*pos).view().read(8) },
+                Some(*token),
+                status,
+            ));
+        }
+    }
+}

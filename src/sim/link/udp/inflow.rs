@@ -1,0 +1,228 @@
+//! The receiving end of a flow: it executes each frame once, and remembers the verdict.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::congestion::Window;
+use super::executor::Executor;
+use super::outbox::{Outbox, Session, Wire};
+use super::wire::{Ack, Frame, Head, Header, MAX_FRAGMENTS, Run, Salt, WINDOW, frame, verdict};
+use crate::sim::host::Counter;
+use crate::sim::link::fragment::{Fragment, Origin};
+use crate::sim::link::interface::Recipient;
+use crate::sim::link::reassembly::Reassembly;
+use crate::sim::work::{MAX_PACKET, Op};
+
+/// An urgent acknowledgement waits just long enough to ride on the program's reply.
+const URGENT_DELAY: Duration = Duration::from_micros(4);
+pub const LAZY_DELAY: Duration = Duration::from_micros(200);
+/// In a quick exchange, one that nobody waits for rides no more often than this.
+const RIDE_INTERVAL: Duration = Duration::from_micros(100);
+/// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
+const MAX_RUNS: usize = 380;
+/// A read's data is its answer, so acknowledgements show it as having no verdict.
+const SERVED: u8 = verdict::NONE - 1;
+
+pub struct Inflow {
+    pub id: u64,
+    pub salt: Salt,
+    pub origin: Origin,
+    pub session: Session,
+    floor: u32,
+    /// From the floor up.
+    verdicts: VecDeque<u8>,
+    /// Under the numbers of their first frames.
+    pub partial: Reassembly,
+    pub ack_due: Option<Instant>,
+    pub is_urgent: bool,
+    rides_from: Instant,
+    unacked: usize,
+    /// This much is acknowledged at once, to keep the sender's window open.
+    ack_every: usize,
+    newest_at: Instant,
+    /// After this long a silence the sender has given up too.
+    patience: Duration,
+}
+
+impl Inflow {
+    pub fn new(
+        id: u64,
+        salt: Salt,
+        origin: Origin,
+        session: Session,
+        capacity: usize,
+        timeout: Duration,
+        now: Instant,
+    ) -> Self {
+        Self {
+            id,
+            salt,
+            origin,
+            session,
+            floor: 0,
+            verdicts: VecDeque::new(),
+            partial: Reassembly::default(),
+            ack_due: None,
+            is_urgent: false,
+            rides_from: now,
+            unacked: 0,
+            ack_every: Window::most(capacity) / 4,
+            newest_at: now,
+            patience: timeout * 5 / 4 + Duration::from_millis(100),
+        }
+    }
+
+    pub fn expiry(&self) -> Instant {
+        self.newest_at + self.patience
+    }
+
+    /// Whether the sender has said that it knows every verdict.
+    pub fn is_settled(&self) -> bool {
+        self.verdicts.is_empty()
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn footprint(&self) -> usize {
+        self.verdicts.len() + self.partial.footprint()
+    }
+
+    /// Call for each packet, before its frames. `newest_before` is the newest that came before it.
+    #[inline]
+    pub fn packet_arrived(
+        &mut self,
+        header: &Header,
+        newest_before: u64,
+        now: Instant,
+        executor: &mut impl Executor,
+    ) {
+        if header.pn() > newest_before {
+            self.newest_at = now;
+        }
+        if header.pn() != newest_before + 1 {
+            self.hurry(now);
+        }
+        if let Ok(rise @ 1..) = usize::try_from(header.floor.get().wrapping_sub(self.floor) as i32) {
+            self.verdicts.drain(..rise.min(self.verdicts.len()));
+            self.floor = header.floor.get();
+            if !self.partial.is_empty() {
+                self.partial.abandon(
+                    &self.origin,
+                    |first| self.floor.wrapping_sub(first) as i32 >= MAX_FRAGMENTS as i32,
+                    executor.recipient(),
+                );
+            }
+        }
+    }
+
+    pub fn hurry(&mut self, at: Instant) {
+        self.is_urgent = true;
+        self.ack_due = Some(self.ack_due.map_or(at, |due| due.min(at)));
+    }
+
+    #[inline]
+    pub fn frame_arrived<W: Wire>(
+        &mut self,
+        frame: Frame,
+        now: Instant,
+        executor: &mut impl Executor,
+        outbox: &mut Outbox<W>,
+    ) {
+        let Frame::Fragment { seq, first, more, fragment, urgent, data } = frame else { return };
+        self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
+        match () {
+            () if self.unacked >= self.ack_every => self.hurry(now),
+            // A reply would bring it too late for the sender to post its receive.
+            () if urgent && fragment.total > MAX_PACKET => self.hurry(now),
+            () if urgent => self.hurry(now + URGENT_DELAY),
+            () => drop(self.ack_due.get_or_insert_with(|| now + LAZY_DELAY)),
+        }
+        if fragment.op == Op::Read {
+            return self.serve(seq, more, fragment, executor, outbox);
+        }
+
+        let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] == verdict::NONE) else {
+            return;
+        };
+        self.verdicts[index] = match fragment.op {
+            Op::Send if fragment.len < fragment.total => {
+                self.partial.add(first, &self.origin, &fragment, data.into(), executor.recipient())
+            }
+            Op::Send => executor.recipient().send(&self.origin, &fragment, data.into()),
+            _ => executor.write(&self.origin, &fragment, data.into()),
+        } as u8;
+    }
+
+    /// Where a frame's verdict is kept. `None` if the sender has it already.
+    #[inline(always)]
+    fn place_of(&mut self, seq: u32) -> Option<usize> {
+        let index = Some(seq.wrapping_sub(self.floor) as usize).filter(|index| *index < WINDOW)?;
+        while index >= self.verdicts.len() {
+            self.verdicts.push_back(verdict::NONE);
+        }
+        Some(index)
+    }
+
+    #[inline(never)]
+    fn serve<W: Wire>(
+        &mut self,
+        seq: u32,
+        more: u8,
+        first: Fragment,
+        executor: &mut impl Executor,
+        outbox: &mut Outbox<W>,
+    ) {
+        for nth in 0..=more {
+            let (seq, offset) = (seq.wrapping_add(nth.into()), first.offset + usize::from(nth) * first.len);
+            let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] >= SERVED) else {
+                continue;
+            };
+            let (head, again) =
+                (Head::new(frame::READ_DATA, 0, first.len, 0, seq), self.verdicts[index] == SERVED);
+            let room = outbox.frame(&mut self.session, 0, &[head.as_bytes()], first.len);
+            let status = executor.read(&self.origin, &Fragment { offset, ..first }, room, again);
+            self.verdicts[index] = if status.is_ok() { SERVED } else { status as u8 };
+            if !status.is_ok() {
+                outbox.retract(size_of::<Head>() + first.len);
+            } else if again {
+                outbox.wire.count(Counter::RetransPkts, 1);
+                outbox.wire.count(Counter::RetransBytes, first.len);
+            }
+        }
+    }
+
+    /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.
+    pub fn write_ack(&self, urgent: bool, now: Instant, into: &mut Vec<u8>) {
+        let delay_us = (now.saturating_duration_since(self.newest_at).as_micros() as u32).into();
+        let packet_size = (self.session.packet_size as u16).into();
+        let ack = Ack {
+            flow: self.session.theirs.into(),
+            pn: self.session.seen.newest.into(),
+            delay_us,
+            packet_size,
+        };
+        into.clear();
+        into.resize(size_of::<Head>(), 0);
+        into.extend(ack.as_bytes());
+        let start = into.len();
+        let (front, back) = self.verdicts.as_slices();
+        for run in front.chunk_by(u8::eq).chain(back.chunk_by(u8::eq)).take(MAX_RUNS) {
+            let verdict = if run[0] == SERVED { verdict::NONE } else { run[0] };
+            into.extend(Run { count: (run.len() as u16).into(), verdict }.as_bytes());
+        }
+        let head =
+            Head::new(frame::ACK, if urgent { frame::URGENT } else { 0 }, into.len() - start, 0, self.floor);
+        into[..size_of::<Head>()].copy_from_slice(head.as_bytes());
+    }
+
+    /// Whether the acknowledgement should join a packet that is leaving anyway.
+    #[inline]
+    pub fn wants_ride(&self, now: Instant) -> bool {
+        self.is_urgent || now >= self.rides_from
+    }
+
+    pub fn ack_sent(&mut self, now: Instant) {
+        (self.ack_due, self.unacked, self.is_urgent, self.rides_from) = (None, 0, false, now + RIDE_INTERVAL);
+    }
+}

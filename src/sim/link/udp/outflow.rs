@@ -1,0 +1,524 @@
+//! The sending end of a flow: it sends each frame until it has a verdict, under a congestion window.
+//!
+//! A frame is lost once a later packet is known to have arrived. When nothing is heard, a ping asks
+//! for an acknowledgement, so a timeout never sends data that may have arrived.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::congestion::{Rtt, Window};
+use super::inflow::LAZY_DELAY;
+use super::outbox::{MAX_RUN, Outbox, Session, Wire};
+use super::wire::{
+    FragmentHeader, Frame, Head, MAX_FRAGMENTS, MAX_READS, Rdma, Reads, Run, Salt, WINDOW, frame, verdict,
+};
+use crate::sim::host::Counter;
+use crate::sim::link::fragment::{BLOCK, Fragment, WqeRange};
+use crate::sim::link::interface::Buffers;
+use crate::sim::work::{Addr, MAX_PACKET, Op, Status};
+
+/// A frame counts as lost at once when this many later packets have arrived.
+const OVERTAKEN: u64 = 3;
+/// So many posts between two polls leave at once. Later ones wait to share packets, while the flow
+/// has sent within `BURST_GAP`.
+const PROMPT_POSTS: u32 = 2;
+const BURST_GAP: Duration = Duration::from_micros(50);
+/// A flow fails only after so many, so that our own absence is not taken for the peer's.
+const FEWEST_PROBES: u32 = 8;
+/// From this probe on, the flow counts as impaired, and asks whether the peer still knows it.
+const WORRYING_PROBES: u32 = 6;
+const HALVED: Range<usize> = MAX_RUN / 2..2 * MAX_RUN - MAX_RUN / 4;
+/// Beside its payload, for the window.
+const FRAME_COST: usize = 64;
+
+struct Entry {
+    fragment: Fragment,
+    wqe: usize,
+    /// Among its send's fragments.
+    index: u8,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    New,
+    Flying,
+    Lost,
+    Settled,
+}
+
+impl Entry {
+    fn range(&self) -> WqeRange {
+        WqeRange { wqe: self.wqe, offset: self.fragment.offset, len: self.fragment.len }
+    }
+
+    fn cost(&self) -> usize {
+        FRAME_COST + self.fragment.len
+    }
+}
+
+/// A frame's verdict.
+pub struct Settled {
+    pub range: WqeRange,
+    pub status: Status,
+    /// More frames of the same request, which succeeded as this did.
+    pub others: u32,
+}
+
+/// What a flow's clock asks of the transport.
+#[derive(PartialEq)]
+pub enum Due {
+    Nothing,
+    Hello,
+}
+
+pub struct Outflow {
+    pub id: u64,
+    pub salt: Salt,
+    pub dest: Addr,
+    /// `None` until the peer's welcome.
+    pub session: Option<Session>,
+    pub failure: Option<Status>,
+    pub outcomes: VecDeque<Settled>,
+    /// A datagram that is lost stays lost.
+    reliable: bool,
+    floor: u32,
+    /// From the floor up. The last `new` have never been sent.
+    entries: VecDeque<Entry>,
+    new: usize,
+    new_bytes: usize,
+    /// Frames and their packets, in the order of sending.
+    flying: VecDeque<(u32, u64)>,
+    flying_bytes: usize,
+    lost: VecDeque<u32>,
+    /// The window filled. It stays shut until there is room for a few runs of packets, not just for one.
+    is_shut: bool,
+    /// Somebody waits for a verdict, and the peer has not been told to hurry.
+    wants_ack: bool,
+    /// It has been, and something is still in flight.
+    asked: bool,
+    window: Window,
+    rtt: Rtt,
+    timed: Option<(u64, Instant)>,
+    /// When frames up to this packet, which has arrived, stop getting the benefit of the doubt.
+    doubt: Option<(u64, Instant)>,
+    timeout: Duration,
+    /// When the oldest packet left that nothing has answered since.
+    silent_since: Option<Instant>,
+    probes: u32,
+    sent_at: Instant,
+    heard_at: Instant,
+    posts: u32,
+    /// More posts are likely to follow what is sent now.
+    in_burst: bool,
+    owes_floor: bool,
+    /// The deadline, unless something has happened since it was worked out.
+    quiet_until: Option<Instant>,
+}
+
+impl Outflow {
+    pub fn new(id: u64, salt: Salt, dest: Addr, reliable: bool, timeout: Duration, now: Instant) -> Self {
+        Self {
+            id,
+            salt,
+            dest,
+            session: None,
+            failure: None,
+            outcomes: VecDeque::new(),
+            reliable,
+            floor: 0,
+            entries: VecDeque::new(),
+            new: 0,
+            new_bytes: 0,
+            flying: VecDeque::new(),
+            flying_bytes: 0,
+            lost: VecDeque::new(),
+            is_shut: false,
+            wants_ack: false,
+            asked: false,
+            window: Window::new(0, 0),
+            rtt: Rtt::default(),
+            timed: None,
+            doubt: None,
+            timeout,
+            silent_since: Some(now),
+            probes: 0,
+            sent_at: now,
+            heard_at: now,
+            posts: 0,
+            in_burst: false,
+            owes_floor: false,
+            quiet_until: None,
+        }
+    }
+
+    pub fn welcomed(&mut self, session: Session, capacity: usize, now: Instant) {
+        self.window = Window::new(session.packet_size, capacity);
+        self.session = Some(session);
+        self.heard(now);
+    }
+
+    /// Whether somebody waits for a verdict.
+    pub fn is_awaited(&self) -> bool {
+        self.asked
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.entries.is_empty() && self.outcomes.is_empty()
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn footprint(&self) -> usize {
+        self.entries.len().max(self.flying.len()).max(self.lost.len())
+    }
+
+    /// Takes what the window allows of a fragment. Gives the bytes taken, and the frames that they make.
+    pub fn start(&mut self, fragment: &Fragment, wqe: usize, awaited: bool) -> (usize, u32) {
+        let Some(room) = self.session.as_ref().map(|session| session.room() - size_of::<Head>()) else {
+            return (0, 0);
+        };
+        // Packets of one size go out together.
+        let share = |most: usize| fragment.total.div_ceil(fragment.total.div_ceil(most).max(1));
+        let most = match fragment.op {
+            Op::Send if fragment.total <= room.min(MAX_PACKET) => fragment.total,
+            Op::Send => share((room - size_of::<FragmentHeader>()).min(MAX_PACKET)),
+            _ => share((room - size_of::<Rdma>()) / BLOCK * BLOCK).next_multiple_of(BLOCK),
+        };
+        let (mut rest, mut frames) = (*fragment, 0);
+        // A send's fragments must be neighbours, so none of them waits.
+        while (frames > 0 && fragment.op == Op::Send) || self.has_room() {
+            let entry = Entry { fragment: rest.front(most), wqe, index: frames as u8, state: State::New };
+            (rest.offset, rest.len) = (rest.offset + entry.fragment.len, rest.len - entry.fragment.len);
+            // Once a write is cut, its immediate data has to follow all of it.
+            rest.flags = entry.fragment.flags;
+            (self.new, self.new_bytes, frames) = (self.new + 1, self.new_bytes + entry.cost(), frames + 1);
+            self.entries.push_back(entry);
+            if rest.len == 0 {
+                self.wants_ack |= awaited && rest.offset == fragment.total;
+                break;
+            }
+        }
+        (fragment.len - rest.len, frames)
+    }
+
+    #[inline]
+    fn has_room(&mut self) -> bool {
+        let slack =
+            if self.is_shut { (self.window.size / 2).min(4 * MAX_RUN).max(self.window.size / 4) } else { 0 };
+        self.is_shut = self.flying_bytes + self.new_bytes + slack >= self.window.size
+            || self.entries.len() + MAX_FRAGMENTS > WINDOW;
+        !self.is_shut && self.lost.is_empty()
+    }
+
+    /// For a send that may leave at once: the packet's floor, and the frame's head.
+    #[inline(always)]
+    pub fn head_at_once(&mut self, fragment: &Fragment, awaited: bool) -> Option<(u32, Head)> {
+        let flags = fragment.flags.bits() | if awaited { frame::URGENT } else { 0 };
+        (self.new == 0 && self.posts < PROMPT_POSTS && self.failure.is_none() && self.has_room()).then(|| {
+            (self.floor, Head::new(frame::SEND, flags, fragment.len, self.entries.len() as u32, fragment.imm))
+        })
+    }
+
+    pub fn sent_at_once(&mut self, fragment: Fragment, wqe: usize, awaited: bool, now: Instant) {
+        let (seq, entry) = (
+            self.floor.wrapping_add(self.entries.len() as u32),
+            Entry { fragment, wqe, index: 0, state: State::Flying },
+        );
+        if awaited || self.flying_bytes == 0 {
+            // Otherwise the deadline has only moved away.
+            self.quiet_until = None;
+        }
+        self.flying_bytes += entry.cost();
+        self.entries.push_back(entry);
+        (self.posts, self.asked) = (self.posts + 1, self.asked || awaited);
+        self.left(seq, now);
+    }
+
+    /// Call after a post. Whether to send now, rather than at the next poll with what follows it.
+    pub fn posted(&mut self, now: Instant) -> bool {
+        self.posts += 1;
+        let is_prompt = self.posts <= PROMPT_POSTS || now >= self.sent_at + BURST_GAP;
+        self.in_burst =
+            !is_prompt && self.entries.back().is_some_and(|last| self.new_bytes + last.cost() > MAX_RUN);
+        is_prompt || self.in_burst
+    }
+
+    /// Call at each poll. Whether there is anything to pump.
+    #[inline]
+    pub fn polled(&mut self, now: Instant) -> bool {
+        (self.posts, self.in_burst) = (0, false);
+        let has_work = self.new > 0 || !self.lost.is_empty() || self.owes_floor || self.wants_ack;
+        if self.quiet_until.is_none() && !has_work {
+            self.quiet_until = self.deadline();
+        }
+        has_work || self.quiet_until.is_some_and(|at| at <= now)
+    }
+
+    /// Puts what may go into the outbox, and leaves the last packet open.
+    pub fn transmit<W: Wire>(&mut self, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        let mut run = 0;
+        // The peer of a quiet flow can start on one half of a short burst while the other is sent.
+        let mut half =
+            (self.flying_bytes == 0 && HALVED.contains(&self.new_bytes)).then_some(self.new_bytes / 2);
+        while self.failure.is_none() {
+            let seq = match self.lost.front() {
+                Some(_) if self.flying_bytes >= self.window.size => break,
+                Some(_) => self.lost.pop_front().unwrap_or_default(),
+                None if self.new == 0 => break,
+                // In a burst, only whole runs of packets leave.
+                None if self.in_burst && !self.fits_run(&mut run) => break,
+                None => self.floor.wrapping_add((self.entries.len() - self.new) as u32),
+            };
+            self.send(seq, now, buffers, outbox);
+            if let (Some(_), Some(session)) =
+                (half.take_if(|half| self.new > 0 && self.new_bytes <= *half), &self.session)
+            {
+                outbox.finish(session);
+                outbox.flush();
+            }
+        }
+        // The request to hurry goes with the last frame, or if there was none, by itself.
+        let hurry = !self.in_burst && std::mem::take(&mut self.wants_ack) && self.flying_bytes > 0;
+        if std::mem::take(&mut self.owes_floor) || hurry {
+            self.signal(frame::PING, if hurry { frame::URGENT } else { 0 }, outbox);
+            self.asked |= hurry;
+        }
+    }
+
+    /// Adds the next new frame to the bytes of a run. False if it would begin one that cannot be filled.
+    fn fits_run(&self, run: &mut usize) -> bool {
+        let cost = self.entries[self.entries.len() - self.new].cost();
+        *run = if *run + cost > MAX_RUN { cost } else { *run + cost };
+        *run > cost || self.new_bytes + cost > MAX_RUN
+    }
+
+    /// How many new frames after this new one read on from it, as much each.
+    fn reads_after(&self, place: usize) -> usize {
+        let Entry { fragment: first, wqe, .. } = self.entries[place];
+        let reads_on = |(nth, entry): &(usize, &Entry)| {
+            entry.range() == WqeRange { wqe, offset: first.offset + nth * first.len, len: first.len }
+        };
+        self.entries.range(place..).take(MAX_READS).enumerate().take_while(reads_on).count() - 1
+    }
+
+    fn send<W: Wire>(&mut self, seq: u32, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        let place = seq.wrapping_sub(self.floor);
+        let is_new_read = |entry: &Entry| entry.state == State::New && entry.fragment.op == Op::Read;
+        let more = if self.entries.get(place as usize).is_some_and(is_new_read) {
+            self.reads_after(place as usize)
+        } else {
+            0
+        };
+        let (Some(entry), Some(session)) = (self.entries.get_mut(place as usize), &mut self.session) else {
+            return;
+        };
+        let fragment = entry.fragment;
+        let len = if fragment.op == Op::Read { 0 } else { fragment.len };
+        match entry.state {
+            State::New => {
+                (self.new, self.new_bytes) = (self.new - 1 - more, self.new_bytes - (1 + more) * entry.cost())
+            }
+            State::Lost => {
+                outbox.wire.count(Counter::RetransPkts, 1);
+                outbox.wire.count(Counter::RetransBytes, len);
+            }
+            State::Flying | State::Settled => return,
+        }
+        let (offset, total) = (fragment.offset as u64, fragment.total as u64);
+        let position = FragmentHeader {
+            index: entry.index,
+            offset: (offset as u32).into(),
+            total: (total as u32).into(),
+        };
+        let (addr, rkey) = (fragment.remote.addr.into(), fragment.remote.rkey.into());
+        let rdma = Rdma { addr, total: total.into(), offset: offset.into(), rkey };
+        let reads = Reads { rdma, more: more as u8 };
+        let (kind, detail) = match fragment.op {
+            Op::Send if fragment.len == fragment.total => (frame::SEND, &[][..]),
+            Op::Send => (frame::FRAGMENT, position.as_bytes()),
+            Op::Write => (frame::WRITE, rdma.as_bytes()),
+            Op::Read => (frame::READ, reads.as_bytes()),
+            Op::Probe => (frame::PROBE, rdma.as_bytes()),
+        };
+        // Nothing more can go until these are answered.
+        self.wants_ack |= entry.state == State::Lost || self.is_shut;
+        let is_last = self.new == 0 && self.lost.is_empty() && !self.in_burst;
+        let urgent = is_last && std::mem::take(&mut self.wants_ack);
+        self.asked |= urgent || fragment.op == Op::Read;
+        let flags = fragment.flags.bits() | if urgent { frame::URGENT } else { 0 };
+        let head = Head::new(kind, flags, fragment.len, place, fragment.imm);
+        let room = outbox.frame(session, self.floor, &[head.as_bytes(), detail], len);
+        let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.range(), room) };
+        entry.state = State::Flying;
+        self.flying_bytes += (1 + more) * entry.cost();
+        if !status.is_ok() {
+            outbox.retract(size_of::<Head>() + detail.len() + len);
+            // Settling may raise the floor, which an open packet has already named.
+            outbox.finish(session);
+            return self.settle(seq, status);
+        }
+        self.left(seq, now);
+        for nth in 1..=more {
+            self.entries[place as usize + nth].state = State::Flying;
+            self.left(seq.wrapping_add(nth as u32), now);
+        }
+    }
+
+    /// A frame is in the packet begun last.
+    fn left(&mut self, seq: u32, now: Instant) {
+        let pn = self.session.as_ref().map_or(0, |session| session.pn);
+        self.flying.push_back((seq, pn));
+        self.timed.get_or_insert((pn, now));
+        self.silent_since.get_or_insert(now);
+        self.sent_at = now;
+    }
+
+    /// Adds a frame that is all head.
+    pub fn signal<W: Wire>(&mut self, kind: u8, flags: u8, outbox: &mut Outbox<W>) {
+        if let Some(session) = &mut self.session {
+            outbox.frame(session, self.floor, &[Head::new(kind, flags, 0, 0, 0).as_bytes()], 0);
+        }
+    }
+
+    fn entry(&mut self, seq: u32) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(seq.wrapping_sub(self.floor) as usize);
+        entry.filter(|entry| matches!(entry.state, State::Flying | State::Lost))
+    }
+
+    fn settle(&mut self, seq: u32, status: Status) {
+        let Some(entry) = self.entry(seq) else { return };
+        let (range, cost) = (entry.range(), entry.cost());
+        if std::mem::replace(&mut entry.state, State::Settled) == State::Flying {
+            self.flying_bytes -= cost;
+        }
+
+        match self.outcomes.back_mut() {
+            Some(last) if last.range.wqe == range.wqe && last.status.is_ok() && status.is_ok() => {
+                last.others += 1
+            }
+            _ => self.outcomes.push_back(Settled { range, status, others: 0 }),
+        }
+        while self.entries.pop_front_if(|entry| entry.state == State::Settled).is_some() {
+            self.floor = self.floor.wrapping_add(1);
+        }
+    }
+
+    fn heard(&mut self, now: Instant) {
+        (self.heard_at, self.probes, self.quiet_until) = (now, 0, None);
+        self.silent_since = (self.flying_bytes > 0).then_some(now);
+        self.asked &= self.flying_bytes > 0;
+    }
+
+    pub fn frame_arrived(&mut self, frame: Frame, now: Instant, buffers: &mut impl Buffers) {
+        let before = self.flying_bytes;
+        match frame {
+            Frame::Ack { ack, floor, urgent, runs } => {
+                self.take_verdicts(floor, runs);
+                self.window.on_acked(before - self.flying_bytes, before + self.new_bytes);
+                self.owes_floor |= urgent;
+                self.session.iter_mut().for_each(|session| session.shrink(ack.packet_size.get().into()));
+                let pn = ack.pn.get();
+                if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed <= pn) {
+                    let held = Duration::from_micros(ack.delay_us.get().into());
+                    self.rtt.sample(now.saturating_duration_since(sent).saturating_sub(held));
+                }
+                self.declare_lost(pn.saturating_sub(OVERTAKEN));
+                if self.flying.front().is_some_and(|(_, oldest)| *oldest <= pn) {
+                    self.doubt.get_or_insert((pn, now + self.rtt.reordering()));
+                }
+            }
+            Frame::ReadData { seq, data } => {
+                let read = self
+                    .entry(seq)
+                    .filter(|entry| entry.fragment.op == Op::Read && entry.fragment.len == data.len());
+                if let Some(range) = read.map(|entry| entry.range()) {
+                    self.settle(seq, buffers.store(range, data.into()));
+                    self.window.on_acked(before - self.flying_bytes, self.window.size.min(2 * before));
+                }
+            }
+            Frame::Bye => drop(self.failure.get_or_insert(Status::BadDestQpn)),
+            Frame::Fragment { .. } | Frame::Ping { .. } => {}
+        }
+        self.heard(now);
+    }
+
+    fn take_verdicts(&mut self, mut seq: u32, runs: &[Run]) {
+        for Run { count, verdict } in runs {
+            if *verdict != verdict::NONE {
+                let status = Status::from_number((*verdict).into()).unwrap_or(Status::BadResponse);
+                let known = (self.floor.wrapping_sub(seq) as i32).max(0) as u32;
+                (known..count.get().into()).for_each(|nth| self.settle(seq.wrapping_add(nth), status));
+            }
+            seq = seq.wrapping_add(count.get().into());
+        }
+    }
+
+    /// Gives up on the frames of packets up to this one, and forgets those that are settled.
+    fn declare_lost(&mut self, up_to: u64) {
+        let newest = self.session.as_ref().map_or(0, |session| session.pn);
+        while let Some((seq, pn)) = self.flying.front().copied() {
+            if let Some(entry) = self.entry(seq) {
+                if pn > up_to {
+                    break;
+                }
+                entry.state = State::Lost;
+                self.flying_bytes -= entry.cost();
+                self.window.on_lost(pn, newest);
+                if self.reliable { self.lost.push_back(seq) } else { self.settle(seq, Status::Ok) }
+            }
+            self.flying.pop_front();
+        }
+    }
+
+    fn longest_wait(&self) -> Duration {
+        (self.timeout / 32).min(Duration::from_millis(100))
+    }
+
+    /// When to ask the peer for a sign of life.
+    fn probe_at(&self) -> Instant {
+        if self.silent_since.is_none() {
+            // Even an idle flow asks, since the program may be waiting for the peer's next move.
+            return self.heard_at + (self.timeout / 8).min(Duration::from_secs(1));
+        }
+        let wait = self.rtt.patience() + if self.asked { Duration::ZERO } else { 2 * LAZY_DELAY };
+        self.sent_at.max(self.heard_at)
+            + wait.saturating_mul(1 << self.probes.min(16)).min(self.longest_wait())
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.failure.is_none().then(|| self.doubt.map_or(self.probe_at(), |(_, at)| at.min(self.probe_at())))
+    }
+
+    /// Runs the clock. It may leave a packet open.
+    pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
+        self.quiet_until = None;
+        if let Some((pn, _)) = self.doubt.take_if(|(_, at)| *at <= now) {
+            self.declare_lost(pn);
+        }
+        // On a quiet flow, what is about to be sent will do for a probe.
+        if (self.new > 0 && self.silent_since.is_none()) || now < self.probe_at() || self.failure.is_some() {
+            return Due::Nothing;
+        }
+        let since = *self.silent_since.get_or_insert(now);
+        // The margin lets a probe through after a partition that was only just shorter than the timeout.
+        if self.probes >= FEWEST_PROBES && now >= since + self.timeout + 2 * self.longest_wait() {
+            self.failure =
+                Some(if self.session.is_some() { Status::Unresponsive } else { Status::Unreachable });
+            outbox.wire.count(Counter::UnresponsiveRemote, 1);
+            return Due::Nothing;
+        }
+        (self.probes, self.sent_at) = (self.probes + 1, now);
+        outbox.wire.count(Counter::RetransTimeouts, usize::from(self.flying_bytes > 0));
+        self.signal(frame::PING, frame::URGENT, outbox);
+        let Some(session) = &self.session else { return Due::Hello };
+        self.timed = Some((session.pn, now));
+        if self.probes == WORRYING_PROBES {
+            self.window.on_silence();
+            outbox.wire.count(Counter::ImpairedRemote, 1);
+        }
+        if self.probes >= WORRYING_PROBES { Due::Hello } else { Due::Nothing }
+    }
+}

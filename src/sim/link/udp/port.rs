@@ -1,0 +1,227 @@
+//! A queue pair's UDP port: its transport, joined to a socket, the clock and the responder.
+
+use std::net::SocketAddrV4;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::executor::Execution;
+use super::inflow::LAZY_DELAY;
+use super::network::{Network, wall_clock};
+use super::seal::Reject;
+use super::sender::Sender;
+use super::transport::Transport;
+use super::wire::VERSION;
+use crate::error::{Context, Result};
+use crate::os::{Span, udp};
+use crate::sim::host::Counters;
+use crate::sim::link::fragment::Fragment;
+use crate::sim::link::interface::{Buffers, Moment, Responder};
+use crate::sim::link::poller::{Poller, Source};
+use crate::sim::work::{Addr, QpType};
+
+/// After so many sweeps without a packet, polls stop asking the socket, and epoll watches it.
+const WARM_SWEEPS: u8 = 16;
+/// Receive calls in one poll, and in one sweep.
+const BATCH: [usize; 2] = [4, 64];
+/// After a datagram shorter than this, or the last of a burst, a poll returns: the program may be waiting for it.
+const BULKY: usize = 1200;
+
+pub struct Port {
+    pub transport: Transport<Sender>,
+    pub number: u16,
+    /// When the last poll looked. It serves for the rest of that poll.
+    now: Instant,
+    poller: Arc<Poller>,
+    buffer: Box<[u8]>,
+    /// Sweeps left before it goes cold. While it is warm epoll ignores the socket, so that packets
+    /// do not wake the service thread.
+    warmth: u8,
+    found_packets: bool,
+    /// The last poll put the program first.
+    deferred: bool,
+    watched: bool,
+    complained: bool,
+}
+
+impl Port {
+    /// Gives `EADDRINUSE` if another program has that queue pair's port.
+    pub fn open(
+        network: &Network,
+        addr: Addr,
+        kind: QpType,
+        counters: Counters,
+        poller: Arc<Poller>,
+    ) -> Result<Box<Self>> {
+        let at = network.socket_of(addr.gid, addr.qpn);
+        let socket = udp::Socket::bind(at).context(format_args!("cannot open UDP port {at}"))?;
+        poller.watch(&socket, Source::Udp)?;
+        let (capacity, sender) = (socket.capacity(), Sender::new(socket, network.ip, counters));
+        let transport =
+            Transport::new(network.clone(), addr, kind, sender, capacity, (Instant::now(), wall_clock()));
+        let buffer = vec![0; 1 << 16].into();
+        Ok(Box::new(Self {
+            transport,
+            number: at.port(),
+            now: Instant::now(),
+            poller,
+            buffer,
+            warmth: 0,
+            found_packets: false,
+            deferred: false,
+            watched: true,
+            complained: false,
+        }))
+    }
+
+    #[inline(always)]
+    pub fn is_warm(&self) -> bool {
+        self.warmth > 0
+    }
+
+    /// Whether the last poll found packets that the program should see before our own work is done. That work never
+    /// waits twice running.
+    #[inline(always)]
+    pub fn puts_program_first(&mut self) -> bool {
+        if !std::mem::take(&mut self.found_packets) {
+            return false;
+        }
+        self.deferred = !(std::mem::take(&mut self.transport.has_news) | self.deferred);
+        self.deferred
+    }
+
+    /// Gives the new flow. `dest` must have an IP address.
+    pub fn connect(&mut self, dest: Addr) -> usize {
+        self.warm_up();
+        self.transport.open(dest, Instant::now())
+    }
+
+    /// As `Transport::send_at_once`.
+    #[inline]
+    pub fn send_at_once(
+        &mut self,
+        flow: usize,
+        send: Fragment,
+        wqe: usize,
+        awaited: bool,
+        fill: impl FnOnce(Span),
+    ) -> bool {
+        self.warm_up();
+        self.transport.send_at_once(flow, send, wqe, awaited, fill, Instant::now())
+    }
+
+    /// Sends what a flow has been given. Just after a post, it may wait for more. True if the flow has outcomes, or has failed.
+    #[inline(never)]
+    pub fn pump(&mut self, flow: usize, buffers: &mut impl Buffers, moment: Moment) -> bool {
+        let now = if moment == Moment::Post || !self.is_warm() { Instant::now() } else { self.now };
+        let outflow = &mut self.transport.outflows[flow];
+        let goes = if moment == Moment::Post { outflow.posted(now) } else { outflow.polled(now) };
+        if !outflow.is_idle() {
+            self.warm_up();
+        }
+        if goes {
+            self.transport.pump(flow, now, buffers);
+        }
+        let outflow = &self.transport.outflows[flow];
+        !outflow.outcomes.is_empty() || outflow.failure.is_some()
+    }
+
+    fn warm_up(&mut self) {
+        self.warmth = WARM_SWEEPS;
+    }
+
+    pub fn socket_ready(&mut self) {
+        if std::mem::take(&mut self.watched) {
+            // Even a disarmed watch would cost every packet a callback.
+            self.poller.unwatch(&self.transport.outbox.wire.socket);
+        }
+        self.transport.outbox.wire.troubled = true;
+        self.warm_up();
+    }
+
+    /// Leaves the socket to epoll. A packet that is already there makes it fire.
+    pub fn watch(&mut self) {
+        let socket = &self.transport.outbox.wire.socket;
+        self.watched = self.watched || self.poller.watch(socket, Source::Udp).is_ok();
+    }
+
+    /// Takes what has arrived, and acknowledges. True if there was anything.
+    #[inline(never)]
+    pub fn poll(
+        &mut self,
+        responder: &mut impl Responder,
+        buffers: &mut impl Buffers,
+        sweeping: bool,
+    ) -> bool {
+        let is_polled = responder.is_polled();
+        let executor = &mut Execution::new(responder);
+        let (mut now, mut worked) = (Instant::now(), false);
+        for _ in 0..if self.is_warm() { BATCH[usize::from(sweeping)] } else { 0 } {
+            let sender = &mut self.transport.outbox.wire;
+            let found = match sender.socket.receive(&mut self.buffer) {
+                Ok(found) => found,
+                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => break,
+                Err(_) => {
+                    sender.troubled = true;
+                    continue;
+                }
+            };
+            (now, worked) = (if worked { Instant::now() } else { now }, true);
+            // An empty datagram is one packet too.
+            for start in (0..found.len.max(1)).step_by(found.segment.max(1)) {
+                let packet = &mut self.buffer[start..found.len.min(start + found.segment)];
+                if let Err(why) = self.transport.receive(found.peer, packet, now, executor, buffers) {
+                    self.complain(found.peer, why);
+                }
+            }
+            if !sweeping && (found.len < BULKY || self.transport.is_pressed()) {
+                break;
+            }
+            self.transport.acknowledge(now, now);
+        }
+        if let Some(to) = self.transport.outbox.wire.shrunk.take() {
+            self.transport.refit(to);
+        }
+        self.now = now;
+        (self.found_packets, self.deferred) = (worked && !sweeping, self.deferred && worked);
+        if worked {
+            self.warm_up();
+        } else if std::mem::take(&mut self.transport.outbox.wire.troubled) {
+            // Only now, so that a peer's last packets count before the news that it is gone.
+            while let Ok(found) = self.transport.outbox.wire.socket.receive_error(&mut self.buffer) {
+                self.transport.bounced(found.peer, &self.buffer[..found.len], found.error, executor);
+                worked = true;
+            }
+        }
+        // With the program away, no reply will come for an acknowledgement to ride on.
+        self.transport.acknowledge(now, if is_polled { now } else { now + LAZY_DELAY });
+        if sweeping && !worked {
+            self.transport.tidy(now, executor);
+            self.warmth = self.warmth.saturating_sub(1);
+            if !self.is_warm() {
+                self.watch();
+            }
+        }
+        worked
+    }
+
+    /// Once, so that a flood cannot fill the log.
+    #[cold]
+    fn complain(&mut self, from: SocketAddrV4, why: Reject) {
+        let cause = match why {
+            _ if self.complained => return,
+            Reject::Malformed | Reject::Stale => return,
+            Reject::Version(theirs) => format!("its wire version is {theirs}, and ours is {VERSION}"),
+            Reject::Key => "it does not match our key. Is FI_SOFTEFA_KEY the same on all hosts?".into(),
+        };
+        self.complained = true;
+        log::error!("dropped a packet from {from}: {cause}");
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.transport.leave(Instant::now());
+        self.poller.unwatch(&self.transport.outbox.wire.socket);
+    }
+}

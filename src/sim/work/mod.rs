@@ -1,0 +1,16 @@
+//! The plain values that go into a queue pair and come out of it.
+
+mod addr;
+mod completion;
+mod request;
+mod sgl;
+mod status;
+
+pub use addr::{Addr, Gid};
+pub use completion::{Message, Placement, Sink, Stream, Wc, WcKind};
+pub use request::{
+    Access, MAX_LARGE_SEND, MAX_PACKET, MAX_SEND_HEADER, Op, QpConfig, QpState, QpType, RNR_FOREVER, Remote,
+    Route, SendWr, UD_PREFIX, WrFlags,
+};
+pub use sgl::Sgl;
+pub use status::Status;
