@@ -1,26 +1,45 @@
 /*
- * Delayed release. The peer serves RDMA reads by copying straight into our memory, and is stopped in
- * the middle of a copy: until it goes on or dies, the buffer cannot be given back.
+ * Release of memory that a peer writes to. While the peer's copy is inside the kernel the release is
+ * delayed, and userfaultfd holds it there. A peer that is only stopped delays nothing. Either way, no
+ * byte lands after the call has returned.
  */
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include "verbs.h"
 
-enum { BIG = 4 << 20, ATTEMPTS = 40 };
+enum { SMALL = 4096, BIG = 4 << 20, RECEIVES = 8, STOPS = 4 };
+/* Ways to take memory back, beside the states ERR and RESET. */
+enum { DESTROY = 99, DEREGISTER };
 
 static struct node node;
 static struct peer peer;
+static struct efa_mr *mr;
+static uint8_t *memory;
+static uint32_t length;
 static pthread_t caller;
+static int faults;
 static atomic_int returned, signals_taken;
 
-static void target(int socket)
+/* Writes until it is refused. */
+static void writer(int socket)
 {
-	struct node served = OPEN_NODE(.memory = BIG);
+	struct node from = OPEN_NODE(.memory = length);
+	struct address to = swap_addresses(socket, &from);
+	struct efa_wc wc = { 0 };
 
-	memset(served.memory, 1, BIG);
-	swap_addresses(socket, &served);
-	meet(socket);
-	close_node(&served);
+	memset(from.memory, 1, length);
+	while (wc.status == EFA_STATUS_OK) {
+		OK(post_op(&from, to, EFA_WR_RDMA_WRITE, 1, length));
+		while (!poll_one(&from, &wc))
+			;
+	}
+	CHECK(wc.status == EFA_STATUS_REMOTE_BAD_ADDRESS || wc.status == EFA_STATUS_REMOTE_BAD_DEST_QPN);
+	close_node(&from);
 }
 
 static void on_signal(int number)
@@ -28,110 +47,118 @@ static void on_signal(int number)
 	signals_taken += number == SIGUSR1;
 }
 
-/* Ends the QP's work in one of three ways: a state, or DESTROY. */
-enum { DESTROY = 99 };
-
-static void *end_work(void *how)
+static void *take_back(void *how)
 {
-	OK((uintptr_t)how == DESTROY ? api.efa_destroy_qp(node.qp) : move_to(&node, (uintptr_t)how));
+	if ((uintptr_t)how == DEREGISTER) {
+		OK(api.efa_dereg_mr(mr));
+		mr = NULL;
+	} else if ((uintptr_t)how == DESTROY) {
+		drop_qp(&node);
+	} else {
+		OK(move_to(&node, (uintptr_t)how));
+	}
 	returned = 1;
 	return NULL;
 }
 
-static int has_reached(uint32_t state)
+static void prepare(uint32_t size)
 {
-	struct efa_qp_attr attr;
-
-	return !api.efa_query_qp(node.qp, &attr, sizeof attr) && attr.qp_state == state;
+	length = size;
+	peer = start_peer(writer);
+	node = OPEN_NODE();
+	memory = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	CHECK(memory != MAP_FAILED);
+	OK(api.efa_reg_mr(node.pd, memory, length, (uintptr_t)memory, ALL_ACCESS, &mr));
+	for (int i = 0; i < RECEIVES; i++)
+		OK(post_recv(&node, i, 0, 8));
 }
 
-/* Leaves `caller` waiting for the stopped peer. The stop may fall between two copies, so it tries again. */
+static void let_the_peer_write(void)
+{
+	struct node named = node;
+
+	named.at.memory = (uintptr_t)memory;
+	OK(api.efa_mr_key(mr, &named.at.key));
+	swap_addresses(peer.socket, &named);
+}
+
+static void close_all(void)
+{
+	if (mr)
+		OK(api.efa_dereg_mr(mr));
+	close_node(&node);
+	OK(munmap(memory, length));
+}
+
+/* Leaves `caller` waiting for a copy that is in a page fault. */
 static void get_stuck(uintptr_t how)
 {
-	peer = start_peer(target);
-	node = OPEN_NODE(.memory = BIG);
-	struct address theirs = swap_addresses(peer.socket, &node);
-	volatile uint8_t *first = node.memory;
+	struct uffd_msg fault;
+
+	prepare(SMALL);
+	/* Registering has faulted the page in. */
+	OK(madvise(memory, length, MADV_DONTNEED));
+	CHECK((faults = syscall(SYS_userfaultfd, O_CLOEXEC)) >= 0);
+	OK(ioctl(faults, UFFDIO_API, &(struct uffdio_api){ .api = UFFD_API }));
+	OK(ioctl(faults, UFFDIO_REGISTER,
+		 &(struct uffdio_register){ .range = { (uintptr_t)memory, getpagesize() },
+					    .mode = UFFDIO_REGISTER_MODE_MISSING }));
+	let_the_peer_write();
+	HEAR(faults, fault);
 
 	/* Without SA_RESTART. */
 	OK(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = on_signal }, NULL));
-	for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-		*first = returned = 0;
-		for (int i = 0; i < DEPTH; i++)
-			OK(post_op(&node, theirs, EFA_WR_RDMA_READ, i, BIG));
-		AWAIT(*first);
-		OK(kill(peer.pid, SIGSTOP));
-		EQUAL(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
-		OK(pthread_create(&caller, NULL, end_work, (void *)how));
-		AWAIT(returned || has_reached(how == DESTROY ? EFA_QPS_RESET : how));
-		for (int i = 0; i < 5 && !returned; i++) {
-			int before = signals_taken;
-
-			usleep(1000 * QUIET_MS);
-			pthread_kill(caller, SIGUSR1);
-			AWAIT(returned || signals_taken > before);
-		}
+	OK(pthread_create(&caller, NULL, take_back, (void *)how));
+	for (int i = 0; i < 3; i++) {
 		usleep(1000 * QUIET_MS);
-		if (!returned)
-			return;
-		OK(pthread_join(caller, NULL));
-		OK(kill(peer.pid, SIGCONT));
-		if (how != DESTROY)
-			drop_qp(&node);
-		add_qp(&node, (struct shape){ 0 });
+		CHECK(!returned);
+		OK(pthread_kill(caller, SIGUSR1));
+		AWAIT(signals_taken > i);
 	}
-	FAIL("the call never waited for the stopped peer");
-}
-
-/* The peer runs again, and is done with everything, before the buffer is looked at. */
-static void resume_and_check_the_buffer(void)
-{
-	CHECK(!returned);
-	OK(kill(peer.pid, SIGCONT));
-	OK(pthread_join(caller, NULL));
-	fill(node.memory, BIG, 7);
 	usleep(1000 * QUIET_MS);
-	meet(peer.socket);
-	finish_peer(peer);
-	CHECK(is_filled(node.memory, BIG, 7));
+	CHECK(!returned);
 }
 
-static void expect_every_read_to_have_ended(void)
+/* The copy that was under way lands before the call returns, and no other does. */
+static void end_the_fault(void)
 {
-	struct efa_wc wcs[DEPTH];
-	int flushed = 0;
-
-	EQUAL(api.efa_poll_cq(node.cq, wcs, DEPTH, sizeof *wcs), DEPTH);
-	for (int i = 0; i < DEPTH; i++) {
-		CHECK(wcs[i].status == EFA_STATUS_OK || wcs[i].status == EFA_STATUS_FLUSHED);
-		flushed += wcs[i].status == EFA_STATUS_FLUSHED;
-	}
-	CHECK(flushed);
+	OK(close(faults));
+	OK(pthread_join(caller, NULL));
+	EQUAL(memory[length - 1], 1);
+	fill(memory, length, 7);
+	finish_peer(peer);
+	CHECK(is_filled(memory, length, 7));
 }
 
 static void err_waits_through_signals(void)
 {
 	get_stuck(EFA_QPS_ERR);
-	resume_and_check_the_buffer();
-	expect_every_read_to_have_ended();
+	end_the_fault();
+	expect_all(&node, 0, RECEIVES, EFA_STATUS_FLUSHED);
 	await_sleeping_worker();
-	close_node(&node);
+	close_all();
 }
 
 static void reset_waits_through_signals(void)
 {
 	get_stuck(EFA_QPS_RESET);
-	resume_and_check_the_buffer();
+	end_the_fault();
 	EXPECT_EMPTY(&node);
-	close_node(&node);
+	close_all();
 }
 
 static void destroy_waits_through_signals(void)
 {
 	get_stuck(DESTROY);
-	resume_and_check_the_buffer();
-	node.qp = NULL;
-	close_node(&node);
+	end_the_fault();
+	close_all();
+}
+
+static void deregistering_waits_through_signals(void)
+{
+	get_stuck(DEREGISTER);
+	end_the_fault();
+	close_all();
 }
 
 static void the_peers_death_ends_the_wait(void)
@@ -139,8 +166,8 @@ static void the_peers_death_ends_the_wait(void)
 	get_stuck(EFA_QPS_ERR);
 	kill_peer(peer);
 	OK(pthread_join(caller, NULL));
-	expect_every_read_to_have_ended();
-	close_node(&node);
+	expect_all(&node, 0, RECEIVES, EFA_STATUS_FLUSHED);
+	close_all();
 }
 
 static void a_slow_qp_holds_up_no_other(void)
@@ -159,8 +186,28 @@ static void a_slow_qp_holds_up_no_other(void)
 	EXPECT_EVENT(&a, CQ_OVERFLOW);
 	EXPECT_EVENT(&a, QP_FATAL);
 	close_both(&a, &b);
-	resume_and_check_the_buffer();
-	close_node(&node);
+	CHECK(!returned);
+	end_the_fault();
+	close_all();
+}
+
+static void a_stopped_peer_delays_nothing_and_lands_nothing(void)
+{
+	static const uintptr_t ways[] = { EFA_QPS_ERR, EFA_QPS_RESET, DESTROY, DEREGISTER };
+
+	for (size_t i = 0; i < STOPS * COUNT(ways); i++) {
+		prepare(i / COUNT(ways) % 2 ? BIG : SMALL);
+		let_the_peer_write();
+		AWAIT(*(volatile uint8_t *)memory);
+		OK(kill(peer.pid, SIGSTOP));
+		EQUAL(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
+		take_back((void *)ways[i % COUNT(ways)]);
+		fill(memory, length, 7);
+		OK(kill(peer.pid, SIGCONT));
+		finish_peer(peer);
+		CHECK(is_filled(memory, length, 7));
+		close_all();
+	}
 }
 
 /* Whether a child may reach into its parent, which Yama and seccomp can forbid. */
@@ -175,20 +222,30 @@ static int can_attach(void)
 	return waitpid(child, &status, 0) == child && status == 0;
 }
 
+/* Valgrind, under which softefa does not attach, has no userfaultfd either. */
+static int can_hold_a_copy(void)
+{
+	int fd = syscall(SYS_userfaultfd, O_CLOEXEC);
+
+	return fd >= 0 && !close(fd) && can_attach();
+}
+
 int main(int argc, char **argv)
 {
 	static const struct test_case cases[] = {
+		CASE(a_stopped_peer_delays_nothing_and_lands_nothing),
 		CASE(err_waits_through_signals),
 		CASE(reset_waits_through_signals),
 		CASE(destroy_waits_through_signals),
+		CASE(deregistering_waits_through_signals),
 		CASE(the_peers_death_ends_the_wait),
 		CASE(a_slow_qp_holds_up_no_other),
 	};
 
 	unsetenv("FI_SOFTEFA_CMA");
-	if (can_attach())
+	if (can_hold_a_copy())
 		return RUN_CASES(cases, argc, argv);
-	for (size_t i = 0; i < COUNT(cases); i++)
-		printf("skip %s: cross-memory attach is not allowed here, so no flush has to wait\n", cases[i].name);
-	return 0;
+	for (size_t i = 1; i < COUNT(cases); i++)
+		printf("skip %s: it needs cross-memory attach, and userfaultfd for the kernel's faults\n", cases[i].name);
+	return run_cases(cases, 1, argc, argv);
 }

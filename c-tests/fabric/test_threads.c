@@ -184,6 +184,41 @@ static void objects_change_under_traffic(void)
 		OK(pthread_join(threads[i], NULL));
 }
 
+static bool has_made_its_calls;
+
+static void *call_while_cancelled(void *unused)
+{
+	struct fi_cq_tagged_entry entry;
+
+	OK(pthread_cancel(pthread_self()));
+	open_and_close(NULL);
+	for (size_t i = 0; i < COUNT(size_classes); i++) {
+		uint8_t *in = buffer(size_classes[i], BLANK);
+		void *recv = RECV(ANY_RANK, in, size_classes[i]);
+
+		done(SEND(!rank, buffer(size_classes[i], 1), size_classes[i]));
+		received(recv, in, size_classes[i], 1);
+	}
+	EQUAL(fi_cq_sread(me.cq, &entry, 1, NULL, 5), -FI_EAGAIN);
+	EQUAL(fi_cq_read(me.cq, &entry, 1), -FI_EAGAIN);
+	has_made_its_calls = true;
+	pthread_testcancel();
+	return unused;
+}
+
+static void no_call_is_a_cancellation_point(void)
+{
+	pthread_t thread;
+	void *result;
+
+	START(.threading = FI_THREAD_SAFE, .wait = FI_WAIT_UNSPEC);
+	OK(pthread_create(&thread, NULL, call_while_cancelled, NULL));
+	OK(pthread_join(thread, &result));
+	CHECK(has_made_its_calls && result == PTHREAD_CANCELED);
+	barrier();
+	swap_messages();
+}
+
 const struct test_case cases[] = {
 	CASE(safe_with_one_endpoint, 2),
 	CASE(safe_with_an_endpoint_each, 2),
@@ -191,5 +226,6 @@ const struct test_case cases[] = {
 	CASE(domain_under_the_callers_lock, 2),
 	CASE(objects_change_under_traffic, 2),
 	DIRECT_CASE(objects_change_under_traffic, 2),
+	CASE(no_call_is_a_cancellation_point, 2),
 	{0},
 };

@@ -16,6 +16,7 @@
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 
 #include "../fabric/adapter.h"
@@ -89,6 +90,23 @@ static inline void hasten_bad_news(void)
 	enter_host(HOST);
 }
 
+/* For a guest. */
+static inline void needs_attach(void)
+{
+	struct iovec near = {&(char){0}, 1}, far = {&own, 1};
+
+	if (process_vm_readv(getppid(), &near, 1, &far, 1, 0) != 1)
+		skip("cross-memory attach is not allowed here");
+}
+
+static inline uint8_t *map(size_t len)
+{
+	void *memory = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(memory != MAP_FAILED);
+	return memory;
+}
+
 static inline void private_shm(const char *options)
 {
 	if (unshare(CLONE_NEWNS))
@@ -144,7 +162,7 @@ static inline void open_node(void)
 {
 	OPEN_DOMAIN(.caps = CAPS, .wait = FI_WAIT_UNSPEC, .cq_size = 4);
 	renew_endpoint();
-	own.memory = calloc(2, WINDOW);
+	own.memory = map(2 * WINDOW);
 	fill(own.memory, WINDOW, WINDOW_SEED);
 
 	struct fid_mr *mr = register_memory(own.memory, 2 * WINDOW, REMOTE_ACCESS);

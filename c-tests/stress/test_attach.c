@@ -1,17 +1,7 @@
-/* Work that waits in the sender's memory, for a peer on this host to copy. */
+/* Copies by cross-memory attach that go wrong at the sender's end. */
 #include "stress.h"
 
-#include <sys/uio.h>
-
 enum { PAGE = 4096, PAGES = 48, HOLE = 17, MESSAGES = 12 };
-
-static void needs_attach(void)
-{
-	struct iovec near = {&(char){0}, 1}, far = {&own, 1};
-
-	if (process_vm_readv(getppid(), &near, 1, &far, 1, 0) != 1)
-		skip("cross-memory attach is not allowed here");
-}
 
 /* A guest that has answered, and so has told us that it can attach. */
 static struct card *meet(void body(void))
@@ -25,31 +15,21 @@ static struct card *meet(void body(void))
 	return guest;
 }
 
-static uint8_t *map(size_t len)
-{
-	void *memory = mmap(NULL, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	CHECK(memory != MAP_FAILED);
-	return memory;
-}
-
 /* Neighbours in pairs, with gaps between the pairs. */
 static size_t place_of(int nth)
 {
 	return (nth + nth / 2) * PAGE;
 }
 
-/* The peer is stopped meanwhile, so that it finds them all at once. Ours has a hole at one of them. */
+/* Posted with no poll in between, so that they share system calls. Ours has a hole at one of them. */
 static void burst_with_hole(struct card *guest, void *post(struct transfer), uint8_t *pages)
 {
 	void *contexts[PAGES];
 
-	stop(guest);
+	OK(mprotect(pages + place_of(HOLE), PAGE, PROT_NONE));
 	for (int nth = 0; nth < PAGES; nth++)
 		contexts[nth] = post(TRANSFER(GUEST, pages + place_of(nth), PAGE,
 					      .window = offset(guest->window, WINDOW + nth * PAGE)));
-	OK(mprotect(pages + place_of(HOLE), PAGE, PROT_NONE));
-	OK(kill(guest->pid, SIGCONT));
 	for (int nth = 0; nth < PAGES; nth++) {
 		note("page %d", nth);
 		nth == HOLE ? failed(contexts[nth], FI_EINVAL, STATUS_BAD_ADDRESS) : done(contexts[nth]);
@@ -70,26 +50,27 @@ static void a_hole_fails_only_its_own_request(void)
 			verify(in + place_of(nth), PAGE, 1 + nth);
 }
 
+/* The close waits for the writes, which need nothing of the peer. */
 static void region_closes_with_the_peer_stopped(void)
 {
 	struct card *guest = meet(echo);
-	uint8_t *out = buffer(MIB, 1), *in = buffer(MIB, 2), *before = buffer(MIB, BLANK);
+	uint8_t *out = buffer(MIB, 1), *in = buffer(MIB, BLANK);
 	struct fid_mr *mr = register_memory(out, MIB, LOCAL_ACCESS);
 	struct window window = offset(guest->window, WINDOW);
-	size_t lens[] = {PAGE, PAGE, MIB};
+	size_t lens[] = {MIB, PAGE, PAGE, PAGE, PAGE};
 	struct fi_context2 contexts[COUNT(lens)];
 
-	done(READ(GUEST, before, MIB, window));
 	stop(guest);
 	for (size_t i = 0; i < COUNT(lens); i++)
 		POST(fi_write(me.ep, out, lens[i], fi_mr_desc(mr), me.peer[GUEST], window.addr, window.key,
 			      &contexts[i]));
 	OK(fi_close(&mr->fid));
+	fill(out, MIB, 2);
 	OK(kill(guest->pid, SIGCONT));
 	for (size_t i = 0; i < COUNT(lens); i++)
-		failed(&contexts[i], FI_EINVAL, STATUS_INVALID_LKEY);
+		done(&contexts[i]);
 	done(READ(GUEST, in, MIB, window));
-	OK(memcmp(in, before, MIB));
+	verify_buffer(in, MIB, 1);
 }
 
 static size_t length_of(int nth)

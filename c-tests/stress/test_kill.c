@@ -101,13 +101,13 @@ static void stopped_past_the_timeout(void)
 
 	stop(guest);
 
-	void *read = READ(GUEST, in, MIB, guest->window);
+	void *send = SEND(GUEST, buffer(MIB, 1), MIB, .tag = ECHO_TAG);
 
 	linger(1.2);
-	CHECK(!has_completed(read));
+	CHECK(!has_completed(send));
 	OK(kill(guest->pid, SIGCONT));
-	done(read);
-	verify_buffer(in, MIB, WINDOW_SEED);
+	done(send);
+	received(RECV(ANY_RANK, in, MIB, .tag = ECHO_TAG), in, MIB, 1);
 	exercise(GUEST, guest);
 }
 
