@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 
@@ -178,4 +179,9 @@ pub fn known_flags(what: &str, flags: u32, known: u32) -> Result<()> {
 
 pub fn flag_if(set: bool, flag: u32) -> u32 {
     if set { flag } else { 0 }
+}
+
+/// When a `timeout_ms` argument runs out. A negative one never does.
+pub fn deadline(milliseconds: c_int) -> Option<Instant> {
+    milliseconds.try_into().ok().map(|ms| Instant::now() + Duration::from_millis(ms))
 }

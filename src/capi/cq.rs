@@ -5,11 +5,10 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use super::boundary::{
-    Growable, Handle, Out, check_array, destroy, flag_if, guard, guard_count, install, known_flags, object,
-    publish, read_struct, reserve, write_struct,
+    Growable, Handle, Out, check_array, deadline, destroy, flag_if, guard, guard_count, install, known_flags,
+    object, publish, read_struct, reserve, write_struct,
 };
 use super::device::{OpenContext, efa_context, working};
-use super::event::deadline;
 use crate::efa::shared::{Completion, Opcode, SharedCq};
 use crate::efa::{Channel, Op, Owner, Status};
 

@@ -3,9 +3,8 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use super::boundary::{Growable, check_array, guard, guard_count, object, read_text, write_struct};
+use super::boundary::{Growable, check_array, deadline, guard, guard_count, object, read_text, write_struct};
 use super::cq::efa_cq;
 use super::device::efa_context;
 use super::qp::efa_qp;
@@ -59,10 +58,6 @@ fn record(Event { kind, subject, owner }: Event) -> efa_event {
         cq: std::ptr::without_provenance_mut(cq),
         user_data: owner.user_data,
     }
-}
-
-pub fn deadline(milliseconds: c_int) -> Option<Instant> {
-    milliseconds.try_into().ok().map(|ms| Instant::now() + Duration::from_millis(ms))
 }
 
 /// Returns a descriptor that is readable while efa_get_event has an event. Do not read or close it.

@@ -1,15 +1,14 @@
 //! The man pages and shell completions that `make install` asks for, from the parser and the settings.
 
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command};
 use clap_complete::Shell;
 
-use super::{Cli, output};
+use super::output;
 use crate::error::Result;
 use crate::settings;
 
 /// `what` is a man page's file name, or a shell.
-pub fn run(what: &str) -> Result<()> {
-    let mut command = Cli::command();
+pub fn run(mut command: Command, what: &str) -> Result<()> {
     let text = match what {
         "softefa.1" => {
             command = command.disable_help_subcommand(true);

@@ -15,13 +15,13 @@ mod plugin;
 mod query;
 mod run;
 mod supervisor;
+mod time;
 mod top;
 mod trace;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Runs programs on a software Elastic Fabric Adapter, and looks inside it.
 #[derive(Parser)]
@@ -60,15 +60,6 @@ enum Command {
     Discover(discover::Args),
 }
 
-/// A bare number is seconds, as for sleep(1).
-fn time(text: &str) -> Result<Duration, &'static str> {
-    let time = crate::settings::duration(text)
-        .or_else(|| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok());
-    let allowed = Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
-    time.filter(|time| allowed.contains(time))
-        .ok_or("takes a time from 10ms to 24h, such as 500ms, 30s or 2m")
-}
-
 /// `plugin` is the library's file, if the command carries it, and otherwise empty.
 pub fn main(plugin: &'static [u8]) -> ExitCode {
     plugin::carry(plugin);
@@ -76,7 +67,7 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
     if let [_, flag, what] = &Vec::from_iter(std::env::args_os())[..]
         && flag == "--generate"
     {
-        return conclude(generate::run(&what.to_string_lossy()));
+        return conclude(generate::run(Cli::command(), &what.to_string_lossy()));
     }
     let Cli { json, command } = match Cli::try_parse() {
         Ok(cli) => cli,

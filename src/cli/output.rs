@@ -99,7 +99,7 @@ impl Display for Table {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Table, amount};
 
     #[test]
     fn amounts_take_the_prefix_that_fits() {

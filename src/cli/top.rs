@@ -25,7 +25,7 @@ pub struct Args {
     #[command(flatten)]
     which: Which,
     /// Time between two views
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = super::time)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = super::time::parse)]
     interval: Duration,
     /// Stop after so many views [default: run until Ctrl-C]
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 1..=u64::MAX))]

@@ -177,7 +177,10 @@ impl Channel {
     /// Gets an attribute of the target. `port` picks one of the switch's; 0 is the node's own.
     /// A reply whose status is not "ok" gives EREMOTEIO.
     pub fn get(&self, attribute: Attribute, port: u8) -> Result<Mad> {
-        use Attribute::*;
+        use Attribute::{
+            NodeDescription, NodeInfo, NodeRecord, PathRecord, PortCounters, PortCountersExtended, PortInfo,
+            PortInfoRecord,
+        };
         let (mut request, through_sa) = (Mad::request(attribute), self.options.through_sa);
         match attribute {
             PathRecord => self.path_to(self.guid()?),

@@ -1,49 +1,27 @@
 //! `softefa hunt`: looks for a seed at which a program fails, and for the fewest faults that it takes.
 
+mod args;
+mod faults;
 mod report;
 mod trial;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::launch::{self, Launcher, Options};
+use super::launch::{self, Launcher};
 use super::supervisor::Supervisor;
 use super::{host, output};
-use crate::efa::{Chaos, Faults};
+use crate::efa::Faults;
 use crate::error::Result;
-use crate::settings::{self, Check, Settings};
+use crate::settings::{Check, Settings};
+pub use args::Args;
+use faults::{kinds, list};
 use report::Finding;
 use trial::{Kind, Trials};
 
 /// The scheduler does not replay, so one run proves little.
 const TRIES: usize = 3;
-
-#[derive(clap::Args)]
-#[command(mut_arg("faults", |arg| arg.help("Faults to inject [default: chaos]")))]
-#[command(mut_arg("seed", |arg| arg.help("The first seed [default: 1]")))]
-#[command(mut_arg("check", |arg| arg.help("The misuse checker: on, off or abort [default: on]")))]
-#[command(after_help = "Example:
-  softefa hunt --seeds 50 -- mpirun -n 2 ./app
-
-Exit status: 0 every seed passed, 1 a finding, 2 the hunt could not run, 3 the program fails or
-hangs even with no faults.")]
-pub struct Args {
-    /// How many seeds to try
-    #[arg(long, value_name = "N", default_value = "100")]
-    #[arg(value_parser = |text: &str| settings::number(text.trim(), 1..=u64::from(u32::MAX)))]
-    seeds: u64,
-    /// How long one run may take before it counts as a hang
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = super::time)]
-    timeout: Duration,
-    #[command(flatten)]
-    options: Options,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    program: Vec<OsString>,
-}
 
 pub fn run(args: Args, json: bool) -> ExitCode {
     ExitCode::from(hunt(args, json).unwrap_or_else(|error| {
@@ -84,33 +62,6 @@ fn hunt(mut args: Args, json: bool) -> Result<u8> {
     };
     printed.or_else(|error| if error.errno == libc::EPIPE { Ok(()) } else { Err(error) })?;
     Ok(finding.map_or(0, |finding| if finding.is_broken_anyway() { 3 } else { 1 }))
-}
-
-/// The items of a list, with chaos taken apart.
-fn kinds(list: &str) -> Vec<String> {
-    let mut kinds = Vec::new();
-    for item in Faults::items(list) {
-        let parts = match item.to_lowercase().as_str() {
-            "chaos" => Chaos::all().words().collect(),
-            "none" => {
-                kinds.clear();
-                continue;
-            }
-            _ => vec![item],
-        };
-        kinds.retain(|kind| !parts.contains(kind));
-        kinds.extend(parts);
-    }
-    kinds
-}
-
-/// The other way round.
-fn list(kinds: &[String]) -> String {
-    match kinds {
-        [] => "none".into(),
-        _ if Chaos::all().words().eq(kinds.iter().cloned()) => "chaos".into(),
-        _ => kinds.join(","),
-    }
 }
 
 impl Trials {
@@ -209,20 +160,5 @@ impl Trials {
             }
         }
         Ok(false)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_means_the_same_when_taken_apart() {
-        for typed in
-            ["Chaos", "split, chaos delay = 5 us", "drop=1%,none,late", "delay=1us,delay=2us,delay=1us"]
-        {
-            assert_eq!(list(&kinds(typed)).parse::<Faults>(), typed.parse(), "{typed}");
-        }
-        assert_eq!(kinds("chaos").len(), Chaos::all().words().count());
     }
 }

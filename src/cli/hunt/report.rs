@@ -5,8 +5,9 @@ use std::os::unix::process::ExitStatusExt;
 
 use serde_json::{Value, json};
 
+use super::args::Args;
+use super::faults::list;
 use super::trial::{Kind, Outcome};
-use super::{Args, list};
 use crate::cli::launch::Options;
 use crate::cli::{output, supervisor};
 use crate::error::Result;

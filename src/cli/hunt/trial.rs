@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 use serde_json::Value;
 
+use super::faults::list;
 use crate::cli::launch::Launcher;
 use crate::cli::supervisor::{Run, Supervisor};
 use crate::cli::trace;
@@ -105,8 +106,7 @@ impl Trials {
     }
 
     fn run_with(&mut self, faults: &[String], seed: u64, trace: Option<PathBuf>) -> Result<Outcome> {
-        let settings =
-            Settings { faults: super::list(faults), seed: Some(seed), trace, ..self.settings.clone() };
+        let settings = Settings { faults: list(faults), seed: Some(seed), trace, ..self.settings.clone() };
         self.supervisor.start(self.launcher.command(&settings, &self.program))?;
         let (mut outcome, mut deadline) = (Outcome::default(), Instant::now() + self.timeout);
         while outcome.status.is_none() && Instant::now() < deadline {

@@ -7,7 +7,9 @@ use rustix::fs::{self, FileType, FlockOperation};
 use rustix::io::{self, Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Mapping, Mode, Options, check_fits, failure, refused};
+use super::failure::{self, refused};
+use super::file::Mapping;
+use super::options::{Mode, Options, check_fits};
 use crate::error::Result;
 
 /// Takes the space now, so that a full file system is an error here and not a SIGBUS later.

@@ -13,7 +13,9 @@ use rustix::fs::{self, AtFlags, CWD, OFlags};
 use rustix::io::{self, Errno};
 
 use super::backing::{adopt, reserve};
-use super::{Mapping, Mode, Options, failure, refused};
+use super::failure::{self, refused};
+use super::file::Mapping;
+use super::options::{Mode, Options};
 use crate::error::Result;
 use crate::os::sys::random;
 

@@ -5,7 +5,9 @@ use std::ffi::c_void;
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MsyncFlags, ProtFlags};
 
-use super::{Access, Mapping, failure};
+use super::failure;
+use super::file::Mapping;
+use super::options::Access;
 use crate::error::{Context, Result};
 
 /// It gives out an address only, since its bytes may lack the right to be read or written.

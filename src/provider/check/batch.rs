@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::Ticket;
 use super::flight::Post;
-
+use super::ticket::Ticket;
 use crate::provider::cq::Report;
 
 /// A program is stuck once it has polled this long and this often with no post. Either alone could

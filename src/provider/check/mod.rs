@@ -12,6 +12,7 @@ mod flight;
 mod regions;
 mod rules;
 mod sample;
+mod ticket;
 mod trace;
 
 use std::fmt::Display;
@@ -32,18 +33,8 @@ use batch::Batch;
 pub use flight::Post;
 use flight::{Flight, Flights};
 use rules::Rule;
-
-/// Names an operation in flight. 0 is none.
-pub type Ticket = u32;
-
-/// A ticket as completion flags.
-pub fn stamp(ticket: Ticket) -> u64 {
-    u64::from(ticket) << 32
-}
-
-fn ticket_of(flags: u64) -> Ticket {
-    (flags >> 32) as Ticket
-}
+use ticket::ticket_of;
+pub use ticket::{Ticket, stamp};
 
 /// Follows the operations of one domain.
 pub struct Tracker {

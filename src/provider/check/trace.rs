@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::Tracker;
 use super::flight::Flight;
-use super::{Ticket, Tracker};
+use super::ticket::Ticket;
 use crate::efa::TraceEvent;
 
 impl Tracker {

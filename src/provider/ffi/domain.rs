@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::args::{text, write};
 use super::info::read_info;
 use super::object::{Class, Object, Shared, fabric_of, guard, open};
-use super::{atomic, av, cntr, cq, ep, mr};
+use super::{atomic, av, cntr, cq, ep_open, mr};
 use crate::error::Result;
 use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_EBADFLAGS};
 use crate::provider::abi::structs::{Entry, fi_info, fi_ops_domain, fi_ops_mr, fid, fid_domain};
@@ -20,8 +20,8 @@ table!(OPS: fi_ops_domain {
     av_open: av::av_open,
     cq_open: cq::cq_open,
     cntr_open: cntr::cntr_open,
-    endpoint: ep::endpoint,
-    endpoint2: ep::endpoint2,
+    endpoint: ep_open::endpoint,
+    endpoint2: ep_open::endpoint2,
     query_atomic: atomic::query,
 });
 table!(MR_OPS: fi_ops_mr { reg: mr::reg, regv: mr::regv, regattr: mr::regattr });

@@ -1,27 +1,23 @@
-//! `fid_ep`: opening, binding, naming and options.
+//! `fid_ep`: binding, naming and options.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use super::args::{array, copy_out, read, write};
-use super::info::read_info;
-use super::object::{Child, Class, Object, body, domain_of, guard, open, transfer};
-use super::{atomic, av, cntr, cq, eq, msg, rma};
+use super::object::{Child, Object, body, guard, transfer};
+use super::{av, cntr, cq, eq};
 use crate::error::Result;
 use crate::provider::abi::constants::{
-    FI_CLASS_EP, FI_EBADFLAGS, FI_EDOMAIN, FI_ENABLE, FI_ETOOSMALL, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_RECV,
-    FI_SEND, FI_SETOPSFLAG,
+    FI_CLASS_EP, FI_EDOMAIN, FI_ENABLE, FI_ETOOSMALL, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_RECV, FI_SEND,
+    FI_SETOPSFLAG,
 };
-use crate::provider::abi::structs::{
-    fi_info, fi_ops_atomic, fi_ops_cm, fi_ops_collective, fi_ops_ep, fi_ops_rma, fi_ops_tagged, fid, fid_ep,
-};
+use crate::provider::abi::structs::{fi_ops_cm, fi_ops_ep, fid, fid_ep};
 use crate::provider::av::RawAddr;
 use crate::provider::completion::Objects;
 use crate::provider::ep::Endpoint;
-use crate::provider::info::Flavor;
 
 /// `transfer` relies on the order of the fields.
 #[repr(C)]
@@ -33,10 +29,14 @@ pub struct Ep {
 object!(Ep: fid_ep, FI_CLASS_EP { bind: bind, control: control });
 table!(OPS: fi_ops_ep { cancel: cancel, getopt: getopt, setopt: setopt });
 table!(CM: fi_ops_cm { getname: getname });
-table!(NO_TAGGED: fi_ops_tagged {});
-table!(NO_RMA: fi_ops_rma {});
-table!(NO_ATOMIC: fi_ops_atomic {});
-table!(NO_COLLECTIVE: fi_ops_collective {});
+
+pub fn ops() -> &'static fi_ops_ep {
+    &OPS.0
+}
+
+pub fn cm_ops() -> &'static fi_ops_cm {
+    &CM.0
+}
 
 impl Object for Ep {
     fn close(&self) -> Result<()> {
@@ -46,6 +46,10 @@ impl Object for Ep {
 }
 
 impl Ep {
+    pub fn new(child: Child) -> Self {
+        Self { child, eq: Mutex::default() }
+    }
+
     fn rights(&self) -> crate::efa::Access {
         self.child.domain.pd.context.rights()
     }
@@ -53,51 +57,6 @@ impl Ep {
     pub fn control<R>(&self, call: impl FnOnce(&mut Endpoint, &mut Objects) -> R) -> R {
         self.child.control(|state| call(&mut state.eps[self.child.index], &mut state.objects))
     }
-}
-
-pub unsafe extern "C" fn endpoint(
-    domain: *mut fid,
-    info: *const fi_info,
-    out: *mut *mut fid_ep,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's pointers.
-    unsafe { endpoint2(domain, info, out, 0, context) }
-}
-
-pub unsafe extern "C" fn endpoint2(
-    domain: *mut fid,
-    info: *const fi_info,
-    out: *mut *mut fid_ep,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: the caller's pointers.
-    guard(|| unsafe {
-        open(out, || {
-            ensure!(flags == 0, FI_EBADFLAGS, "an endpoint takes no flags");
-            let domain = domain_of(domain)?;
-            let attrs = domain.attributes(&read_info(info, domain.fabric.api_version)?)?;
-            let is_rdm = attrs.flavor == Flavor::Rdm;
-            let fid = fid_ep {
-                fid: Ep::fid(context),
-                ops: &OPS.0,
-                cm: &CM.0,
-                msg: msg::untagged_ops(),
-                tagged: if is_rdm { msg::tagged_ops() } else { &NO_TAGGED.0 },
-                rma: if attrs.flavor == Flavor::Dgram { &NO_RMA.0 } else { rma::ops() },
-                atomic: if is_rdm { atomic::ops() } else { &NO_ATOMIC.0 },
-                collective: &NO_COLLECTIVE.0,
-            };
-            Ok((
-                fid,
-                Ep {
-                    child: Child::new(domain, |state| state.eps.insert(Endpoint::new(&attrs))),
-                    eq: Mutex::default(),
-                },
-            ))
-        })
-    })
 }
 
 unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {

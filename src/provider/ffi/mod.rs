@@ -44,6 +44,7 @@ mod core;
 mod cq;
 mod domain;
 mod ep;
+mod ep_open;
 mod eq;
 mod fabric;
 mod getinfo;

@@ -205,10 +205,12 @@ impl<T> Unexpected<T> {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
+    use proptest::prelude::{
+        Just, ProptestConfig, Strategy, any, prop, prop_assert, prop_assert_eq, prop_oneof, proptest,
+    };
     use proptest::test_runner::RngSeed;
 
-    use super::*;
+    use super::{Addr, Label, Pattern, Posted, Unexpected};
 
     fn addr(qpn: u16) -> Addr {
         Addr { qpn, ..Addr::default() }

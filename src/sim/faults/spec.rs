@@ -269,7 +269,7 @@ fn peers(text: &str) -> Option<Peers> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Addr, Faults, Gid, Victims};
 
     fn parse(list: &str) -> Faults {
         list.parse().unwrap()

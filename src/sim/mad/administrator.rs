@@ -1,7 +1,10 @@
 //! The subnet administrator: it finds the one record that has the components asked for.
 
 use super::field::{Field, fill};
-use super::layout::*;
+use super::layout::{
+    Attribute, DESCRIPTION_IN_RECORD, INFO_IN_RECORD, admin, mtu, node_info, node_record, path_record,
+    port_record, rate, status,
+};
 use super::node::{Node, Refusal, SWITCH_LID};
 use super::packet::Mad;
 use crate::sim::work::Gid;

@@ -90,7 +90,7 @@ impl fmt::Display for Reading {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Field, Show};
 
     #[test]
     fn a_field_keeps_to_its_bits_and_sticks_at_its_top() {

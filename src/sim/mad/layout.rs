@@ -1,14 +1,16 @@
 //! Where InfiniBand puts each field. Encoding, decoding and dumps all read these tables.
 
-use super::field::{Field, Show, Show::*};
+use super::field::Field;
 
-/// `NAME: first bit, bits, how to show it;`
+/// `NAME: first bit, bits, how to show it;` where `Names(x)` shows a value by its name in `codes!(x ...)`.
 macro_rules! layout {
-    ($(#[$doc:meta])* $layout:ident { $($name:ident: $at:expr, $bits:expr, $show:expr;)+ }) => {
+    ($(#[$doc:meta])* $layout:ident { $($name:ident: $at:expr, $bits:expr, $show:ident $(($codes:ident))?;)+ }) => {
         $(#[$doc])*
         pub mod $layout {
-            use super::*;
-            $(pub const $name: Field = Field::new(stringify!($name), $at, $bits, $show);)+
+            use crate::sim::mad::field::{Field, Show};
+            $(pub const $name: Field = Field::new(
+                stringify!($name), $at, $bits, Show::$show $((crate::sim::mad::layout::$codes::NAMES))?
+            );)+
             pub const ALL: &[Field] = &[$($name),+];
         }
     };
@@ -19,7 +21,7 @@ macro_rules! codes {
     ($codes:ident { $($name:ident = $code:expr, $words:expr;)+ }) => {
         pub mod $codes {
             $(pub const $name: u128 = $code;)+
-            pub const SHOW: super::Show = super::Names(&[$(($name, $words)),+]);
+            pub const NAMES: &[(u128, &str)] = &[$(($name, $words)),+];
         }
     };
 }
@@ -75,10 +77,10 @@ codes!(rate { GBPS_100 = 16, "100 Gb/s"; });
 
 layout!(header {
     MAD_VERSION: 0, 8, Decimal;
-    MGMT_CLASS: 8, 8, class::SHOW;
+    MGMT_CLASS: 8, 8, Names(class);
     MGMT_CLASS_VERSION: 16, 8, Decimal;
-    METHOD: 24, 8, method::SHOW;
-    STATUS: 33, 15, status::SHOW;
+    METHOD: 24, 8, Names(method);
+    STATUS: 33, 15, Names(status);
     TID: 64, 64, Hex;
     ATTR_ID: 128, 16, Hex;
     ATTR_MOD: 160, 32, Decimal;
@@ -108,7 +110,7 @@ layout!(node_description { DESCRIPTION: 0, 512, Text; });
 layout!(node_info {
     BASE_VERSION: 0, 8, Decimal;
     CLASS_VERSION: 8, 8, Decimal;
-    NODE_TYPE: 16, 8, node_type::SHOW;
+    NODE_TYPE: 16, 8, Names(node_type);
     NUM_PORTS: 24, 8, Decimal;
     SYSTEM_GUID: 32, 64, Hex;
     NODE_GUID: 96, 64, Hex;
@@ -126,23 +128,23 @@ layout!(port_info {
     SM_LID: 144, 16, Decimal;
     CAPABILITY_MASK: 160, 32, Hex;
     LOCAL_PORT: 224, 8, Decimal;
-    LINK_WIDTH_ENABLED: 232, 8, link_width::SHOW;
-    LINK_WIDTH_SUPPORTED: 240, 8, link_width::SHOW;
-    LINK_WIDTH_ACTIVE: 248, 8, link_width::SHOW;
-    LINK_SPEED_SUPPORTED: 256, 4, link_speed::SHOW;
-    PORT_STATE: 260, 4, port_state::SHOW;
-    PHYSICAL_STATE: 264, 4, physical_state::SHOW;
-    LINK_DOWN_DEFAULT: 268, 4, physical_state::SHOW;
-    LINK_SPEED_ACTIVE: 280, 4, link_speed::SHOW;
-    LINK_SPEED_ENABLED: 284, 4, link_speed::SHOW;
-    NEIGHBOR_MTU: 288, 4, mtu::SHOW;
+    LINK_WIDTH_ENABLED: 232, 8, Names(link_width);
+    LINK_WIDTH_SUPPORTED: 240, 8, Names(link_width);
+    LINK_WIDTH_ACTIVE: 248, 8, Names(link_width);
+    LINK_SPEED_SUPPORTED: 256, 4, Names(link_speed);
+    PORT_STATE: 260, 4, Names(port_state);
+    PHYSICAL_STATE: 264, 4, Names(physical_state);
+    LINK_DOWN_DEFAULT: 268, 4, Names(physical_state);
+    LINK_SPEED_ACTIVE: 280, 4, Names(link_speed);
+    LINK_SPEED_ENABLED: 284, 4, Names(link_speed);
+    NEIGHBOR_MTU: 288, 4, Names(mtu);
     VL_CAP: 296, 4, Decimal;
-    MTU_CAP: 332, 4, mtu::SHOW;
+    MTU_CAP: 332, 4, Names(mtu);
     OPERATIONAL_VLS: 344, 4, Decimal;
     GUID_CAP: 400, 8, Decimal;
-    LINK_SPEED_EXT_ACTIVE: 496, 4, link_speed_ext::SHOW;
-    LINK_SPEED_EXT_SUPPORTED: 500, 4, link_speed_ext::SHOW;
-    LINK_SPEED_EXT_ENABLED: 507, 5, link_speed_ext::SHOW;
+    LINK_SPEED_EXT_ACTIVE: 496, 4, Names(link_speed_ext);
+    LINK_SPEED_EXT_SUPPORTED: 500, 4, Names(link_speed_ext);
+    LINK_SPEED_EXT_ENABLED: 507, 5, Names(link_speed_ext);
 });
 
 layout!(port_counters {
@@ -188,9 +190,9 @@ layout!(path_record {
     PKEY: 400, 16, Hex;
     SL: 428, 4, Decimal;
     MTU_SELECTOR: 432, 2, Decimal;
-    MTU: 434, 6, mtu::SHOW;
+    MTU: 434, 6, Names(mtu);
     RATE_SELECTOR: 440, 2, Decimal;
-    RATE: 442, 6, rate::SHOW;
+    RATE: 442, 6, Names(rate);
     LIFETIME_SELECTOR: 448, 2, Decimal;
     LIFETIME: 450, 6, Decimal;
 });

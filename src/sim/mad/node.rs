@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::field::fill;
-use super::layout::*;
+use super::layout::{
+    link_speed, link_speed_ext, link_width, mtu, node_info, node_type, physical_state, port_counters,
+    port_counters_ext, port_info, port_state, status,
+};
 use crate::sim::device::Device;
 use crate::sim::host::device_counter;
 use crate::sim::work::Gid;
@@ -81,7 +84,10 @@ impl<'a> Node<'a> {
     }
 
     pub fn node_info(self, came_in_by: u8, data: &mut [u8]) {
-        use node_info::*;
+        use node_info::{
+            BASE_VERSION, CLASS_VERSION, DEVICE_ID, LOCAL_PORT, NODE_GUID, NODE_TYPE, NUM_PORTS,
+            PARTITION_CAP, PORT_GUID, SYSTEM_GUID, VENDOR_ID,
+        };
         let (kind, vendor, part) = match self {
             Self::Adapter(device) => (node_type::ADAPTER, device.profile.vendor_id, device.profile.part_id),
             Self::Switch(_) => (node_type::SWITCH, 0, 0),
@@ -109,7 +115,12 @@ impl<'a> Node<'a> {
     }
 
     pub fn port_info(self, port: u128, came_in_by: u8, data: &mut [u8]) -> Result<(), Refusal> {
-        use port_info::*;
+        use port_info::{
+            CAPABILITY_MASK, GID_PREFIX, GUID_CAP, LID, LINK_DOWN_DEFAULT, LINK_SPEED_ACTIVE,
+            LINK_SPEED_ENABLED, LINK_SPEED_EXT_ACTIVE, LINK_SPEED_EXT_ENABLED, LINK_SPEED_EXT_SUPPORTED,
+            LINK_SPEED_SUPPORTED, LINK_WIDTH_ACTIVE, LINK_WIDTH_ENABLED, LINK_WIDTH_SUPPORTED, LOCAL_PORT,
+            MTU_CAP, NEIGHBOR_MTU, OPERATIONAL_VLS, PHYSICAL_STATE, PORT_STATE, SM_LID, VL_CAP,
+        };
         let up = self.device_on(self.port(port)?).is_none_or(link_is_up);
         let manager = if self.lid() == SWITCH_LID { IS_SM } else { 0 };
         let values = [
@@ -148,11 +159,13 @@ impl<'a> Node<'a> {
             Self::Switch(_) => (rx, tx, 0),
         };
         if extended {
-            use port_counters_ext::*;
+            use port_counters_ext::{
+                RCV_PKTS, RCV_WORDS, UNICAST_RCV_PKTS, UNICAST_XMIT_PKTS, XMIT_PKTS, XMIT_WORDS,
+            };
             fill(data, &[(XMIT_WORDS, bytes_out / 4), (XMIT_PKTS, out), (UNICAST_XMIT_PKTS, out)]);
             fill(data, &[(RCV_WORDS, bytes_in / 4), (RCV_PKTS, into), (UNICAST_RCV_PKTS, into)]);
         } else {
-            use port_counters::*;
+            use port_counters::{RCV_ERRORS, RCV_PKTS, RCV_WORDS, XMIT_PKTS, XMIT_WORDS};
             fill(data, &[(XMIT_WORDS, bytes_out / 4), (XMIT_PKTS, out)]);
             fill(data, &[(RCV_WORDS, bytes_in / 4), (RCV_PKTS, into), (RCV_ERRORS, drops)]);
         }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::administrator::Directory;
+use super::agent::respond;
 use super::layout::{Attribute, class, header, status};
 use super::node::{Node, link_is_up};
-use super::{Mad, respond};
+use super::packet::Mad;
 use crate::error::Result;
 use crate::sim::device::Device;
 use crate::sim::work::Gid;

@@ -1,13 +1,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use proptest::prelude::*;
+use proptest::prelude::{
+    ProptestConfig, Strategy, any, prop, prop_assert, prop_assert_eq, prop_oneof, proptest,
+};
 
 use super::administrator::{PATH_DGID, PATH_SGID};
-use super::layout::*;
-use super::*;
+use super::layout::{Attribute, header, path_record, port_info, port_state, status};
+use super::{Address, Mad, SWITCH_LID, Subnet, answer};
 use crate::settings::Settings;
-use crate::sim::{Gid, HostId, Profile};
+use crate::sim::{Device, Gid, HostId, Profile};
 
 /// A device for each list of faults, seen from the first.
 fn subnet(faults: &[&str]) -> Subnet {
@@ -63,7 +65,7 @@ fn a_device_gives_other_hosts_the_path_to_itself_only() {
 
 /// Mostly zeros under a plausible header, since pure noise never gets past the version.
 fn nearly_a_request() -> impl Strategy<Value = [u8; 256]> {
-    use Attribute::*;
+    use Attribute::{NodeInfo, NodeRecord, PathRecord, PortCounters, PortInfo, PortInfoRecord};
     let all = vec![NodeInfo, PortInfo, PortCounters, NodeRecord, PortInfoRecord, PathRecord];
     let route = prop::option::of(prop::collection::vec(0..4u8, 0..4));
     let damage = prop::collection::vec((prop_oneof![0..72usize, 0..256usize], any::<u8>()), 0..8);

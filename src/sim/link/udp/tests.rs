@@ -1,6 +1,8 @@
 use std::time::Duration;
 
-use proptest::prelude::*;
+use proptest::prelude::{
+    Just, ProptestConfig, Strategy, any, prop, prop_assert, prop_assert_eq, prop_oneof, proptest,
+};
 use proptest::test_runner::RngSeed;
 
 use super::model::{Host, Impairment, Pair, TIMEOUT, fuzz, pattern};

@@ -1,0 +1,32 @@
+//! The command line of `softefa hunt`.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use crate::cli::launch::Options;
+use crate::cli::time;
+use crate::settings;
+
+#[derive(clap::Args)]
+#[command(mut_arg("faults", |arg| arg.help("Faults to inject [default: chaos]")))]
+#[command(mut_arg("seed", |arg| arg.help("The first seed [default: 1]")))]
+#[command(mut_arg("check", |arg| arg.help("The misuse checker: on, off or abort [default: on]")))]
+#[command(after_help = "Example:
+  softefa hunt --seeds 50 -- mpirun -n 2 ./app
+
+Exit status: 0 every seed passed, 1 a finding, 2 the hunt could not run, 3 the program fails or
+hangs even with no faults.")]
+pub struct Args {
+    /// How many seeds to try
+    #[arg(long, value_name = "N", default_value = "100")]
+    #[arg(value_parser = |text: &str| settings::number(text.trim(), 1..=u64::from(u32::MAX)))]
+    pub seeds: u64,
+    /// How long one run may take before it counts as a hang
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time::parse)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub options: Options,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+}

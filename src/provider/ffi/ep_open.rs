@@ -1,0 +1,58 @@
+//! `fi_endpoint`: opens an endpoint with the tables of calls that its flavor supports.
+
+use std::ffi::{c_int, c_void};
+
+use super::ep::{self, Ep};
+use super::info::read_info;
+use super::object::{Child, Class, domain_of, guard, open};
+use super::{atomic, msg, rma};
+use crate::provider::abi::constants::FI_EBADFLAGS;
+use crate::provider::abi::structs::{
+    fi_info, fi_ops_atomic, fi_ops_collective, fi_ops_rma, fi_ops_tagged, fid, fid_ep,
+};
+use crate::provider::ep::Endpoint;
+use crate::provider::info::Flavor;
+
+table!(NO_TAGGED: fi_ops_tagged {});
+table!(NO_RMA: fi_ops_rma {});
+table!(NO_ATOMIC: fi_ops_atomic {});
+table!(NO_COLLECTIVE: fi_ops_collective {});
+
+pub unsafe extern "C" fn endpoint(
+    domain: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    unsafe { endpoint2(domain, info, out, 0, context) }
+}
+
+pub unsafe extern "C" fn endpoint2(
+    domain: *mut fid,
+    info: *const fi_info,
+    out: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers.
+    guard(|| unsafe {
+        open(out, || {
+            ensure!(flags == 0, FI_EBADFLAGS, "an endpoint takes no flags");
+            let domain = domain_of(domain)?;
+            let attrs = domain.attributes(&read_info(info, domain.fabric.api_version)?)?;
+            let is_rdm = attrs.flavor == Flavor::Rdm;
+            let fid = fid_ep {
+                fid: Ep::fid(context),
+                ops: ep::ops(),
+                cm: ep::cm_ops(),
+                msg: msg::untagged_ops(),
+                tagged: if is_rdm { msg::tagged_ops() } else { &NO_TAGGED.0 },
+                rma: if attrs.flavor == Flavor::Dgram { &NO_RMA.0 } else { rma::ops() },
+                atomic: if is_rdm { atomic::ops() } else { &NO_ATOMIC.0 },
+                collective: &NO_COLLECTIVE.0,
+            };
+            Ok((fid, Ep::new(Child::new(domain, |state| state.eps.insert(Endpoint::new(&attrs))))))
+        })
+    })
+}
