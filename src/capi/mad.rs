@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::boundary::{Growable, Handle, Out, destroy, guard, object, publish, read_struct, read_text};
 use super::device::{OpenContext, efa_context};
 use crate::efa::Devices;
-use crate::efa::mad::{Attribute, Channel, Mad, Options, Target};
+use crate::efa::mad::{Attribute, Channel, Mad, NodeName, Options};
 use crate::error::Result;
 
 /// A way to send management datagrams (MADs) from a device's port.
@@ -60,12 +60,12 @@ unsafe impl Growable for efa_mad_channel_attr {}
 
 /// # Safety
 /// Each pointer is NULL, or as `efa_mad_channel_attr` says.
-unsafe fn read_target(route: *const c_char, gid: *const u8) -> Result<Option<Target>> {
+unsafe fn read_target(route: *const c_char, gid: *const u8) -> Result<Option<NodeName>> {
     // SAFETY: the caller's promise.
     unsafe {
         match (route.is_null(), gid.cast::<[u8; 16]>().as_ref()) {
-            (true, gid) => gid.map(|gid| Target::gid(*gid)).transpose(),
-            (false, None) => Target::route(&read_text(route)?.to_string_lossy()).map(Some),
+            (true, gid) => gid.map(|gid| NodeName::gid(*gid)).transpose(),
+            (false, None) => NodeName::route(&read_text(route)?.to_string_lossy()).map(Some),
             (false, Some(_)) => Err(err!(libc::EINVAL, "give a route or a GID, and not both")),
         }
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::output::{self, Table};
 use super::query::Origin;
 use crate::efa::mad::layout::{header, node_description, node_info, node_type, port_info, port_state};
-use crate::efa::mad::{Attribute, Channel, Mad, Options, Target};
+use crate::efa::mad::{Attribute, Channel, Mad, NodeName, Options};
 use crate::error::Result;
 
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ fn walk(channel: &Channel, route: &[u8]) -> Result<Node> {
             Ok((port, up.then(|| walk(channel, &[route, &[port]].concat())).transpose()?))
         });
     Ok(Node {
-        route: Target::Route(route.into()).to_string(),
+        route: NodeName::Route(route.into()).to_string(),
         description: node_description::DESCRIPTION.read(&get(Attribute::NodeDescription, 0)?).to_string(),
         kind: node_info::NODE_TYPE.read(&info).to_string(),
         guid: node_info::NODE_GUID.read(&info).to_string(),

@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 /// One process on one device.
-struct Target<'a> {
+struct Selected<'a> {
     device: &'a Context,
     user: User,
     /// Those that are selected.
@@ -45,7 +45,7 @@ struct Target<'a> {
 }
 
 impl Args {
-    fn select<'a>(&self, devices: &'a [Context]) -> Vec<Target<'a>> {
+    fn select<'a>(&self, devices: &'a [Context]) -> Vec<Selected<'a>> {
         let mut targets = Vec::new();
         for device in devices {
             let mut all = device.qp_traces();
@@ -56,7 +56,7 @@ impl Args {
                     && (self.pid.is_empty() || self.pid.contains(&user.pid))
                     && self.job.as_ref().is_none_or(|job| job.trim() == user.job)
                 {
-                    targets.push(Target { device, user, qps });
+                    targets.push(Selected { device, user, qps });
                 }
             }
         }
@@ -64,7 +64,7 @@ impl Args {
     }
 
     /// A change must not reach a job that was not meant.
-    fn check(&self, targets: &[Target]) -> Result<()> {
+    fn check(&self, targets: &[Selected]) -> Result<()> {
         ensure!(
             !targets.is_empty(),
             libc::ESRCH,
@@ -80,7 +80,7 @@ impl Args {
             return Err(err!(libc::EINVAL, "several devices have a QP {qpn}; choose one with --device"));
         }
         // Nothing says that two processes with no job name belong together.
-        let selector = |Target { user, .. }: &Target| match user.job.as_str() {
+        let selector = |Selected { user, .. }: &Selected| match user.job.as_str() {
             "" => format!("--pid {}", user.pid),
             job => format!("--job {}", output::quote(job.as_ref())),
         };
@@ -120,9 +120,9 @@ fn in_force(user: &User) -> String {
     Some(user.faults.clone()).filter(|list| !list.is_empty()).or_else(started_with).unwrap_or("none".into())
 }
 
-fn show(targets: &[Target], json: bool) -> Result<()> {
+fn show(targets: &[Selected], json: bool) -> Result<()> {
     let (mut table, mut list) = (Table::new(["JOB", "PID", "PROCESS", "DEVICE", "QP", "FAULTS"]), vec![]);
-    for Target { device, user, qps } in targets {
+    for Selected { device, user, qps } in targets {
         let process = host::process_name(user.pid);
         let own =
             qps.iter().filter(|qp| !qp.faults.is_empty()).map(|qp| (Some(qp.addr.qpn), qp.faults.clone()));

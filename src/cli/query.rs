@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::host::Which;
 use super::output::{self, Table};
 use crate::efa::Context;
-use crate::efa::mad::{Attribute, Channel, Options, Reading, Target};
+use crate::efa::mad::{Attribute, Channel, NodeName, Options, Reading};
 use crate::error::Result;
 use crate::settings::{self, Settings};
 
@@ -30,11 +30,11 @@ pub struct Args {
     #[arg(ignore_case = true)]
     what: What,
     /// The target, by directed route: 0 is this port (the default), 0,1 the switch, 0,1,N device N-1
-    #[arg(long, value_parser = Target::route, conflicts_with = "gid")]
-    route: Option<Target>,
+    #[arg(long, value_parser = NodeName::route, conflicts_with = "gid")]
+    route: Option<NodeName>,
     /// The target, by GID, on this host or another
     #[arg(long, value_parser = gid)]
-    gid: Option<Target>,
+    gid: Option<NodeName>,
     /// Which of the switch's ports, for portinfo and counters
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=u8::MAX))]
     port: Option<u8>,
@@ -43,7 +43,7 @@ pub struct Args {
     sa: bool,
     /// As --sa, with the administrator at this route or GID
     #[arg(long, value_name = "ROUTE|GID", value_parser = route_or_gid)]
-    sa_path: Option<Target>,
+    sa_path: Option<NodeName>,
     #[command(flatten)]
     from: Origin,
 }
@@ -65,16 +65,16 @@ pub struct Origin {
     debug: u8,
 }
 
-fn gid(text: &str) -> Result<Target> {
+fn gid(text: &str) -> Result<NodeName> {
     // Addresses are printed with their GID in brackets.
     let address = text.trim().trim_matches(['[', ']']).parse::<Ipv6Addr>();
-    Target::gid(
+    NodeName::gid(
         address.map_err(|_| err!(libc::EINVAL, "takes a GID, as `softefa devices` shows them"))?.octets(),
     )
 }
 
-fn route_or_gid(text: &str) -> Result<Target> {
-    if text.contains(':') { gid(text) } else { Target::route(text) }
+fn route_or_gid(text: &str) -> Result<NodeName> {
+    if text.contains(':') { gid(text) } else { NodeName::route(text) }
 }
 
 fn timeout(text: &str) -> Result<Duration, &'static str> {
@@ -110,7 +110,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         What::Counters => Attribute::PortCountersExtended,
     };
     let channel = args.from.open(Options {
-        target: args.route.or(args.gid).or(Some(Target::Route(vec![]))),
+        target: args.route.or(args.gid).or(Some(NodeName::Route(vec![]))),
         through_sa: args.sa || args.sa_path.is_some(),
         sa: args.sa_path,
         ..Options::default()

@@ -41,9 +41,9 @@ impl Run {
                 return false;
             }
         };
-        for part in buffer[..count].split_inclusive(|byte| *byte == b'\n') {
-            self.unfinished.extend(part);
-            if part.ends_with(b"\n") || self.unfinished.len() >= LONGEST_LINE {
+        for chunk in buffer[..count].split_inclusive(|byte| *byte == b'\n') {
+            self.unfinished.extend(chunk);
+            if chunk.ends_with(b"\n") || self.unfinished.len() >= LONGEST_LINE {
                 self.end_line();
             }
         }

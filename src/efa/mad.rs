@@ -20,13 +20,13 @@ use layout::{
 
 /// A node, as a user names it.
 #[derive(Clone, Debug)]
-pub enum Target {
+pub enum NodeName {
     /// The port by which to leave each node in turn. With none, it is the channel's own port.
     Route(Vec<u8>),
     Gid(Gid),
 }
 
-impl Target {
+impl NodeName {
     /// Such as "0,1,2".
     pub fn route(text: &str) -> Result<Self> {
         let list = text.trim();
@@ -47,7 +47,7 @@ impl Target {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Route(exits) => {
@@ -60,11 +60,11 @@ impl fmt::Display for Target {
 
 #[derive(Clone)]
 pub struct Options {
-    pub target: Option<Target>,
+    pub target: Option<NodeName>,
     /// Ask the administrator about the target, and not the target itself.
     pub through_sa: bool,
     /// Where the administrator is, if it is not the local one.
-    pub sa: Option<Target>,
+    pub sa: Option<NodeName>,
     /// Of each try.
     pub timeout: Duration,
     pub tries: u32,
@@ -105,7 +105,7 @@ impl Channel {
         let devices = Vec::from_iter(contexts.iter().map(|context| context.device.clone()));
         let subnet = Subnet { port: devices[dev_idx].clone(), devices };
         for target in [&mut options.target, &mut options.sa] {
-            if let Some(Target::Gid(gid)) = target {
+            if let Some(NodeName::Gid(gid)) = target {
                 *gid = subnet.own_name_for(*gid);
             }
         }
@@ -114,7 +114,7 @@ impl Channel {
         if let Some(sa) = &channel.options.sa {
             channel.sa = channel.resolve(sa)?;
         }
-        if let Some(target @ Target::Gid(gid)) = &channel.options.target {
+        if let Some(target @ NodeName::Gid(gid)) = &channel.options.target {
             let address = channel.resolve(target)?;
             // Each host's administrator has the records of its own devices only.
             if channel.options.sa.is_none() && channel.options.through_sa && channel.is_far(*gid) {
@@ -129,12 +129,12 @@ impl Channel {
         !self.subnet.port.fabric.is_local(gid)
     }
 
-    fn resolve(&self, target: &Target) -> Result<Address> {
+    fn resolve(&self, target: &NodeName) -> Result<Address> {
         let found = match target {
-            Target::Route(exits) => self
+            NodeName::Route(exits) => self
                 .follow(exits, Mad::request(Attribute::PortInfo))
                 .map(|reply| Address::Lid(port_info::LID.get(reply.data()) as u16)),
-            Target::Gid(gid) => self.path_to(guid_of(*gid)).map(|reply| match self.is_far(*gid) {
+            NodeName::Gid(gid) => self.path_to(guid_of(*gid)).map(|reply| match self.is_far(*gid) {
                 true => Address::Far(*gid),
                 false => Address::Lid(path_record::DLID.get(reply.data()) as u16),
             }),
@@ -145,7 +145,7 @@ impl Channel {
         })
     }
 
-    fn target(&self) -> Result<&Target> {
+    fn target(&self) -> Result<&NodeName> {
         self.options.target.as_ref().ok_or_else(|| err!(libc::EDESTADDRREQ, "the channel has no target"))
     }
 
@@ -158,8 +158,8 @@ impl Channel {
 
     fn guid(&self) -> Result<u128> {
         match self.target()? {
-            Target::Gid(gid) => Ok(guid_of(*gid)),
-            Target::Route(exits) => {
+            NodeName::Gid(gid) => Ok(guid_of(*gid)),
+            NodeName::Route(exits) => {
                 Ok(node_info::PORT_GUID.get(self.follow(exits, Mad::request(Attribute::NodeInfo))?.data()))
             }
         }
@@ -207,8 +207,8 @@ impl Channel {
             NodeInfo | NodeDescription | PortInfo => {
                 request.fill(&[(header::ATTR_MOD, if attribute == PortInfo { port.into() } else { 0 })]);
                 match self.target()? {
-                    Target::Route(exits) => self.follow(exits, request),
-                    Target::Gid(_) => self.ask(&request, self.address()?),
+                    NodeName::Route(exits) => self.follow(exits, request),
+                    NodeName::Gid(_) => self.ask(&request, self.address()?),
                 }
             }
         }
@@ -293,7 +293,7 @@ impl Channel {
 
 fn describe(request: &Mad, to: Address) -> String {
     match request.route() {
-        Some(exits) => format!("{} to route {}", request.summary(), Target::Route(exits.into())),
+        Some(exits) => format!("{} to route {}", request.summary(), NodeName::Route(exits.into())),
         None => format!("{} to {to}", request.summary()),
     }
 }

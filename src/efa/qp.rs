@@ -23,7 +23,7 @@ pub struct Caps {
 
 impl Caps {
     /// What the device gives for what was asked.
-    pub fn granted(self, profile: &Profile) -> Result<Self> {
+    pub fn actual(self, profile: &Profile) -> Result<Self> {
         let (send_sge, recv_sge) = (self.send_sge.max(1), self.recv_sge.max(1));
         for (name, asked, most) in [
             ("max_send_wr", self.send_wr, profile.max_sq_wr),

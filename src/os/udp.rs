@@ -117,9 +117,9 @@ impl Socket {
 
     /// Sends the bytes of all the parts in one call: as one datagram, or cut into segments.
     #[inline(always)]
-    pub fn send(&self, to: Option<SocketAddrV4>, parts: &[View], segment: Option<usize>) -> io::Result<()> {
+    pub fn send(&self, to: Option<SocketAddrV4>, slices: &[View], segment: Option<usize>) -> io::Result<()> {
         let (mut to, mut control) = (to.map(to_c), [0u64; 4]);
-        let mut message = header(to.as_mut(), parts.as_ptr().cast_mut().cast(), parts.len(), &mut control);
+        let mut message = header(to.as_mut(), slices.as_ptr().cast_mut().cast(), slices.len(), &mut control);
 
         // SAFETY: a view is laid out as an iovec, which the kernel checks and only reads, and the
         // control message fits its buffer.

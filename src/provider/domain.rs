@@ -158,11 +158,11 @@ impl State {
         for ep in objects.eps(of).to_vec() {
             eps[ep].progress(objects);
         }
-        let ticket = wait.arm();
+        let seen = wait.arm();
         if is_ready(objects) || objects.tracker.as_ref().is_some_and(|tracker| tracker.forbids_sleep()) {
             return None;
         }
-        (objects.eps(of).iter().all(|ep| eps[*ep].park()) && !wait.has_fired(ticket)).then_some(ticket)
+        (objects.eps(of).iter().all(|ep| eps[*ep].park()) && !wait.has_fired(seen)).then_some(seen)
     }
 
     /// Takes an endpoint out, to be closed once the lock is let go.

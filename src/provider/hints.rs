@@ -16,7 +16,7 @@ use super::av::RawAddr;
 use super::info::{Attrs, DOMAIN_CAPS, Flavor, Info, RDM_PREFIX_SIZE, RMA_DIRECTIONS, RX_CAPS, TX_CAPS};
 
 /// Names the hint that rules an entry out.
-pub type Verdict<T = ()> = Result<T, String>;
+pub type Fit<T = ()> = Result<T, String>;
 
 const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV;
 const MSG_DIRECTIONS: u64 = FI_SEND | FI_RECV;
@@ -36,11 +36,11 @@ macro_rules! subset {
     )+};
 }
 
-fn lacking(what: &str, bits: u64) -> Verdict {
+fn lacking(what: &str, bits: u64) -> Fit {
     require(bits == 0, || format!("{what} {bits:#x}, which rules this entry out"))
 }
 
-fn require(holds: bool, why: impl FnOnce() -> String) -> Verdict {
+fn require(holds: bool, why: impl FnOnce() -> String) -> Fit {
     if holds { Ok(()) } else { Err(why()) }
 }
 
@@ -49,14 +49,14 @@ fn or<T: Default + PartialEq>(asked: T, offered: T) -> T {
     if asked == T::default() { offered } else { asked }
 }
 
-fn raw_addr(field: &str, bytes: &[u8]) -> Verdict<RawAddr> {
+fn raw_addr(field: &str, bytes: &[u8]) -> Fit<RawAddr> {
     RawAddr::read_from_bytes(bytes)
         .map_err(|_| format!("{field} is {} bytes long, and an EFA address 32", bytes.len()))
 }
 
 impl Attrs {
     /// `node` is a GID in IPv6 form, and `service` a QP number.
-    pub fn locate(&mut self, node: Option<&str>, service: Option<&str>, flags: u64) -> Verdict {
+    pub fn locate(&mut self, node: Option<&str>, service: Option<&str>, flags: u64) -> Fit {
         let gid = |node: &str| {
             node.trim()
                 .parse()
@@ -77,7 +77,7 @@ impl Attrs {
         Ok(())
     }
 
-    pub fn fit(&mut self, hints: Option<&Info>, api_version: u32) -> Verdict {
+    pub fn fit(&mut self, hints: Option<&Info>, api_version: u32) -> Fit {
         let Some(hints) = hints else {
             if self.flavor == Flavor::Direct {
                 (self.mode, self.rx.mode) = (self.mode | FI_RX_CQ_DATA, self.rx.mode | FI_RX_CQ_DATA);
@@ -94,7 +94,7 @@ impl Attrs {
         self.fit_mr_mode(hints, api_version)
     }
 
-    fn check_identity(&mut self, hints: &Info) -> Verdict {
+    fn check_identity(&mut self, hints: &Info) -> Fit {
         let named = |field: &str, asked: &Option<String>, name: &str| {
             require(asked.as_ref().is_none_or(|asked| asked.eq_ignore_ascii_case(name)), || {
                 format!("{field}->name is {:?}", asked.as_deref().unwrap_or_default())
@@ -118,7 +118,7 @@ impl Attrs {
         Ok(())
     }
 
-    fn fit_caps(&mut self, hints: &Info) -> Verdict {
+    fn fit_caps(&mut self, hints: &Info) -> Fit {
         subset!("fi_info", hints, self; caps);
         lacking("fi_info->mode lacks", self.mode & !hints.mode)?;
         self.caps = trim_caps(hints.caps, self.caps);
@@ -133,7 +133,7 @@ impl Attrs {
         Ok(())
     }
 
-    fn fit_ep(&mut self, hints: &Info) -> Verdict {
+    fn fit_ep(&mut self, hints: &Info) -> Fit {
         let (asked, ep) = (hints.ep, &mut self.ep);
         if self.flavor == Flavor::Direct && self.caps & FI_RMA == 0 {
             ep.max_msg_size = self.profile.mtu;
@@ -148,7 +148,7 @@ impl Attrs {
         Ok(())
     }
 
-    fn fit_queues(&mut self, hints: &Info) -> Verdict {
+    fn fit_queues(&mut self, hints: &Info) -> Fit {
         let (tx, rx) = (&mut self.tx, &mut self.rx);
         let (asked_tx, asked_rx) = (hints.tx.unwrap_or_default(), hints.rx.unwrap_or_default());
         subset!("tx_attr", asked_tx, tx; op_flags msg_order comp_order);
@@ -184,7 +184,7 @@ impl Attrs {
         Ok(())
     }
 
-    fn fit_domain(&mut self, hints: &Info) -> Verdict {
+    fn fit_domain(&mut self, hints: &Info) -> Fit {
         let (asked, domain) = (hints.domain.unwrap_or_default(), &mut self.domain);
         let threading = or(asked.threading, domain.threading);
         require(domain.threading == FI_THREAD_SAFE || threading == FI_THREAD_DOMAIN, || {
@@ -214,7 +214,7 @@ impl Attrs {
         Ok(())
     }
 
-    fn fit_mr_mode(&mut self, hints: &Info, api_version: u32) -> Verdict {
+    fn fit_mr_mode(&mut self, hints: &Info, api_version: u32) -> Fit {
         let (asked, needed) = (hints.domain.map(|domain| domain.mr_mode), self.domain.mr_mode);
         let needs_local = needed & FI_MR_LOCAL != 0;
         if asked == Some(FI_MR_BASIC) || (api_version < version(1, 5) && asked.is_none_or(|mode| mode == 0)) {

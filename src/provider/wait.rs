@@ -52,13 +52,13 @@ impl WaitObject {
         self.notifier.arm()
     }
 
-    pub fn has_fired(&self, ticket: u64) -> bool {
-        self.notifier.channel.event_count() != ticket
+    pub fn has_fired(&self, seen: u64) -> bool {
+        self.notifier.channel.event_count() != seen
     }
 
     /// Until it has fired since `arm` gave the ticket, or the deadline.
-    pub fn sleep(&self, ticket: u64, deadline: Option<Instant>) {
-        self.notifier.channel.wait(ticket, deadline);
+    pub fn sleep(&self, seen: u64, deadline: Option<Instant>) {
+        self.notifier.channel.wait(seen, deadline);
     }
 }
 

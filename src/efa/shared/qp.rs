@@ -63,7 +63,7 @@ impl SharedQp {
         cqs: [Arc<SharedCq>; 2],
         owner: Owner,
     ) -> Result<Arc<Self>> {
-        let (kind, caps) = (config.kind, caps.granted(&pd.context.profile)?);
+        let (kind, caps) = (config.kind, caps.actual(&pd.context.profile)?);
         let this = Arc::new_cyclic(|this: &Weak<Self>| {
             let completions = Arc::new(Completions::new(background, this.clone(), pd, kind, cqs));
             Self { state: Mutex::new(None), flushed: Condvar::new(), completions, owner, kind, caps }

@@ -61,7 +61,7 @@ impl Mapping {
             failure::NOT_POSITIVE,
             "new shared memory needs a capacity above 0"
         );
-        Place { path: &shm_path(name)?, private: true, options }.reach()
+        Opener { path: &shm_path(name)?, private: true, options }.reach()
     }
 
     pub fn of_path(path: &Path, options: Options) -> Result<Self> {
@@ -77,7 +77,7 @@ impl Mapping {
                 "{path:?} would be empty, so it needs a capacity"
             );
         }
-        Place { path, private: false, options }.reach()
+        Opener { path, private: false, options }.reach()
     }
 
     /// Keeps a duplicate of the descriptor.
@@ -95,14 +95,14 @@ impl Mapping {
     }
 }
 
-struct Place<'a> {
+struct Opener<'a> {
     path: &'a Path,
     /// In a directory where anyone may plant a file or a link, and for this user alone.
     private: bool,
     options: Options,
 }
 
-impl Place<'_> {
+impl Opener<'_> {
     fn reach(&self) -> Result<Mapping> {
         match self.options.mode {
             Mode::Open | Mode::Truncate => self.open(),

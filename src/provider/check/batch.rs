@@ -13,7 +13,7 @@ use crate::provider::cq::Report;
 
 /// A program is stuck once it has polled this long and this often with no post. Either alone could
 /// be the doing of a fast machine, or of a busy one.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 const POLLS: u32 = 200;
 
 pub struct Batch {
@@ -50,6 +50,6 @@ impl Batch {
             return false;
         }
         self.polls = self.polls.saturating_add(1);
-        self.polled_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE && self.polls > POLLS
+        self.polled_since.get_or_insert_with(Instant::now).elapsed() > STUCK_AFTER && self.polls > POLLS
     }
 }

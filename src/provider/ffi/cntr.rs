@@ -112,10 +112,10 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
             ensure!(errors == errors_before, FI_EAVAIL, "an operation that the counter counts has failed");
             ensure!(!wait::has_passed(deadline), libc::ETIMEDOUT, "the wait timed out");
             if spin.is_over() {
-                let ticket = cntr.child.data(|state| {
+                let event_count = cntr.child.data(|state| {
                     state.arm(Waitable::Cntr(index), &cntr.cntr.wait, |_| cntr.cntr.read() != seen)
                 });
-                ticket.inspect(|ticket| cntr.cntr.wait.sleep(*ticket, deadline));
+                event_count.inspect(|count| cntr.cntr.wait.sleep(*count, deadline));
             }
         }
     })

@@ -231,7 +231,7 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
                 };
                 cq.child
                     .data(|state| state.arm(Waitable::Cq(index), &cq.wait, is_ready))
-                    .inspect(|ticket| cq.wait.sleep(*ticket, deadline));
+                    .inspect(|seen| cq.wait.sleep(*seen, deadline));
             }
         }
     })

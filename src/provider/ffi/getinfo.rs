@@ -119,10 +119,10 @@ pub unsafe extern "C" fn getinfo(
             .flat_map(|flavor| devices.contexts.iter().map(move |context| (flavor, context)))
         {
             let mut attrs = Attrs::new(context, flavor);
-            let verdict = attrs
+            let fit = attrs
                 .locate(node.as_deref(), service.as_deref(), flags)
                 .and_then(|()| attrs.fit(hints.as_ref(), api_version));
-            if let Err(why) = verdict.and_then(|()| opened.check(&attrs)) {
+            if let Err(why) = fit.and_then(|()| opened.check(&attrs)) {
                 log::info!("{} on fabric {:?} is ruled out: {why}", attrs.domain_name, flavor.fabric());
                 continue;
             }

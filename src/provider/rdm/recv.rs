@@ -170,9 +170,9 @@ fn carve(multis: &mut Slab<MultiRecv>, posted: &mut Receive, len: usize, least: 
         is_spent: posted.sgl.len().saturating_sub(len) < least.max(1),
     };
     (!multi.is_spent).then(|| {
-        let part = Receive { sgl: posted.sgl.range(0, len), ..*posted };
+        let carved = Receive { sgl: posted.sgl.range(0, len), ..*posted };
         posted.sgl = posted.sgl.range(len, usize::MAX);
-        part
+        carved
     })
 }
 
@@ -239,7 +239,7 @@ impl Receiving<'_, '_> {
         }
         while let Some(held) = self.receiver.unexpected[queue].take(&pattern) {
             self.release(held.cost());
-            let Some(part) = carve(
+            let Some(carved) = carve(
                 &mut self.receiver.multis,
                 &mut receive,
                 held.envelope.len,
@@ -248,7 +248,7 @@ impl Receiving<'_, '_> {
                 self.deliver(receive, held);
                 return Ok(());
             };
-            self.deliver(part, held);
+            self.deliver(carved, held);
         }
         self.receiver.posted[queue].push(pattern, receive);
         Ok(())

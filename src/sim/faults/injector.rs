@@ -32,7 +32,7 @@ pub struct OpIndex {
     pub is_control: bool,
     /// The operation, from 1, and the request within it, from 0.
     pub n: u64,
-    pub part: u64,
+    pub request: u64,
 }
 
 /// What is to happen to one request.
@@ -195,7 +195,7 @@ impl Injector {
     }
 
     fn dice(&self, index: OpIndex, stream: u64) -> Dice {
-        Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, index.part, stream])
+        Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, index.request, stream])
     }
 
     /// The dice for a kind of chaos, if it is on and strikes here.
@@ -235,9 +235,9 @@ impl Injector {
     pub fn index(&mut self, flags: WrFlags) -> OpIndex {
         let last = &mut self.last[usize::from(flags.contains(WrFlags::CONTROL))];
         *last = if flags.contains(WrFlags::FOLLOWS) {
-            OpIndex { part: last.part + 1, ..*last }
+            OpIndex { request: last.request + 1, ..*last }
         } else {
-            OpIndex { n: last.n + 1, part: 0, ..*last }
+            OpIndex { n: last.n + 1, request: 0, ..*last }
         };
         if !last.is_control {
             self.refusal = None;
@@ -265,7 +265,7 @@ impl Injector {
             report_delay: faults.delay,
             ..FaultScript::default()
         };
-        let fails = match faults.fail.filter(|_| !index.is_control && index.part == 0) {
+        let fails = match faults.fail.filter(|_| !index.is_control && index.request == 0) {
             Some(Victims::Nth(nth)) => index.n - self.before == nth,
             Some(Victims::Share(share)) => self.dice(index, Dice::FAIL).chance(share),
             None => false,

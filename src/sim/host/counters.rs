@@ -109,11 +109,11 @@ pub fn source_of(name: &str) -> Option<&'static Source> {
 
 /// The device's total over all of this user's processes, past and present: no counter is ever reset.
 pub fn device_counter(table: &Table, name: &str) -> Option<u64> {
-    let load = |qpn, part: &Counter| word(&table.map, qpn, *part).load(Ordering::Relaxed);
+    let load = |qpn, term: &Counter| word(&table.map, qpn, *term).load(Ordering::Relaxed);
     Some(match source_of(name)? {
         Source::Device(counter) => table.admin_counter(*counter as usize).load(Ordering::Relaxed),
-        Source::Qps(parts) => (0..MAX_QPN as u16)
-            .flat_map(|qpn| parts.iter().map(move |part| load(qpn, part)))
+        Source::Qps(terms) => (0..MAX_QPN as u16)
+            .flat_map(|qpn| terms.iter().map(move |term| load(qpn, term)))
             .fold(0, u64::wrapping_add),
     })
 }

@@ -201,10 +201,10 @@ impl QpTable {
 
     /// Since the queue pair was created. `None` for a name that is not counted for each one.
     pub fn qp_counter(&self, qpn: u16, name: &str) -> Option<u64> {
-        let Source::Qps(parts) = source_of(name)? else { return None };
+        let Source::Qps(terms) = source_of(name)? else { return None };
         let get = |index| word(&self.table, qpn, index).load(Ordering::Relaxed);
-        let parts = parts.iter().map(|part| get(*part as usize).wrapping_sub(get(BASELINE + *part as usize)));
-        Some(parts.fold(0, u64::wrapping_add))
+        let terms = terms.iter().map(|term| get(*term as usize).wrapping_sub(get(BASELINE + *term as usize)));
+        Some(terms.fold(0, u64::wrapping_add))
     }
 
     /// Leaves a list of faults for one of `users`, or for just one of its queue pairs. Gives the numbers

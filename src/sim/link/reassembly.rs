@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_send_whose_start_comes_late_is_gathered_and_gets_its_verdict_last() {
+    fn a_send_whose_start_comes_late_is_gathered_and_gets_its_status_last() {
         let (mut sends, mut to) = Default::default();
         assert_eq!(add(&mut sends, &mut to, 1, (10, 10, 20)), Status::Ok);
         assert_eq!(add(&mut sends, &mut to, 1, (0, 10, 20)), Status::Rnr);

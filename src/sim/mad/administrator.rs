@@ -84,9 +84,9 @@ impl Directory<'_> {
             return Err(status::BAD_REQUEST);
         }
         let mut matches = records.iter().filter(|record| {
-            components
-                .iter()
-                .all(|part| request.component(*part).is_none_or(|value| value == part.1.get(*record)))
+            components.iter().all(|component| {
+                request.component(*component).is_none_or(|value| value == component.1.get(*record))
+            })
         });
         match (matches.next(), matches.next()) {
             (Some(record), None) => reply.data_mut().copy_from_slice(record),
@@ -118,7 +118,7 @@ impl Directory<'_> {
     }
 
     fn path_records(&self, request: &Mad) -> Result<Vec<Record>, Refusal> {
-        let given = |end: [Component; 2]| end.iter().any(|part| request.component(*part).is_some());
+        let given = |end: [Component; 2]| end.iter().any(|component| request.component(*component).is_some());
         if !given([PATH_DGID, PATH_DLID]) || !given([PATH_SGID, PATH_SLID]) {
             return Err(status::TOO_FEW_COMPONENTS);
         }

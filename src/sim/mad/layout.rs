@@ -237,7 +237,7 @@ impl Attribute {
     }
 
     /// Its layouts, each with its first byte.
-    pub fn parts(self) -> &'static [(usize, &'static [Field])] {
+    pub fn layouts(self) -> &'static [(usize, &'static [Field])] {
         match self {
             Self::NodeDescription => &[(0, node_description::ALL)],
             Self::NodeInfo => &[(0, node_info::ALL)],

@@ -88,7 +88,7 @@ impl<'a> Node<'a> {
             BASE_VERSION, CLASS_VERSION, DEVICE_ID, LOCAL_PORT, NODE_GUID, NODE_TYPE, NUM_PORTS,
             PARTITION_CAP, PORT_GUID, SYSTEM_GUID, VENDOR_ID,
         };
-        let (kind, vendor, part) = match self {
+        let (kind, vendor, device_id) = match self {
             Self::Adapter(device) => (node_type::ADAPTER, device.profile.vendor_id, device.profile.part_id),
             Self::Switch(_) => (node_type::SWITCH, 0, 0),
         };
@@ -101,7 +101,7 @@ impl<'a> Node<'a> {
             (NODE_GUID, self.guid()),
             (PORT_GUID, self.guid()),
             (PARTITION_CAP, 1),
-            (DEVICE_ID, part.into()),
+            (DEVICE_ID, device_id.into()),
             (LOCAL_PORT, came_in_by.into()),
             (VENDOR_ID, vendor.into()),
         ];

@@ -133,8 +133,9 @@ impl Mad {
 
     /// Placed within the whole MAD. There are none if its attribute is unknown.
     pub fn data_fields(&self) -> impl Iterator<Item = Field> {
-        let (start, parts) = (self.data_range().start, self.attribute().map_or(&[][..], Attribute::parts));
-        parts.iter().flat_map(move |(at, fields)| fields.iter().map(move |field| field.after(start + at)))
+        let (start, layouts) =
+            (self.data_range().start, self.attribute().map_or(&[][..], Attribute::layouts));
+        layouts.iter().flat_map(move |(at, fields)| fields.iter().map(move |field| field.after(start + at)))
     }
 
     pub fn read(&self, field: Field) -> Reading {

@@ -185,8 +185,8 @@ impl Wqes {
         };
         let (category, id) = match *index {
             OpIndex { is_control: true, n, .. } => ("upkeep", format!("{qpn}.upkeep{n}")),
-            OpIndex { n, part: 0, .. } => ("op", format!("{qpn}.{n}")),
-            OpIndex { n, part, .. } => ("op", format!("{qpn}.{n}.{part}")),
+            OpIndex { n, request: 0, .. } => ("op", format!("{qpn}.{n}")),
+            OpIndex { n, request, .. } => ("op", format!("{qpn}.{n}.{request}")),
         };
         trace.write(TraceEvent { phase, category, name: wqe.name(), qpn, id, args: args(wqe, *index) });
     }

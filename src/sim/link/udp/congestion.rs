@@ -77,7 +77,7 @@ impl Rtt {
     }
 
     /// After this, an answer is overdue.
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.0.map_or(Self::GUESS, |(mean, spread)| (mean + spread * 4).max(Self::SHORTEST_WAIT))
     }
 

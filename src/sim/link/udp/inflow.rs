@@ -1,4 +1,4 @@
-//! The receiving end of a flow: it executes each frame once, and remembers the verdict.
+//! The receiving end of a flow: it executes each frame once, and remembers the status.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use super::congestion::Window;
 use super::executor::Executor;
 use super::outbox::{Outbox, Session, Wire};
-use super::wire::{Ack, Frame, Head, Header, MAX_FRAGMENTS, Run, Salt, WINDOW, frame, verdict};
+use super::wire::{Ack, Frame, Head, Header, MAX_FRAGMENTS, NO_STATUS, Run, Salt, WINDOW, frame};
 use crate::sim::host::Counter;
 use crate::sim::link::fragment::{Fragment, Origin};
 use crate::sim::link::interface::Recipient;
@@ -19,11 +19,11 @@ use crate::sim::work::{MAX_PACKET, Op};
 const URGENT_DELAY: Duration = Duration::from_micros(4);
 pub const LAZY_DELAY: Duration = Duration::from_micros(200);
 /// In a quick exchange, one that nobody waits for rides no more often than this.
-const RIDE_INTERVAL: Duration = Duration::from_micros(100);
-/// What fits the smallest packet. Verdicts beyond these wait for the floor to rise.
+const PIGGYBACK_INTERVAL: Duration = Duration::from_micros(100);
+/// What fits the smallest packet. Statuses beyond these wait for the floor to rise.
 const MAX_RUNS: usize = 380;
-/// A read's data is its answer, so acknowledgements show it as having no verdict.
-const SERVED: u8 = verdict::NONE - 1;
+/// A read's data is its answer, so acknowledgements show it as having no status.
+const SERVED: u8 = NO_STATUS - 1;
 
 pub struct Inflow {
     pub id: u64,
@@ -32,18 +32,18 @@ pub struct Inflow {
     pub session: Session,
     floor: u32,
     /// From the floor up.
-    verdicts: VecDeque<u8>,
+    statuses: VecDeque<u8>,
     /// Under the numbers of their first frames.
     pub partial: Reassembly,
     pub ack_due: Option<Instant>,
     pub is_urgent: bool,
-    rides_from: Instant,
+    piggyback_from: Instant,
     unacked: usize,
     /// This much is acknowledged at once, to keep the sender's window open.
     ack_every: usize,
     newest_at: Instant,
     /// After this long a silence the sender has given up too.
-    patience: Duration,
+    idle_timeout: Duration,
 }
 
 impl Inflow {
@@ -62,30 +62,30 @@ impl Inflow {
             origin,
             session,
             floor: 0,
-            verdicts: VecDeque::new(),
+            statuses: VecDeque::new(),
             partial: Reassembly::default(),
             ack_due: None,
             is_urgent: false,
-            rides_from: now,
+            piggyback_from: now,
             unacked: 0,
             ack_every: Window::most(capacity) / 4,
             newest_at: now,
-            patience: timeout * 5 / 4 + Duration::from_millis(100),
+            idle_timeout: timeout * 5 / 4 + Duration::from_millis(100),
         }
     }
 
     pub fn expiry(&self) -> Instant {
-        self.newest_at + self.patience
+        self.newest_at + self.idle_timeout
     }
 
-    /// Whether the sender has said that it knows every verdict.
+    /// Whether the sender has said that it knows every status.
     pub fn is_settled(&self) -> bool {
-        self.verdicts.is_empty()
+        self.statuses.is_empty()
     }
 
     #[cfg(any(test, fuzzing))]
     pub fn footprint(&self) -> usize {
-        self.verdicts.len() + self.partial.footprint()
+        self.statuses.len() + self.partial.footprint()
     }
 
     /// Call for each packet, before its frames. `newest_before` is the newest that came before it.
@@ -104,7 +104,7 @@ impl Inflow {
             self.hurry(now);
         }
         if let Ok(rise @ 1..) = usize::try_from(header.floor.get().wrapping_sub(self.floor) as i32) {
-            self.verdicts.drain(..rise.min(self.verdicts.len()));
+            self.statuses.drain(..rise.min(self.statuses.len()));
             self.floor = header.floor.get();
             if !self.partial.is_empty() {
                 self.partial.abandon(
@@ -142,10 +142,10 @@ impl Inflow {
             return self.serve(seq, more, fragment, executor, outbox);
         }
 
-        let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] == verdict::NONE) else {
+        let Some(index) = self.index_of(seq).filter(|index| self.statuses[*index] == NO_STATUS) else {
             return;
         };
-        self.verdicts[index] = match fragment.op {
+        self.statuses[index] = match fragment.op {
             Op::Send if fragment.len < fragment.total => {
                 self.partial.add(first, &self.origin, &fragment, data.into(), executor.recipient())
             }
@@ -154,12 +154,12 @@ impl Inflow {
         } as u8;
     }
 
-    /// Where a frame's verdict is kept. `None` if the sender has it already.
+    /// Where a frame's status is kept. `None` if the sender has it already.
     #[inline(always)]
-    fn place_of(&mut self, seq: u32) -> Option<usize> {
+    fn index_of(&mut self, seq: u32) -> Option<usize> {
         let index = Some(seq.wrapping_sub(self.floor) as usize).filter(|index| *index < WINDOW)?;
-        while index >= self.verdicts.len() {
-            self.verdicts.push_back(verdict::NONE);
+        while index >= self.statuses.len() {
+            self.statuses.push_back(NO_STATUS);
         }
         Some(index)
     }
@@ -175,14 +175,14 @@ impl Inflow {
     ) {
         for nth in 0..=more {
             let (seq, offset) = (seq.wrapping_add(nth.into()), first.offset + usize::from(nth) * first.len);
-            let Some(index) = self.place_of(seq).filter(|index| self.verdicts[*index] >= SERVED) else {
+            let Some(index) = self.index_of(seq).filter(|index| self.statuses[*index] >= SERVED) else {
                 continue;
             };
             let (head, again) =
-                (Head::new(frame::READ_DATA, 0, first.len, 0, seq), self.verdicts[index] == SERVED);
+                (Head::new(frame::READ_DATA, 0, first.len, 0, seq), self.statuses[index] == SERVED);
             let room = outbox.frame(&mut self.session, 0, &[head.as_bytes()], first.len);
             let status = executor.read(&self.origin, &Fragment { offset, ..first }, room, again);
-            self.verdicts[index] = if status.is_ok() { SERVED } else { status as u8 };
+            self.statuses[index] = if status.is_ok() { SERVED } else { status as u8 };
             if !status.is_ok() {
                 outbox.retract(size_of::<Head>() + first.len);
             } else if again {
@@ -192,7 +192,7 @@ impl Inflow {
         }
     }
 
-    /// Writes the frame that tells the verdicts. `urgent` asks the sender to confirm that it has them.
+    /// Writes the frame that tells the statuses. `urgent` asks the sender to confirm that it has them.
     pub fn write_ack(&self, urgent: bool, now: Instant, into: &mut Vec<u8>) {
         let delay_us = (now.saturating_duration_since(self.newest_at).as_micros() as u32).into();
         let packet_size = (self.session.packet_size as u16).into();
@@ -206,10 +206,10 @@ impl Inflow {
         into.resize(size_of::<Head>(), 0);
         into.extend(ack.as_bytes());
         let start = into.len();
-        let (front, back) = self.verdicts.as_slices();
+        let (front, back) = self.statuses.as_slices();
         for run in front.chunk_by(u8::eq).chain(back.chunk_by(u8::eq)).take(MAX_RUNS) {
-            let verdict = if run[0] == SERVED { verdict::NONE } else { run[0] };
-            into.extend(Run { count: (run.len() as u16).into(), verdict }.as_bytes());
+            let status = if run[0] == SERVED { NO_STATUS } else { run[0] };
+            into.extend(Run { count: (run.len() as u16).into(), status }.as_bytes());
         }
         let head =
             Head::new(frame::ACK, if urgent { frame::URGENT } else { 0 }, into.len() - start, 0, self.floor);
@@ -218,11 +218,12 @@ impl Inflow {
 
     /// Whether the acknowledgement should join a packet that is leaving anyway.
     #[inline]
-    pub fn wants_ride(&self, now: Instant) -> bool {
-        self.is_urgent || now >= self.rides_from
+    pub fn wants_piggyback(&self, now: Instant) -> bool {
+        self.is_urgent || now >= self.piggyback_from
     }
 
     pub fn ack_sent(&mut self, now: Instant) {
-        (self.ack_due, self.unacked, self.is_urgent, self.rides_from) = (None, 0, false, now + RIDE_INTERVAL);
+        (self.ack_due, self.unacked, self.is_urgent, self.piggyback_from) =
+            (None, 0, false, now + PIGGYBACK_INTERVAL);
     }
 }

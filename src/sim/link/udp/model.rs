@@ -55,9 +55,9 @@ impl Wire for Recorder {
                 && run.len.div_ceil(segment) <= 64
                 && run.len <= 65_507
         );
-        assert_eq!(run.parts.iter().map(|part| part.len()).sum::<usize>(), run.len);
+        assert_eq!(run.slices.iter().map(|slice| slice.len()).sum::<usize>(), run.len);
         run.each_packet(|packet| {
-            self.packets.push(packet.parts.iter().flat_map(|part| part.to_vec()).collect())
+            self.packets.push(packet.slices.iter().flat_map(|slice| slice.to_vec()).collect())
         });
     }
 
@@ -97,13 +97,13 @@ impl Memory {
 }
 
 impl Buffers for Memory {
-    fn fetch(&mut self, part: WqeRange, room: Room) -> Status {
-        room.span.write(pattern(part.wqe, part.offset, part.len).as_slice().into());
+    fn fetch(&mut self, range: WqeRange, room: Room) -> Status {
+        room.span.write(pattern(range.wqe, range.offset, range.len).as_slice().into());
         Status::Ok
     }
 
-    fn store(&mut self, part: WqeRange, data: View) -> Status {
-        self.note(part.wqe, part.offset, data)
+    fn store(&mut self, range: WqeRange, data: View) -> Status {
+        self.note(range.wqe, range.offset, data)
     }
 }
 
@@ -184,7 +184,7 @@ pub struct Host {
     flow: Option<usize>,
     pub failed_at: Option<Instant>,
     waiting: VecDeque<(usize, Fragment)>,
-    /// For each request: its frames, those that have a verdict, and the first failure.
+    /// For each request: its frames, those that have a status, and the first failure.
     pub started: BTreeMap<usize, u32>,
     pub ended: BTreeMap<usize, (u32, Status)>,
 }
@@ -251,8 +251,8 @@ impl Host {
         }
         if let Some(flow) = self.flow {
             let outflow = &mut self.transport.outflows[flow];
-            for Settled { range: part, status, others } in outflow.outcomes.drain(..) {
-                let ended = self.ended.entry(part.wqe).or_default();
+            for Settled { range, status, others } in outflow.outcomes.drain(..) {
+                let ended = self.ended.entry(range.wqe).or_default();
                 ended.0 += 1 + others;
                 ended.1.note(status);
             }

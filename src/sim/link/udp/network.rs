@@ -99,9 +99,9 @@ fn secret(settings: &Settings, warns: bool) -> Result<Secret> {
 
 #[inline(always)]
 pub fn send(socket: &udp::Socket, to: Option<SocketAddrV4>, run: Run) -> std::io::Result<()> {
-    match run.parts {
+    match run.slices {
         [packet] if run.is_one_packet() => socket.send_one(to, *packet),
-        parts => socket.send(to, parts, (!run.is_one_packet()).then_some(run.segment)),
+        slices => socket.send(to, slices, (!run.is_one_packet()).then_some(run.segment)),
     }
 }
 

@@ -17,7 +17,7 @@ const MAX_SEGMENTS: usize = 64;
 /// Packets of `segment` bytes, though the last may be shorter: all the parts, end to end.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    pub parts: &'a [View<'a>],
+    pub slices: &'a [View<'a>],
     pub len: usize,
     pub segment: usize,
 }
@@ -28,19 +28,19 @@ impl Run<'_> {
     }
 
     pub fn each_packet(self, mut visit: impl FnMut(Run)) {
-        let (mut parts, mut len) = (Vec::new(), 0);
-        for mut part in self.parts.iter().copied() {
-            while len + part.len() >= self.segment {
-                parts.push(part.slice(0, self.segment - len));
-                visit(Run { parts: &parts, len: self.segment, ..self });
-                (part, len) = (part.skip(self.segment - len), 0);
-                parts.clear();
+        let (mut slices, mut len) = (Vec::new(), 0);
+        for mut slice in self.slices.iter().copied() {
+            while len + slice.len() >= self.segment {
+                slices.push(slice.slice(0, self.segment - len));
+                visit(Run { slices: &slices, len: self.segment, ..self });
+                (slice, len) = (slice.skip(self.segment - len), 0);
+                slices.clear();
             }
-            parts.push(part);
-            len += part.len();
+            slices.push(slice);
+            len += slice.len();
         }
         if len > 0 {
-            visit(Run { parts: &parts, len, ..self });
+            visit(Run { slices: &slices, len, ..self });
         }
     }
 }
@@ -170,8 +170,8 @@ impl<W: Wire> Outbox<W> {
     /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
     /// before anything goes to another session.
     #[inline(always)]
-    pub fn frame(&mut self, session: &mut Session, floor: u32, parts: &[&[u8]], len: usize) -> Room<'_> {
-        let size = parts.iter().map(|part| part.len()).sum::<usize>() + len;
+    pub fn frame(&mut self, session: &mut Session, floor: u32, slices: &[&[u8]], len: usize) -> Room<'_> {
+        let size = slices.iter().map(|slice| slice.len()).sum::<usize>() + len;
         if !self.has_room(session, size) {
             self.finish(session);
             session.pn += 1;
@@ -181,7 +181,7 @@ impl<W: Wire> Outbox<W> {
                 size + session.sealing.tag_size(),
             );
         }
-        parts.iter().for_each(|part| self.extend(part.len()).copy_from_slice(part));
+        slices.iter().for_each(|slice| self.extend(slice.len()).copy_from_slice(slice));
         self.extend(len);
         let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), &mut self.end);
         Room { span, gathered: (session.sealing.tag_size() == 0).then_some(&mut self.gathered), end }
@@ -209,7 +209,7 @@ impl<W: Wire> Outbox<W> {
         span.skip(start + len).write(tail.into());
         session.sealing.seal(session.pn, packet, size_of::<Header>());
         let len = packet.len();
-        self.wire.send(session.to, Run { parts: &[(&*packet).into()], len, segment: len });
+        self.wire.send(session.to, Run { slices: &[(&*packet).into()], len, segment: len });
     }
 
     /// Takes the last frame back.
@@ -253,7 +253,7 @@ impl<W: Wire> Outbox<W> {
         debug_assert!(size_of::<(Header, Salt)>() + body.len() + TAG_SIZE <= PACKET_SIZES[0]);
         let salt = random_salt();
         self.begin(to, Header::new(kind, 0, flow, 0), body.len());
-        [&salt, body].iter().for_each(|part| self.extend(part.len()).copy_from_slice(part));
+        [&salt, body].iter().for_each(|slice| self.extend(slice.len()).copy_from_slice(slice));
         self.seal(&secret.key(kind, [&salt, &[]]), 0, size_of::<(Header, Salt)>());
     }
 
@@ -267,14 +267,16 @@ impl<W: Wire> Outbox<W> {
         // A packet's header comes before what is gathered into it.
         let count = self.gathered.partition_point(|(before, _)| *before <= self.done);
         if count == 0 {
-            return self.wire.send(self.to, Run { parts: &[self.bytes[at..self.done].into()], len, segment });
+            return self
+                .wire
+                .send(self.to, Run { slices: &[self.bytes[at..self.done].into()], len, segment });
         }
-        let mut parts = Vec::with_capacity(2 * count + 1);
+        let mut slices = Vec::with_capacity(2 * count + 1);
         for (before, span) in self.gathered.drain(..count) {
-            parts.extend([self.bytes[std::mem::replace(&mut at, before)..before].into(), span.view()]);
+            slices.extend([self.bytes[std::mem::replace(&mut at, before)..before].into(), span.view()]);
         }
-        parts.extend((at < self.done).then(|| View::from(&self.bytes[at..self.done])));
-        self.wire.send(self.to, Run { parts: &parts, len, segment });
+        slices.extend((at < self.done).then(|| View::from(&self.bytes[at..self.done])));
+        self.wire.send(self.to, Run { slices: &slices, len, segment });
     }
 
     #[inline]

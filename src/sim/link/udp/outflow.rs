@@ -1,4 +1,4 @@
-//! The sending end of a flow: it sends each frame until it has a verdict, under a congestion window.
+//! The sending end of a flow: it sends each frame until it has a status, under a congestion window.
 //!
 //! A frame is lost once a later packet is known to have arrived. When nothing is heard, a ping asks
 //! for an acknowledgement, so a timeout never sends data that may have arrived.
@@ -13,7 +13,7 @@ use super::congestion::{Rtt, Window};
 use super::inflow::LAZY_DELAY;
 use super::outbox::{MAX_RUN, Outbox, Session, Wire};
 use super::wire::{
-    FragmentHeader, Frame, Head, MAX_FRAGMENTS, MAX_READS, Rdma, Reads, Run, Salt, WINDOW, frame, verdict,
+    FragmentHeader, Frame, Head, MAX_FRAGMENTS, MAX_READS, NO_STATUS, Rdma, Reads, Run, Salt, WINDOW, frame,
 };
 use crate::sim::host::Counter;
 use crate::sim::link::fragment::{BLOCK, Fragment, WqeRange};
@@ -29,7 +29,7 @@ const BURST_GAP: Duration = Duration::from_micros(50);
 /// A flow fails only after so many, so that our own absence is not taken for the peer's.
 const FEWEST_PROBES: u32 = 8;
 /// From this probe on, the flow counts as impaired, and asks whether the peer still knows it.
-const WORRYING_PROBES: u32 = 6;
+const IMPAIRED_PROBES: u32 = 6;
 const HALVED: Range<usize> = MAX_RUN / 2..2 * MAX_RUN - MAX_RUN / 4;
 /// Beside its payload, for the window.
 const FRAME_COST: usize = 64;
@@ -60,7 +60,7 @@ impl Entry {
     }
 }
 
-/// A frame's verdict.
+/// A frame's status.
 pub struct Settled {
     pub range: WqeRange,
     pub status: Status,
@@ -96,7 +96,7 @@ pub struct Outflow {
     lost: VecDeque<u32>,
     /// The window filled. It stays shut until there is room for a few runs of packets, not just for one.
     is_shut: bool,
-    /// Somebody waits for a verdict, and the peer has not been told to hurry.
+    /// Somebody waits for a status, and the peer has not been told to hurry.
     wants_ack: bool,
     /// It has been, and something is still in flight.
     asked: bool,
@@ -104,7 +104,7 @@ pub struct Outflow {
     rtt: Rtt,
     timed: Option<(u64, Instant)>,
     /// When frames up to this packet, which has arrived, stop getting the benefit of the doubt.
-    doubt: Option<(u64, Instant)>,
+    loss_timer: Option<(u64, Instant)>,
     timeout: Duration,
     /// When the oldest packet left that nothing has answered since.
     silent_since: Option<Instant>,
@@ -142,7 +142,7 @@ impl Outflow {
             window: Window::new(0, 0),
             rtt: Rtt::default(),
             timed: None,
-            doubt: None,
+            loss_timer: None,
             timeout,
             silent_since: Some(now),
             probes: 0,
@@ -161,7 +161,7 @@ impl Outflow {
         self.heard(now);
     }
 
-    /// Whether somebody waits for a verdict.
+    /// Whether somebody waits for a status.
     pub fn is_awaited(&self) -> bool {
         self.asked
     }
@@ -296,23 +296,23 @@ impl Outflow {
     }
 
     /// How many new frames after this new one read on from it, as much each.
-    fn reads_after(&self, place: usize) -> usize {
-        let Entry { fragment: first, wqe, .. } = self.entries[place];
+    fn reads_after(&self, index: usize) -> usize {
+        let Entry { fragment: first, wqe, .. } = self.entries[index];
         let reads_on = |(nth, entry): &(usize, &Entry)| {
             entry.range() == WqeRange { wqe, offset: first.offset + nth * first.len, len: first.len }
         };
-        self.entries.range(place..).take(MAX_READS).enumerate().take_while(reads_on).count() - 1
+        self.entries.range(index..).take(MAX_READS).enumerate().take_while(reads_on).count() - 1
     }
 
     fn send<W: Wire>(&mut self, seq: u32, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
-        let place = seq.wrapping_sub(self.floor);
+        let index = seq.wrapping_sub(self.floor);
         let is_new_read = |entry: &Entry| entry.state == State::New && entry.fragment.op == Op::Read;
-        let more = if self.entries.get(place as usize).is_some_and(is_new_read) {
-            self.reads_after(place as usize)
+        let more = if self.entries.get(index as usize).is_some_and(is_new_read) {
+            self.reads_after(index as usize)
         } else {
             0
         };
-        let (Some(entry), Some(session)) = (self.entries.get_mut(place as usize), &mut self.session) else {
+        let (Some(entry), Some(session)) = (self.entries.get_mut(index as usize), &mut self.session) else {
             return;
         };
         let fragment = entry.fragment;
@@ -349,7 +349,7 @@ impl Outflow {
         let urgent = is_last && std::mem::take(&mut self.wants_ack);
         self.asked |= urgent || fragment.op == Op::Read;
         let flags = fragment.flags.bits() | if urgent { frame::URGENT } else { 0 };
-        let head = Head::new(kind, flags, fragment.len, place, fragment.imm);
+        let head = Head::new(kind, flags, fragment.len, index, fragment.imm);
         let room = outbox.frame(session, self.floor, &[head.as_bytes(), detail], len);
         let status = if len == 0 { Status::Ok } else { buffers.fetch(entry.range(), room) };
         entry.state = State::Flying;
@@ -362,7 +362,7 @@ impl Outflow {
         }
         self.left(seq, now);
         for nth in 1..=more {
-            self.entries[place as usize + nth].state = State::Flying;
+            self.entries[index as usize + nth].state = State::Flying;
             self.left(seq.wrapping_add(nth as u32), now);
         }
     }
@@ -416,7 +416,7 @@ impl Outflow {
         let before = self.flying_bytes;
         match frame {
             Frame::Ack { ack, floor, urgent, runs } => {
-                self.take_verdicts(floor, runs);
+                self.take_statuses(floor, runs);
                 self.window.on_acked(before - self.flying_bytes, before + self.new_bytes);
                 self.owes_floor |= urgent;
                 self.session.iter_mut().for_each(|session| session.shrink(ack.packet_size.get().into()));
@@ -427,7 +427,7 @@ impl Outflow {
                 }
                 self.declare_lost(pn.saturating_sub(OVERTAKEN));
                 if self.flying.front().is_some_and(|(_, oldest)| *oldest <= pn) {
-                    self.doubt.get_or_insert((pn, now + self.rtt.reordering()));
+                    self.loss_timer.get_or_insert((pn, now + self.rtt.reordering()));
                 }
             }
             Frame::ReadData { seq, data } => {
@@ -445,10 +445,10 @@ impl Outflow {
         self.heard(now);
     }
 
-    fn take_verdicts(&mut self, mut seq: u32, runs: &[Run]) {
-        for Run { count, verdict } in runs {
-            if *verdict != verdict::NONE {
-                let status = Status::from_number((*verdict).into()).unwrap_or(Status::BadResponse);
+    fn take_statuses(&mut self, mut seq: u32, runs: &[Run]) {
+        for Run { count, status } in runs {
+            if *status != NO_STATUS {
+                let status = Status::from_number((*status).into()).unwrap_or(Status::BadResponse);
                 let known = (self.floor.wrapping_sub(seq) as i32).max(0) as u32;
                 (known..count.get().into()).for_each(|nth| self.settle(seq.wrapping_add(nth), status));
             }
@@ -483,19 +483,21 @@ impl Outflow {
             // Even an idle flow asks, since the program may be waiting for the peer's next move.
             return self.heard_at + (self.timeout / 8).min(Duration::from_secs(1));
         }
-        let wait = self.rtt.patience() + if self.asked { Duration::ZERO } else { 2 * LAZY_DELAY };
+        let wait = self.rtt.timeout() + if self.asked { Duration::ZERO } else { 2 * LAZY_DELAY };
         self.sent_at.max(self.heard_at)
             + wait.saturating_mul(1 << self.probes.min(16)).min(self.longest_wait())
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.failure.is_none().then(|| self.doubt.map_or(self.probe_at(), |(_, at)| at.min(self.probe_at())))
+        self.failure
+            .is_none()
+            .then(|| self.loss_timer.map_or(self.probe_at(), |(_, at)| at.min(self.probe_at())))
     }
 
     /// Runs the clock. It may leave a packet open.
     pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
         self.quiet_until = None;
-        if let Some((pn, _)) = self.doubt.take_if(|(_, at)| *at <= now) {
+        if let Some((pn, _)) = self.loss_timer.take_if(|(_, at)| *at <= now) {
             self.declare_lost(pn);
         }
         // On a quiet flow, what is about to be sent will do for a probe.
@@ -515,10 +517,10 @@ impl Outflow {
         self.signal(frame::PING, frame::URGENT, outbox);
         let Some(session) = &self.session else { return Due::Hello };
         self.timed = Some((session.pn, now));
-        if self.probes == WORRYING_PROBES {
+        if self.probes == IMPAIRED_PROBES {
             self.window.on_silence();
             outbox.wire.count(Counter::ImpairedRemote, 1);
         }
-        if self.probes >= WORRYING_PROBES { Due::Hello } else { Due::Nothing }
+        if self.probes >= IMPAIRED_PROBES { Due::Hello } else { Due::Nothing }
     }
 }

@@ -135,7 +135,7 @@ impl Port {
             // Even a disarmed watch would cost every packet a callback.
             self.poller.unwatch(&self.transport.outbox.wire.socket);
         }
-        self.transport.outbox.wire.troubled = true;
+        self.transport.outbox.wire.has_errors = true;
         self.warm_up();
     }
 
@@ -162,7 +162,7 @@ impl Port {
                 Ok(found) => found,
                 Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => break,
                 Err(_) => {
-                    sender.troubled = true;
+                    sender.has_errors = true;
                     continue;
                 }
             };
@@ -186,7 +186,7 @@ impl Port {
         (self.found_packets, self.deferred) = (worked && !sweeping, self.deferred && worked);
         if worked {
             self.warm_up();
-        } else if std::mem::take(&mut self.transport.outbox.wire.troubled) {
+        } else if std::mem::take(&mut self.transport.outbox.wire.has_errors) {
             // Only now, so that a peer's last packets count before the news that it is gone.
             while let Ok(found) = self.transport.outbox.wire.socket.receive_error(&mut self.buffer) {
                 self.transport.bounced(found.peer, &self.buffer[..found.len], found.error, executor);

@@ -13,11 +13,11 @@ const STREAK: u32 = 64;
 pub struct Sender {
     pub socket: Socket,
     /// The socket may have errors queued.
-    pub troubled: bool,
+    pub has_errors: bool,
     /// The MTU on the way to this peer may have shrunk.
     pub shrunk: Option<SocketAddrV4>,
     /// It only sends. Being connected, it spares the kernel a route lookup for each call.
-    shortcut: Option<(SocketAddrV4, Socket)>,
+    connected: Option<(SocketAddrV4, Socket)>,
     streak: (SocketAddrV4, u32),
     offload: bool,
     counters: Counters,
@@ -28,9 +28,9 @@ impl Sender {
     pub fn new(socket: Socket, ip: Ipv4Addr, counters: Counters) -> Self {
         Self {
             socket,
-            troubled: false,
+            has_errors: false,
             shrunk: None,
-            shortcut: None,
+            connected: None,
             streak: (SocketAddrV4::new(ip, 0), 0),
             offload: true,
             counters,
@@ -40,8 +40,8 @@ impl Sender {
 
     #[inline(always)]
     fn try_send(&mut self, to: SocketAddrV4, run: Run) -> bool {
-        let shortcut = self.shortcut.as_ref().filter(|(peer, _)| *peer == to).map(|(_, socket)| socket);
-        let sent = network::send(shortcut.unwrap_or(&self.socket), shortcut.is_none().then_some(to), run);
+        let connected = self.connected.as_ref().filter(|(peer, _)| *peer == to).map(|(_, socket)| socket);
+        let sent = network::send(connected.unwrap_or(&self.socket), connected.is_none().then_some(to), run);
         if sent
             .as_ref()
             .is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EMSGSIZE | libc::EINVAL)))
@@ -49,8 +49,8 @@ impl Sender {
             self.shrunk = Some(to);
         }
         self.streak = (to, if self.streak.0 == to { self.streak.1.saturating_add(1) } else { 1 });
-        if self.streak.1 == STREAK && shortcut.is_none() {
-            self.shortcut = Socket::connect(self.ip, to).ok().map(|socket| (to, socket));
+        if self.streak.1 == STREAK && connected.is_none() {
+            self.connected = Socket::connect(self.ip, to).ok().map(|socket| (to, socket));
         }
         sent.is_ok()
     }
@@ -60,7 +60,7 @@ impl Sender {
     fn send_again(&mut self, to: SocketAddrV4, run: Run) {
         if self.offload || run.is_one_packet() {
             // Only the port's own socket says which packet an error is about.
-            (self.troubled, self.shortcut, self.streak.1) = (true, None, 0);
+            (self.has_errors, self.connected, self.streak.1) = (true, None, 0);
             let send = || network::send(&self.socket, Some(to), run);
             match send().or_else(|_| send()).map_err(|error| error.raw_os_error()) {
                 _ if run.is_one_packet() => return,

@@ -72,10 +72,10 @@ proptest! {
         (0..200).for_each(|_| pair.step());
         for (id, (host, op, len, refused)) in requests.into_iter().enumerate() {
             let (bytes, status) = (len.max(1), if refused { Status::Rnr } else { Status::Ok });
-            let ledger = if op == Op::Read { &pair.hosts[host].initiator } else { &pair.hosts[1 - host].executor };
+            let memory = if op == Op::Read { &pair.hosts[host].initiator } else { &pair.hosts[1 - host].executor };
             prop_assert_eq!(pair.hosts[host].ended.get(&id), Some(&(pair.hosts[host].started[&id], status)));
-            prop_assert_eq!(ledger.moved.get(&id).copied(), (!refused).then_some(bytes));
-            prop_assert!(!ledger.corrupt && ledger.placements == 0);
+            prop_assert_eq!(memory.moved.get(&id).copied(), (!refused).then_some(bytes));
+            prop_assert!(!memory.corrupt && memory.placements == 0);
         }
     }
 
@@ -101,11 +101,11 @@ proptest! {
     }
 
     #[test]
-    fn a_run_splits_into_the_same_bytes(parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..40), 0..9), segment in 1..30usize) {
-        let (views, bytes): (Vec<View>, _) = (parts.iter().map(|range| range.as_slice().into()).collect(), parts.concat());
+    fn a_run_splits_into_the_same_bytes(slices in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..40), 0..9), segment in 1..30usize) {
+        let (views, bytes): (Vec<View>, _) = (slices.iter().map(|slice| slice.as_slice().into()).collect(), slices.concat());
         let mut packets = Vec::new();
-        Run { parts: &views, len: bytes.len(), segment }.each_packet(|packet| {
-            packets.push(packet.parts.iter().flat_map(|range| range.to_vec()).collect::<Vec<_>>());
+        Run { slices: &views, len: bytes.len(), segment }.each_packet(|packet| {
+            packets.push(packet.slices.iter().flat_map(|slice| slice.to_vec()).collect::<Vec<_>>());
         });
         prop_assert_eq!(packets, bytes.chunks(segment).collect::<Vec<_>>());
     }

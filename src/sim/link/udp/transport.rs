@@ -15,7 +15,7 @@ use super::network::Network;
 use super::outbox::{Outbox, Session, Wire, packet_size};
 use super::outflow::{Due, Outflow};
 use super::seal::{Reject, SeenSalts, random_salt};
-use super::wire::{Frame, Greeting, Head, Header, IP_AND_UDP, Management, Salt, frame, packet};
+use super::wire::{Frame, Handshake, Head, Header, IP_AND_UDP, Management, Salt, frame, packet};
 use crate::os::Span;
 use crate::sim::host::Counter;
 use crate::sim::link::fragment::{Fragment, Origin};
@@ -25,7 +25,7 @@ use crate::sim::work::{Addr, Gid, QpType, Status};
 /// A flow's name is its index, under random bits.
 const INDEX_BITS: u32 = 20;
 const MAX_INFLOWS: usize = 1 << 14;
-/// While closing, peers are asked this often to confirm their verdicts.
+/// While closing, peers are asked this often to confirm their statuses.
 const CONFIRM_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Transport<W> {
@@ -42,7 +42,7 @@ pub struct Transport<W> {
     acks: Acks,
     salts: SeenSalts,
     confirm_at: Instant,
-    /// A verdict has come that somebody waits for.
+    /// A status has come that somebody waits for.
     pub has_news: bool,
 }
 
@@ -57,11 +57,11 @@ struct Acks {
 impl Acks {
     /// Writes one that a packet to this peer can carry, and gives its inflow.
     #[inline(always)]
-    fn rider(&mut self, inflows: &Slab<Inflow>, to: SocketAddrV4, now: Instant) -> Option<usize> {
+    fn write_piggyback(&mut self, inflows: &Slab<Inflow>, to: SocketAddrV4, now: Instant) -> Option<usize> {
         let flow = *self
             .owing
             .iter()
-            .find(|flow| inflows[**flow].session.to == to && inflows[**flow].wants_ride(now))?;
+            .find(|flow| inflows[**flow].session.to == to && inflows[**flow].wants_piggyback(now))?;
         inflows[flow].write_ack(false, now, &mut self.frame);
         Some(flow)
     }
@@ -115,7 +115,7 @@ impl<W: Wire> Transport<W> {
         flow
     }
 
-    /// What has no verdict yet gets none.
+    /// What has no status yet gets none.
     pub fn close(&mut self, flow: usize) {
         let mut outflow = self.outflows.remove(flow);
         outflow.signal(frame::BYE, 0, &mut self.outbox);
@@ -123,10 +123,10 @@ impl<W: Wire> Transport<W> {
         self.outbox.flush();
     }
 
-    /// Sends a greeting about our end of a flow, to the end that the peer calls `theirs`.
-    fn greet(&mut self, kind: u8, dest: Addr, (flow, salt): (u64, Salt), theirs: u64, now: Instant) {
+    /// Sends a handshake about our end of a flow, to the end that the peer calls `theirs`.
+    fn send_handshake(&mut self, kind: u8, dest: Addr, (flow, salt): (u64, Salt), theirs: u64, now: Instant) {
         let to = self.network.socket_of(dest.gid, dest.qpn);
-        let greeting = Greeting {
+        let handshake = Handshake {
             flow: flow.into(),
             salt,
             time: (self.born.1 + now.saturating_duration_since(self.born.0).as_nanos() as u64).into(),
@@ -139,12 +139,12 @@ impl<W: Wire> Transport<W> {
             packet_size: (packet_size(self.outbox.wire.mtu(to)) as u16).into(),
             is_ud: (self.kind == QpType::Ud).into(),
         };
-        self.outbox.lone(&self.network.secret, to, kind, theirs, greeting.as_bytes());
+        self.outbox.lone(&self.network.secret, to, kind, theirs, handshake.as_bytes());
     }
 
     fn hello(&mut self, flow: usize, now: Instant) {
         let Outflow { id, salt, dest, ref session, .. } = self.outflows[flow];
-        self.greet(
+        self.send_handshake(
             packet::HELLO,
             dest,
             (id, salt),
@@ -159,14 +159,14 @@ impl<W: Wire> Transport<W> {
         let due = outflow.tick(now, &mut self.outbox);
         outflow.transmit(now, buffers, &mut self.outbox);
         if let Some(session) = outflow.session.as_mut().filter(|_| self.outbox.is_filling()) {
-            let rider = self.acks.rider(&self.inflows, session.to, now);
-            let fits = rider.filter(|_| self.outbox.has_room(session, self.acks.frame.len()));
+            let piggyback = self.acks.write_piggyback(&self.inflows, session.to, now);
+            let fits = piggyback.filter(|_| self.outbox.has_room(session, self.acks.frame.len()));
             if let Some(inflow) = fits {
                 self.outbox.frame(session, 0, &[&self.acks.frame], 0);
                 self.acks.sent(&mut self.inflows, inflow, now);
             }
             self.outbox.finish(session);
-            if let (Some(inflow), None) = (rider, fits) {
+            if let (Some(inflow), None) = (piggyback, fits) {
                 // A packet of its own can still end the run.
                 self.send_ack(inflow, false, now);
             }
@@ -196,17 +196,20 @@ impl<W: Wire> Transport<W> {
             return false;
         };
         let Some(room) = (session.room() - size_of::<Head>()).checked_sub(fragment.len) else { return false };
-        let rider = self.acks.rider(&self.inflows, session.to, now).filter(|_| self.acks.frame.len() <= room);
+        let piggyback = self
+            .acks
+            .write_piggyback(&self.inflows, session.to, now)
+            .filter(|_| self.acks.frame.len() <= room);
         self.outbox.send_packet(
             session,
             floor,
             head,
             fragment.len,
             fill,
-            if rider.is_some() { &self.acks.frame } else { &[] },
+            if piggyback.is_some() { &self.acks.frame } else { &[] },
         );
         outflow.sent_at_once(fragment, wqe, awaited, now);
-        rider.inspect(|inflow| self.acks.sent(&mut self.inflows, *inflow, now));
+        piggyback.inspect(|inflow| self.acks.sent(&mut self.inflows, *inflow, now));
         true
     }
 
@@ -231,7 +234,7 @@ impl<W: Wire> Transport<W> {
                 Ok(())
             }
             packet::HELLO | packet::WELCOME | packet::REFUSE => {
-                self.greeting_arrived(&header, packet, now, executor)
+                self.handshake_arrived(&header, packet, now, executor)
             }
             packet::QUERY => self.query_arrived(from, &header, packet, executor),
             _ => Err(Reject::Stale),
@@ -289,24 +292,24 @@ impl<W: Wire> Transport<W> {
     }
 
     #[cold]
-    fn greeting_arrived(
+    fn handshake_arrived(
         &mut self,
         header: &Header,
         packet: &mut [u8],
         now: Instant,
         executor: &mut impl Executor,
     ) -> Result<(), Reject> {
-        let (salt, greeting): (_, Greeting) = self.network.secret.open_lone(header.kind, packet)?;
-        let (gid, qpn) = Gid::unpack(greeting.src.get());
-        let (src, ours) = (Addr { gid, qpn, qkey: greeting.src_qkey.get() }, header.flow.get());
-        if greeting.dest.get() != self.addr.gid.pack(self.addr.qpn) || gid.ip().is_none() {
+        let (salt, handshake): (_, Handshake) = self.network.secret.open_lone(header.kind, packet)?;
+        let (gid, qpn) = Gid::unpack(handshake.src.get());
+        let (src, ours) = (Addr { gid, qpn, qkey: handshake.src_qkey.get() }, header.flow.get());
+        if handshake.dest.get() != self.addr.gid.pack(self.addr.qpn) || gid.ip().is_none() {
             return Err(Reject::Stale);
         }
         let (secret, to) = (self.network.secret.clone(), self.network.socket_of(gid, qpn));
         let size = |wire: &mut W| {
-            packet_size(wire.mtu(to).min(IP_AND_UDP + usize::from(greeting.packet_size.get())))
+            packet_size(wire.mtu(to).min(IP_AND_UDP + usize::from(handshake.packet_size.get())))
         };
-        let (theirs, capacity) = (greeting.flow.get(), self.capacity.min(greeting.capacity.get() as usize));
+        let (theirs, capacity) = (handshake.flow.get(), self.capacity.min(handshake.capacity.get() as usize));
         if header.kind != packet::HELLO {
             let outflow = self
                 .outflows
@@ -318,7 +321,7 @@ impl<W: Wire> Transport<W> {
             if header.kind == packet::REFUSE && theirs == known {
                 outflow.failure.get_or_insert(Status::BadDestQpn);
             } else if header.kind == packet::WELCOME && known == 0 {
-                let salts = [&outflow.salt, &greeting.salt];
+                let salts = [&outflow.salt, &handshake.salt];
                 let session =
                     Session::new(&secret, packet::DATA, salts, to, theirs, size(&mut self.outbox.wire));
                 outflow.welcomed(session, capacity, now);
@@ -328,9 +331,10 @@ impl<W: Wire> Transport<W> {
 
         let known =
             self.inflows.iter().find(|(_, inflow)| inflow.session.theirs == theirs).map(|(flow, _)| flow);
-        let is_for_us =
-            ours == 0 && greeting.dest_qkey.get() == executor.addr().qkey && self.inflows.len() < MAX_INFLOWS;
-        if known.is_none() && !is_for_us && greeting.time.get() < self.born.1 {
+        let is_for_us = ours == 0
+            && handshake.dest_qkey.get() == executor.addr().qkey
+            && self.inflows.len() < MAX_INFLOWS;
+        if known.is_none() && !is_for_us && handshake.time.get() < self.born.1 {
             // It was sent to an earlier holder of our number.
             return Err(Reject::Stale);
         }
@@ -338,30 +342,30 @@ impl<W: Wire> Transport<W> {
         let flow = known.or_else(|| {
             is_for_us.then(|| {
                 let (flow, salt) = (self.inflows.vacant_key(), random_salt());
-                let kind = if greeting.is_ud == 0 { QpType::Srd } else { QpType::Ud };
+                let kind = if handshake.is_ud == 0 { QpType::Srd } else { QpType::Ud };
                 let origin = Origin {
                     stream: 2 * flow + 1,
                     src,
                     kind,
-                    dest_qkey: greeting.dest_qkey.get(),
+                    dest_qkey: handshake.dest_qkey.get(),
                     gone: false,
                 };
                 let session = Session::new(
                     &secret,
                     packet::REPLY,
-                    [&greeting.salt, &salt],
+                    [&handshake.salt, &salt],
                     to,
                     theirs,
                     size(&mut self.outbox.wire),
                 );
-                let timeout = Duration::from_millis(greeting.timeout_ms.get().into());
+                let timeout = Duration::from_millis(handshake.timeout_ms.get().into());
                 executor.opened(&origin);
                 self.inflows.insert(Inflow::new(name(flow), salt, origin, session, capacity, timeout, now))
             })
         });
         match flow.map(|flow| &self.inflows[flow]) {
-            Some(inflow) => self.greet(packet::WELCOME, src, (inflow.id, inflow.salt), theirs, now),
-            None => self.greet(packet::REFUSE, src, (ours, Salt::default()), theirs, now),
+            Some(inflow) => self.send_handshake(packet::WELCOME, src, (inflow.id, inflow.salt), theirs, now),
+            None => self.send_handshake(packet::REFUSE, src, (ours, Salt::default()), theirs, now),
         }
         Ok(())
     }
@@ -460,7 +464,7 @@ impl<W: Wire> Transport<W> {
         }
     }
 
-    /// Before closing: asks peers to confirm their verdicts, lest they take delivered work for
+    /// Before closing: asks peers to confirm their statuses, lest they take delivered work for
     /// failed. True while any has yet to.
     pub fn confirm(&mut self, now: Instant) -> bool {
         let unsure: Vec<_> =

@@ -40,11 +40,11 @@ layouts! {
         pn: [u8; 6],
         /// The receiver's name for the flow.
         flow: U64,
-        /// The sender has the verdict of every frame below this number.
+        /// The sender has the status of every frame below this number.
         floor: U32,
     }
     /// The body of `HELLO`, `WELCOME` and `REFUSE`.
-    Greeting {
+    Handshake {
         /// The sender's name for the flow, and its half of the flow's keys.
         flow: U64,
         salt: Salt,
@@ -83,8 +83,8 @@ layouts! {
         /// The largest that the inflow can send, which bounds what a read should ask for.
         packet_size: U16,
     }
-    /// Neighbouring frames with one verdict.
-    Run { count: U16, verdict: u8 }
+    /// Neighbouring frames with one status.
+    Run { count: U16, status: u8 }
 }
 
 const_assert_eq!(size_of::<Header>(), 20);
@@ -124,9 +124,7 @@ pub mod frame {
 }
 
 /// In a [`Run`], any other value is a status.
-pub mod verdict {
-    pub const NONE: u8 = 0xff;
-}
+pub const NO_STATUS: u8 = 0xff;
 
 impl Header {
     pub fn new(kind: u8, pn: u64, flow: u64, floor: u32) -> Self {
