@@ -41,7 +41,7 @@ pub struct Settings {
     pub key: Option<Secret>,
     pub key_file: Option<PathBuf>,
     pub timeout: Duration,
-    /// The adapter parses these.
+    /// Kept as text, since the adapter parses it.
     pub faults: String,
     pub seed: Option<u64>,
     pub check: Check,

@@ -80,7 +80,8 @@ unsafe fn read_sgl(list: *const efa_sge, count: u32, most: usize) -> Result<Sgl>
         // SAFETY: likewise.
         let span =
             unsafe { Span::from_raw(std::ptr::with_exposed_provenance(addr as usize), length as usize) };
-        // The adapter would take this key as the background's word for the buffer. No MR has either one.
+        // The adapter does not check a buffer with the key `Sgl::UNKEYED`, so that becomes another that no MR
+        // has.
         sgl.push(span, if lkey == Sgl::UNKEYED { u32::MAX } else { lkey });
     }
     Ok(sgl)

@@ -35,7 +35,7 @@ pub fn run(json: bool) -> Result<()> {
     let pingpong = format!("fi_pingpong -p {} -e rdm -m tagged -c -I 100", launcher.provider);
     let command =
         |role: String| launcher.command(&settings, &Vec::from_iter(format!("{pingpong} {role}").split(' ')));
-    // The two meet over TCP, on a port below those that the kernel gives to outgoing connections.
+    // The two first connect over TCP, on a port below those that the kernel gives to outgoing connections.
     let port = (20_000 + (sys::random() % 10_000) as u16..u16::MAX).find(|port| sockets(*port).is_empty());
     let port = port.ok_or_else(|| err!(libc::EADDRINUSE, "no TCP port is free"))?;
 

@@ -58,7 +58,7 @@ fn walk(channel: &Channel, route: &[u8]) -> Result<Node> {
 }
 
 impl Node {
-    /// `cable` leads up to its name, and `margin` up to the cables that leave it.
+    /// `cable` is the text before this node's name, and `margin` the indent of the nodes below it.
     fn draw(&self, table: &mut Table, cable: &str, margin: &str) {
         let Self { description, kind, route, lid, gid, .. } = self;
         table.row([&format!("{cable}{description}"), kind, route, &lid.to_string(), &gid.to_string()]);

@@ -40,7 +40,7 @@ pub struct Args {
 struct Selected<'a> {
     device: &'a Context,
     user: User,
-    /// Those that are selected.
+    /// The process's queue pairs that the flags select.
     qps: Vec<QpTrace>,
 }
 

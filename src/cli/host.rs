@@ -6,7 +6,7 @@ use crate::efa::{Context, User};
 use crate::error::Result;
 use crate::settings::{self, Check, MAX_DEVICES, Settings};
 
-/// Our job name. Settings are trimmed, so no program has it.
+/// Our own job name, to tell us from programs. Settings are trimmed, so no program's starts with a space.
 const ONLOOKER: &str = " onlooker";
 
 #[derive(clap::Args, Default)]
@@ -22,7 +22,7 @@ fn index(name: &str) -> Result<u8, String> {
 }
 
 impl Which {
-    /// Those that the settings ask for, and those that other programs here have had.
+    /// Opens the devices that the settings ask for, and those that other programs on this host have opened.
     pub fn open(&self) -> Result<Vec<Context>> {
         let settings = Settings::from_env()?;
         let mut indices: BTreeSet<u8> = (0..settings.devices).chain(used()?).collect();

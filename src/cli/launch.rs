@@ -68,7 +68,7 @@ impl Options {
         flags.into_iter().flatten().flatten().collect()
     }
 
-    /// The settings that the program will have, checked so that a mistake is not met once per rank.
+    /// The settings that the program will have, checked here so that a mistake is not reported once per rank.
     pub fn settings(&self) -> Result<Settings> {
         let inherited = Settings::from_env()?;
         let key_file = self.key_file.as_ref().or(inherited.key_file.as_ref());
@@ -90,7 +90,7 @@ impl Options {
             std::fs::File::open(path).context(format_args!("cannot read the key file {path:?}"))?;
         }
         if settings.iface.is_some() {
-            // The adapter is the judge of interfaces and keys.
+            // Only opening a device shows whether the interface and the key are usable.
             host::look_at(0, &settings)?;
         }
         Ok(settings)
@@ -190,7 +190,8 @@ impl Launcher {
     }
 }
 
-/// The user's list if it has us in it. Another is replaced, since activating conda's libfabric sets one.
+/// The value for FI_PROVIDER: the user's list if it has us in it. Another is replaced, since activating
+/// conda's libfabric sets one.
 fn provider_list(provider: &str) -> String {
     let theirs = std::env::var("FI_PROVIDER").unwrap_or_default();
     if !theirs.starts_with('^') && theirs.split(',').any(|name| name.eq_ignore_ascii_case(provider)) {

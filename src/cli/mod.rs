@@ -63,7 +63,7 @@ enum Command {
 /// `plugin` is the library's file, if the command carries it, and otherwise empty.
 pub fn main(plugin: &'static [u8]) -> ExitCode {
     plugin::carry(plugin);
-    // For `make install` alone. Completions would offer it if clap knew of it, even as hidden.
+    // For `make install` alone. Shell completions would list it if clap knew of it, even as hidden.
     if let [_, flag, what] = &Vec::from_iter(std::env::args_os())[..]
         && flag == "--generate"
     {

@@ -90,7 +90,7 @@ impl Origin {
         let Some((from, last)) = from.zip(Which::default().open()?.last().map(index)) else {
             return Err(err!(libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0"));
         };
-        // Unlike a mere look at the host, requests meet the faults in our own settings.
+        // Unlike a mere look at the host, requests are subject to the faults in our own settings.
         let settings = Settings::from_env()?;
         let devices = (0..=last).map(|index| Context::open(index, &settings).map(Arc::new));
         let options =

@@ -78,7 +78,8 @@ fn attend(command: Command) -> std::io::Result<ExitStatus> {
         if let Some(status) = child.try_wait()? {
             return Ok(status);
         }
-        // The program has had a typed one already, and to mpirun a second Ctrl-C means "do not clean up".
+        // The terminal has sent a typed signal to the program too, and to mpirun a second Ctrl-C means "do
+        // not clean up".
         if caught.signal != Signal::CHILD && !caught.typed {
             let _ = rustix::process::kill_process(Pid::from_child(&child), caught.signal);
         }

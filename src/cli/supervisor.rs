@@ -16,7 +16,7 @@ use crate::os::process::{Signals, die_of};
 const GRACE: Duration = Duration::from_secs(2);
 /// The longest that `step` waits.
 const STEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-/// A longer line is handed over in parts.
+/// A longer line is handed over in chunks.
 const LONGEST_LINE: usize = 4096;
 
 /// A program, in a process group of its own.
@@ -76,7 +76,7 @@ impl Supervisor {
         Ok(Self { runs: Vec::new(), signals, interrupted: None, spared: children() })
     }
 
-    /// Adds to `runs`.
+    /// Starts a program, and adds it to `runs`.
     pub fn start(&mut self, mut command: Command) -> Result<()> {
         let doing = format!("cannot run {:?}", command.get_program());
         let (pipe, writer) = io::pipe().context(&doing)?;

@@ -43,7 +43,7 @@ struct Source {
 struct Qp {
     number: u16,
     pid: u32,
-    /// Numbers are reused.
+    /// Tells it from an earlier queue pair with the same number.
     created: SystemTime,
 }
 

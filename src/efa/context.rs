@@ -49,7 +49,7 @@ impl Context {
         rights
     }
 
-    /// Those in force for this process.
+    /// The faults in force for this process.
     pub fn faults(&self) -> Faults {
         self.device.faults.plan().faults.clone()
     }

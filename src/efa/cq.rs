@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::fifo::Fifo;
 use crate::sim::{Quota, Resource};
 
-/// Its entries are in the front's own format, so that each is written once.
+/// Its entries are in the format of the API above, so that each is written once.
 pub struct Cq<E> {
     entries: Fifo<E>,
     /// What the program asked for, and hardware would hold it to.
@@ -36,7 +36,7 @@ impl<E> Cq<E> {
         self.entries.front()
     }
 
-    /// Takes the oldest entry, if it is such.
+    /// Takes the oldest entry, if `is_such` holds for it.
     #[inline(always)]
     pub fn pop_if(&mut self, is_such: impl FnOnce(&E) -> bool) -> Option<E> {
         self.entries.pop_if(is_such)

@@ -65,7 +65,7 @@ pub struct Options {
     pub through_sa: bool,
     /// Where the administrator is, if it is not the local one.
     pub sa: Option<NodeName>,
-    /// Of each try.
+    /// How long each try waits for its reply.
     pub timeout: Duration,
     pub tries: u32,
     /// 1 for a line for each try, and 2 for a dump of each MAD as well.

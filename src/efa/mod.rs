@@ -1,4 +1,4 @@
-//! The driver, and the only way from a front to the adapter.
+//! The driver, and the only way to the adapter from a front: the provider, the C API or the command.
 //!
 //! Every front uses the same `Context`, `Pd`, `Mr`, `Ah`, `Cq` and `Qp`. A `Cq` or a `Qp` belongs to one thread at
 //! a time. `shared` puts them behind locks, for a front whose objects any thread may use.

@@ -48,7 +48,8 @@ impl Channel {
         self.fired.lock().count
     }
 
-    /// Until there have been more than `seen` events, or the deadline. It takes none, so that all waiters wake.
+    /// Waits until there have been more than `seen` events, or the deadline. It takes none, so that all
+    /// waiters wake.
     pub fn wait(&self, seen: u64, deadline: Option<Instant>) {
         let (mut fired, is_quiet) = (self.fired.lock(), |fired: &mut Fired| fired.count == seen);
         match deadline {

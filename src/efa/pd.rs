@@ -60,8 +60,8 @@ impl Pd {
         Ok(Mr { region: self.keys.register(span, iova, access, false)?, pd: self.clone(), _quota })
     }
 
-    /// An acceleration: lets peers read the buffer of an operation in flight, from address 0 on. It skips the work
-    /// and the limits of `reg_mr`, so the buffer has to stay mapped.
+    /// Not an EFA feature: lets peers read the buffer of an operation in flight, from address 0 on. It avoids
+    /// the work and the limits of `reg_mr`, so the buffer has to stay mapped.
     pub fn reg_send_buffer(self: &Arc<Self>, span: Span<'static>) -> Result<Mr> {
         Ok(Mr {
             region: self.keys.register(span, 0, Access::REMOTE_READ, true)?,

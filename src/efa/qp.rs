@@ -22,7 +22,7 @@ pub struct Caps {
 }
 
 impl Caps {
-    /// What the device gives for what was asked.
+    /// The sizes that the device really gives when asked for these.
     pub fn actual(self, profile: &Profile) -> Result<Self> {
         let (send_sge, recv_sge) = (self.send_sge.max(1), self.recv_sge.max(1));
         for (name, asked, most) in [
@@ -37,14 +37,14 @@ impl Caps {
     }
 }
 
-/// The places in a send or receive queue.
+/// The slots of a send or receive queue.
 pub struct WorkQueue {
     pub size: usize,
     /// Each slot holds a reference.
     slots: Arc<()>,
 }
 
-/// A request's place in its queue. The front keeps it from the post until it has polled the completion.
+/// A request's slot in its queue. The caller keeps it from the post until it has polled the completion.
 pub struct Slot {
     _queue: Arc<()>,
 }
@@ -212,7 +212,8 @@ impl SendQueue<'_> {
         self.adapter.outstanding().max(self.places.used()) < self.places.size
     }
 
-    /// Gives `EAGAIN` if the queue is full, or if chaos says so. If room `needs_polling`, chaos may say so until a poll.
+    /// Gives `EAGAIN` if the queue is full, or if fault injection says so. If room `needs_polling`, an
+    /// injected refusal may last until a poll.
     #[inline(always)]
     pub fn check_room(&mut self, needs_polling: bool) -> Result<()> {
         ensure!(self.has_room(), libc::EAGAIN, "the send queue is full");
@@ -236,7 +237,8 @@ impl SendQueue<'_> {
         self.adapter.check_keys(sgl, Access::empty())
     }
 
-    /// An acceleration: sends one packet of `len` bytes, which `fill` writes in place. False if it cannot go at once.
+    /// Not an EFA feature: sends one packet of `len` bytes, which `fill` writes in place. False if it cannot
+    /// go at once.
     #[inline(always)]
     pub fn try_send(
         &mut self,

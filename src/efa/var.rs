@@ -24,12 +24,12 @@ use crate::os::{Mmap, Span};
 pub type Hold = Arc<dyn Any + Send + Sync>;
 
 pub const MAX_VAR: usize = 256;
-/// Part of the file's name and of each export, so that other layouts never meet this one.
+/// In the file's name and in each export, so that versions with different layouts never share a file.
 const LAYOUT: u32 = 1;
 /// Enough for pages of 64 KiB. Only those that exist are touched.
 const MAPPED: usize = (MAX_VAR + 1) << 16;
 
-/// What tells one life of a page from the next.
+/// Tells one allocation of a page from the next.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Label {
@@ -104,7 +104,7 @@ impl Doorbells {
 
     pub fn alloc(self: &Arc<Self>, is_tlp: bool) -> Result<Var> {
         let (mut holder, label) = (self.reopen()?, Label { nonce: sys::random(), is_tlp: is_tlp.into() });
-        // From a random start, so that a mapping left over from a freed page seldom meets a new one.
+        // From a random start, so that a stale mapping of a freed page seldom aliases a new allocation.
         let mut pages = (0..MAX_VAR).map(|step| (label.nonce as usize % MAX_VAR + step) % MAX_VAR);
         let page_id = pages.find(|page_id| holder.lock_on(*page_id).try_lock()).ok_or_else(|| {
             err!(libc::ENOMEM, "all {MAX_VAR} doorbell pages of efa_{} are in use on this host", self.device)
@@ -204,7 +204,7 @@ pub(super) struct Binding {
     doorbells: Arc<Doorbells>,
     page_id: usize,
     is_tlp: bool,
-    /// The consumer index: how many requests have left the stage.
+    /// The consumer index: how many staged requests have been launched.
     taken: u32,
     _holder: Holder,
     _var: Hold,

@@ -12,7 +12,7 @@ use super::sys;
 
 static REGISTERED: AtomicBool = AtomicBool::new(false);
 
-/// Quickest while the process has one thread.
+/// Registers for `membarrier`, which is quickest while the process has one thread.
 pub fn register() {
     let kinds = [MembarrierCommand::RegisterPrivateExpedited, MembarrierCommand::RegisterGlobalExpedited];
     REGISTERED.store(kinds.into_iter().all(|kind| membarrier(kind).is_ok()), Ordering::Relaxed);
@@ -32,7 +32,7 @@ pub fn heavy() {
     barrier(MembarrierCommand::PrivateExpedited);
 }
 
-/// Pairs with those of every process, and so interrupts all that use softefa.
+/// Pairs with the light fences of every process, and so interrupts all that use softefa.
 pub fn heavy_for_host() {
     barrier(MembarrierCommand::GlobalExpedited);
 }

@@ -1,4 +1,4 @@
-//! Living through `fork`.
+//! Surviving `fork`.
 //!
 //! A child has none of our threads and may inherit held locks. So it gets fresh globals, inherited
 //! objects refuse to work, and the descriptors that tell peers "the parent lives" are closed.

@@ -20,7 +20,7 @@ pub struct Caught {
 }
 
 impl Signals {
-    /// Leaves out those that are ignored, as under nohup.
+    /// Leaves out signals that are ignored, as under nohup.
     pub fn catch(signals: &[Signal]) -> io::Result<Self> {
         // SAFETY: zeroed sets and actions are valid, no handler is installed, and the descriptor is new.
         unsafe {
@@ -42,7 +42,7 @@ impl Signals {
         }
     }
 
-    /// Waits for one.
+    /// Waits for the next signal.
     pub fn next(&self) -> io::Result<Caught> {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::retry_on_intr(|| rustix::io::read(&self.fd, &mut info))?;

@@ -10,7 +10,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use super::View;
 use super::fork::Fd;
 
-/// Asked of the kernel, which gives less unless `net.core.rmem_max` is raised or we are root.
+/// The socket buffer size to ask for. The kernel gives less unless `net.core.rmem_max` is raised or we are
+/// root.
 const BUFFER: usize = 4 << 20;
 
 /// The IPv4 address of each interface that has one.
@@ -32,7 +33,7 @@ pub fn interfaces() -> io::Result<Vec<(String, Ipv4Addr)>> {
     Ok(found)
 }
 
-/// What the kernel knows of the way there. Nothing is sent.
+/// The MTU of the path to a peer, as far as the kernel knows it. Nothing is sent.
 pub fn path_mtu(to: SocketAddrV4) -> io::Result<usize> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.connect(to)?;
@@ -82,7 +83,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// One that sends to that peer when no other is named.
+    /// Opens a socket that sends to that peer when no other is named.
     pub fn connect(from: Ipv4Addr, to: SocketAddrV4) -> io::Result<Self> {
         let socket = Self::bind(SocketAddrV4::new(from, 0))?;
         net::connect(&socket, &to)?;
@@ -115,7 +116,7 @@ impl Socket {
         if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// Sends the bytes of all the parts in one call: as one datagram, or cut into segments.
+    /// Sends the bytes of all the slices in one call: as one datagram, or cut into segments.
     #[inline(always)]
     pub fn send(&self, to: Option<SocketAddrV4>, slices: &[View], segment: Option<usize>) -> io::Result<()> {
         let (mut to, mut control) = (to.map(to_c), [0u64; 4]);
@@ -150,7 +151,7 @@ impl Socket {
         self.receive_with(into, 0)
     }
 
-    /// The next error that the network reported, with the start of the datagram that met it.
+    /// The next error that the network reported, with the start of the datagram that caused it.
     pub fn receive_error(&self, into: &mut [u8]) -> io::Result<Datagrams> {
         self.receive_with(into, libc::MSG_ERRQUEUE)
     }

@@ -36,7 +36,7 @@ pub struct Atomic {
     pub family: Family,
     pub op: u32,
     pub datatype: u32,
-    /// Of one element.
+    /// The bytes of one element.
     pub size: usize,
 }
 

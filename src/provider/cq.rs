@@ -18,7 +18,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// One that the adapter had no part in.
+    /// A failure that the provider found, with no status from the adapter.
     pub fn plain(err: i32) -> Self {
         Self { err, status: Status::Ok, olen: 0, peer: None }
     }
@@ -62,7 +62,7 @@ pub struct Completion {
     pub src: u64,
 }
 
-/// A CQ's entry. Failures are rare, so theirs lie apart.
+/// A CQ's entry. Failures are rare, so they are boxed to keep it small.
 pub type Entry = (Completion, Option<Box<Failure>>);
 
 /// The end of an operation, on its way to a CQ and a counter.

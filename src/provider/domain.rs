@@ -28,10 +28,10 @@ pub struct Domain {
     pub pd: Arc<Pd>,
     pub fabric: Arc<Fabric>,
     pub flavor: Flavor,
-    /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls
-    /// enter as the lock's owner, for free. Control calls may come from any thread, as guests.
+    /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls enter the
+    /// biased lock as its owner, for free. Control calls may come from any thread, as its guests.
     pub serialized: bool,
-    /// Its state has a tracker.
+    /// Its state has a `Tracker`, for the misuse checker or the trace.
     pub is_tracked: bool,
     pub state: Lock<State>,
 }
@@ -146,8 +146,8 @@ impl State {
         }
     }
 
-    /// Gets ready to sleep on a CQ or counter, and gives the ticket for its wait object, unless there is something to
-    /// see already. The service thread runs its endpoints from here, and fires the wait object.
+    /// Gets ready to sleep on a CQ or counter, and gives the count for `WaitObject::sleep`, unless there is
+    /// something to see already. The service thread runs its endpoints from here, and fires the wait object.
     pub fn arm(
         &mut self,
         of: Waitable,

@@ -1,4 +1,4 @@
-//! Holding an entry against a program's hints, and trimming it to them.
+//! Checking an `fi_info` entry against a program's hints, and trimming it to them.
 
 use std::net::Ipv6Addr;
 
@@ -15,13 +15,13 @@ use super::abi::structs::fi_domain_attr;
 use super::av::RawAddr;
 use super::info::{Attrs, DOMAIN_CAPS, Flavor, Info, RDM_PREFIX_SIZE, RMA_DIRECTIONS, RX_CAPS, TX_CAPS};
 
-/// Names the hint that rules an entry out.
+/// The error names the hint that rules an entry out.
 pub type Fit<T = ()> = Result<T, String>;
 
 const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV;
 const MSG_DIRECTIONS: u64 = FI_SEND | FI_RECV;
 
-/// Each `limit!` and `subset!` holds fields of the hints against the same fields of the offer.
+/// Each `limit!` and `subset!` checks fields of the hints against the same fields of the entry.
 macro_rules! limit {
     ($attr:literal, $asked:expr, $offered:expr; $($field:ident)+) => {$(
         if $asked.$field > $offered.$field {

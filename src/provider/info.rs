@@ -30,9 +30,9 @@ pub const RX_CAPS: u64 = FI_MSG
 pub const DOMAIN_CAPS: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 pub const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 pub const MR_BASIC_BITS: i32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-/// Of fabric `efa`.
+/// The inject size of fabric `efa`.
 pub const RDM_INJECT_SIZE: usize = 4096;
-/// For programs that offer `FI_MSG_PREFIX` on fabric `efa`. We never use the room.
+/// For programs that accept `FI_MSG_PREFIX` on fabric `efa`. We never use the room.
 pub const RDM_PREFIX_SIZE: usize = 176;
 pub const RX_SIZE: usize = 8192;
 /// The longest text in an error entry's `err_data`.

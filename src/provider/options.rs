@@ -141,7 +141,7 @@ impl Options {
             FI_OPT_CUDA_API_PERMITTED => {
                 ensure!(!switch()? || !is_rdm, libc::EOPNOTSUPP, "softefa has no CUDA support")
             }
-            // Nothing passes the adapter by, so there is no shm provider to forbid.
+            // All traffic goes through the adapter, so there is no shm provider to forbid.
             FI_OPT_SHARED_MEMORY_PERMITTED => drop(switch()?),
             FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => {
                 let (inject, kind) = self.size_option(name)?;

@@ -21,7 +21,8 @@ pub const QUIET: u64 = 1 << 63;
 
 /// A send, an RMA or an atomic.
 pub struct Tx {
-    /// The completion's flags, such as `FI_TAGGED | FI_SEND`, and the tracker's stamp.
+    /// The completion's flags, such as `FI_TAGGED | FI_SEND`, with the misuse tracker's ticket in the upper
+    /// half.
     pub kind: u64,
     pub form: Form,
     pub sgl: Sgl,
@@ -54,7 +55,7 @@ pub struct AtomicTx {
     /// Its `sgl` holds the operands.
     pub tx: Tx,
     pub atomic: Atomic,
-    /// Of the target's range.
+    /// The length of the target's range.
     pub len: usize,
     pub compare: Sgl,
     pub result: Sgl,

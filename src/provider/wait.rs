@@ -1,4 +1,4 @@
-//! Waiting: asleep until something happens, or politely while spinning.
+//! Waiting: asleep until something happens, or spinning and now and then yielding the core.
 
 use std::cell::Cell;
 use std::os::fd::{AsRawFd, RawFd};
@@ -46,7 +46,7 @@ impl WaitObject {
         Ok(())
     }
 
-    /// Gives the ticket for `sleep`. Look once more in between.
+    /// Gives the count of events so far, for `sleep`. Poll once more in between, or an event could be missed.
     pub fn arm(&self) -> u64 {
         self.notifier.withdraw();
         self.notifier.arm()
@@ -56,7 +56,7 @@ impl WaitObject {
         self.notifier.channel.event_count() != seen
     }
 
-    /// Until it has fired since `arm` gave the ticket, or the deadline.
+    /// Sleeps until it has fired since `arm` gave `seen`, or until the deadline.
     pub fn sleep(&self, seen: u64, deadline: Option<Instant>) {
         self.notifier.channel.wait(seen, deadline);
     }

@@ -20,7 +20,7 @@ use faults::{kinds, list};
 use report::Finding;
 use trial::{Kind, Trials};
 
-/// The scheduler does not replay, so one run proves little.
+/// How often a run is repeated. A seed does not replay the scheduler, so one run proves little.
 const TRIES: usize = 3;
 
 pub fn run(args: Args, json: bool) -> ExitCode {
@@ -55,7 +55,7 @@ fn hunt(mut args: Args, json: bool) -> Result<u8> {
     let passed = trials.progress.position();
     drop(trials);
 
-    // A reader that has gone must not change the verdict.
+    // A closed pipe must not change the exit status.
     let printed = match &finding {
         Some(finding) => finding.print(&args, passed, json),
         None => report::print_clean(first..=last, json),
@@ -99,7 +99,7 @@ impl Trials {
     }
 
     fn study(&mut self, mut finding: Finding) -> Result<Finding> {
-        // Said now, since the rest may take several timeouts and be interrupted.
+        // Printed now, since the rest may take several timeouts and be interrupted.
         let (seed, kind) = (finding.seed, finding.kind);
         self.progress.suspend(|| output::note(format_args!("seed {seed} fails; narrowing down the faults")));
         self.narrow(&mut finding)?;

@@ -16,7 +16,7 @@ pub struct Finding {
     pub kind: Kind,
     pub outcome: Outcome,
     pub seed: u64,
-    /// Those that it takes.
+    /// The fewest faults with which the program still failed.
     pub faults: Vec<String>,
     /// How many runs of the replay line failed alike, and out of how many.
     pub replays: Option<(usize, usize)>,

@@ -96,7 +96,7 @@ pub struct Trials {
     pub program: Vec<OsString>,
     pub timeout: Duration,
     pub progress: ProgressBar,
-    /// Last, since its drop may end the process.
+    /// Dropped last, since that may end the process.
     pub supervisor: Supervisor,
 }
 
@@ -121,7 +121,7 @@ impl Trials {
         let (mut run, before) = (self.supervisor.finish().remove(0), outcome.output.clone());
         outcome.take_lines(&mut run);
         if outcome.status.is_none() {
-            // What it says about being stopped would crowd out what it was doing.
+            // What the program prints on being stopped would crowd out what it was doing.
             outcome.output = before;
         }
         Ok(outcome)

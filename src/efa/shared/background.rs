@@ -15,7 +15,7 @@ pub struct Background {
     context: Arc<Context>,
     pub events: Arc<Dispatcher>,
     pub(super) worker: Arc<Worker>,
-    /// What the events have told of so far.
+    /// The device's condition, as the events raised so far have reported it.
     reported: Arc<Mutex<Condition>>,
     _watch: Watch,
 }

@@ -26,11 +26,11 @@ pub struct Work {
 #[derive(Default)]
 pub struct Started {
     pub qpn: u16,
-    /// What the adapter has, by the `wr_id` that it was given.
+    /// The requests that the adapter has, by the `wr_id` that it was given.
     work: Slab<Work>,
-    /// How many of those are on the send queue.
+    /// How many of `work` are on the send queue.
     pub sending: usize,
-    /// An event is due when there are none.
+    /// The SQ-drained event is to be raised when `sending` reaches 0.
     owes_drained: bool,
     /// The state that a flush is under way for. In RESET, work ends with no completion.
     pub flushing_for: Option<QpState>,
@@ -43,7 +43,7 @@ pub struct Completions {
     pub events: Arc<Dispatcher>,
     /// The queue pair is due to go to ERR.
     pub fatal: AtomicBool,
-    /// It is due to go to SQE.
+    /// The queue pair is due to go to SQE.
     pub send_error: AtomicBool,
     kind: QpType,
     pd: Weak<Pd>,
@@ -161,7 +161,7 @@ impl Sink for &Completions {
             (work.wr_id, Some(work.held))
         };
         let is_send = matches!(opcode, Opcode::Sent(_));
-        // A peer answers so for each transfer that our own flush has stopped.
+        // This is a peer's answer to each transfer that our own flush has stopped.
         let is_stopped = status == Status::RemoteAbort && started.flushing_for.is_some();
         let status = if is_stopped { Status::Flushed } else { status };
         if is_send {

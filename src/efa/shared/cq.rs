@@ -40,7 +40,7 @@ pub struct Completion {
 
 struct State {
     cq: Cq<Completion>,
-    /// For good: nothing more is added.
+    /// Once set it stays set, and nothing more is added.
     overflowed: bool,
     /// Replaced rather than changed, so that a poll can walk it with no lock held.
     qps: Arc<[Arc<dyn AnyQp>]>,

@@ -30,9 +30,9 @@ pub enum EventKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Subject {
     Device,
-    /// By number.
+    /// A queue pair, by its number.
     Qp(u16),
-    /// By handle.
+    /// A CQ, by its handle.
     Cq(usize),
 }
 
@@ -53,7 +53,7 @@ pub type Handler = Arc<dyn Fn(Event) + Send + Sync>;
 #[derive(Default)]
 struct State {
     table: FxHashMap<Subject, Arc<Entry>>,
-    /// Each one's subject is in the table.
+    /// The unread events. Each one's subject is in `table`.
     queue: VecDeque<(EventKind, Subject)>,
     handler: Option<Handler>,
     thread: Option<JoinHandle<()>>,

@@ -1,4 +1,5 @@
-//! The background's `Qp` and `Cq` behind locks: any thread may use them, and they work while the program is away.
+//! The driver's `Qp` and `Cq` behind locks: any thread may use them, and they work while the program is not
+//! polling.
 //!
 //! Locks are taken in this order: a queue pair's `state`, the adapter's, its `Completions`, a CQ, and then the
 //! dispatcher or the worker. The service thread comes in at the adapter's, so whatever a completion does to a

@@ -28,8 +28,8 @@ pub struct Snapshot {
 }
 
 pub struct SharedQp {
-    /// `None` once destroyed. The adapter's part ends there, on the caller's thread, whoever else
-    /// still holds the rest.
+    /// `None` once destroyed. So the adapter's queue pair ends on the destroying thread, whoever else still
+    /// holds this object.
     state: Mutex<Option<OpenQp>>,
     flushed: Condvar,
     completions: Arc<Completions>,
@@ -131,7 +131,7 @@ impl SharedQp {
     fn modify_locked(&self, guard: &mut MutexGuard<Option<OpenQp>>, attr: &QpAttr) -> Result<()> {
         let is_flushing = |open: &mut Option<OpenQp>| open.as_ref().is_some_and(|open| open.flushing);
         alive(guard)?.catch_up();
-        // What was rung before the move counts as started.
+        // Sends whose doorbell was rung before the move count as started.
         alive(guard)?.advance();
         self.flushed.wait_while(guard, is_flushing);
         alive(guard)?.modify(attr)?;
@@ -147,7 +147,7 @@ impl SharedQp {
             ensure!(takes_sends, libc::EINVAL, "a QP takes sends in RTS and SQD, and this one is in {state}");
             ensure!(!stage || open.doorbell.is_some(), libc::EINVAL, "the QP has no doorbell page bound");
             check_room(&open.qp.sq, "send", requests.len())?;
-            // A ring that came before this call is not for its requests.
+            // A doorbell ring from before this call must not launch this call's requests.
             open.answer_doorbell();
             for mut request in requests {
                 let (wr_id, opcode) = (request.wr_id, Opcode::Sent(request.op));

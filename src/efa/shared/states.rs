@@ -35,12 +35,12 @@ pub struct OpenQp {
     /// Sends that wait for RTS.
     pub held: VecDeque<(Request, Work)>,
     pub doorbell: Option<Binding>,
-    /// A peer may still be in our buffers.
+    /// A flush is under way, so a peer may still be copying to or from our buffers.
     pub flushing: bool,
 }
 
 impl OpenQp {
-    /// Goes on with a flush, and launches what has been rung for. True if it launched anything.
+    /// Goes on with a flush, and launches the sends whose doorbell was rung. True if it launched anything.
     pub fn advance(&mut self) -> bool {
         if self.flushing {
             self.try_release();
@@ -112,7 +112,7 @@ impl OpenQp {
         }
     }
 
-    /// Ends the flush, unless a peer is still in our buffers. True if it did.
+    /// Ends the flush, unless a peer is still copying to or from our buffers. True if it did.
     fn try_release(&mut self) -> bool {
         self.flushing = !self.qp.flush();
         self.collect();

@@ -13,11 +13,11 @@ use crate::os::sys;
 pub trait AnyQp: Send + Sync {
     /// For a program that polls or arms one of its CQs.
     fn progress(&self);
-    /// For the worker, which it never keeps waiting. True if that must come again.
+    /// For the worker, so it never blocks. True if the worker must call again.
     fn service(&self) -> bool;
     /// Moves it to ERR soon, with an event. Any lock may be held.
     fn fail(&self);
-    /// Waits for the call that is at work on it.
+    /// Waits until no other thread is in a call on the queue pair.
     fn wait_for_call(&self);
 }
 
@@ -26,7 +26,7 @@ const PAUSE: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1
 
 #[derive(Default)]
 struct State {
-    /// Those that the thread has yet to see.
+    /// Queue pairs that have been added since the thread last looked.
     joined: Vec<Arc<dyn AnyQp>>,
     thread: Option<JoinHandle<()>>,
     stop: bool,

@@ -21,7 +21,7 @@ pub fn reserve(file: &OwnedFd, start: u64, len: u64) -> io::Result<()> {
     if space.f_blocks > 0 && missing > space.f_bfree.saturating_mul(space.f_frsize) {
         return Err(Errno::NOSPC);
     }
-    // The kernel's answer to this one is a fatal signal.
+    // Past the file size limit the kernel sends a fatal signal, so check first.
     if end > stat.st_size as u64 && getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
         return Err(Errno::FBIG);
     }

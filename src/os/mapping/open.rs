@@ -106,7 +106,7 @@ impl Opener<'_> {
     fn reach(&self) -> Result<Mapping> {
         match self.options.mode {
             Mode::Open | Mode::Truncate => self.open(),
-            // Said before any space is taken, which might fail for another reason.
+            // Checked before any space is taken, which might fail with another error.
             Mode::CreateNew if fs::lstat(self.path).is_ok() => {
                 Err(refused("create", self.path, Errno::EXIST))
             }
@@ -136,7 +136,7 @@ impl Opener<'_> {
                 );
                 return Err(lost);
             }
-            // Unequal pauses keep rivals from meeting again.
+            // Unequal pauses keep rivals from colliding again.
             let pause = FIRST_PAUSE * (1 << (tries - 1));
             std::thread::sleep(pause + pause * (random() % 256) as u32 / 256);
             tries += 1;

@@ -34,7 +34,7 @@ impl Batch {
         Self { last, tickets, posts: posts + 1, held, polled_since: None, polls: 0 }
     }
 
-    /// The device's queue would refuse the next post, and so start these.
+    /// Whether the device's queue would refuse the next post, which would start the batch.
     pub fn is_full(&self, queue_size: usize) -> bool {
         self.posts >= queue_size
     }

@@ -14,7 +14,8 @@ use crate::provider::abi::constants::{
 
 /// `sizeof(struct fi_context2)`
 const CONTEXT_SIZE: usize = 64;
-/// A sample is large until a domain's samples fill their budget, and small from there.
+/// How much of a source buffer is copied to detect changes: much until a domain's samples fill their budget,
+/// and little from there.
 const LARGE_SAMPLE: usize = 4 << 20;
 const SMALL_SAMPLE: usize = 4 << 10;
 const SAMPLE_BUDGET: usize = 64 << 20;
@@ -51,7 +52,7 @@ impl Post {
         self.flags & FI_COMPLETION != 0 && self.cq.is_some()
     }
 
-    /// Only a peer, or the bytes themselves, can tell the program that it has succeeded.
+    /// Whether no CQ entry or counter will show its success, so that only a peer or the bytes themselves can.
     pub fn is_silent(&self) -> bool {
         !self.is_reported() && self.cntr.is_none()
     }
@@ -103,7 +104,7 @@ pub struct Flight {
     pub sample: Sample,
     /// The adapter is done with it, which the program may not know yet.
     pub has_ended: bool,
-    /// The timeline has its post.
+    /// Its post has been written to the trace.
     pub is_traced: bool,
     /// One of its memory regions has been closed.
     pub is_orphan: bool,
@@ -117,7 +118,7 @@ pub struct Flights {
     /// The buffers of receives: start, end and owner.
     buffers: BTreeSet<(u64, u64, Ticket)>,
     by_key: BTreeSet<(u32, Ticket)>,
-    /// Those that have ended, by the counter that shows it.
+    /// Operations that have ended, by the counter that shows it.
     counted: BTreeSet<(usize, Ticket)>,
     sampled: usize,
 }
@@ -155,7 +156,7 @@ impl Flights {
         Some(flight)
     }
 
-    /// Takes an operation's context. Gives another operation that holds any of it.
+    /// Marks an operation's `fi_context2` as in use. Gives another operation whose context overlaps it.
     pub fn claim_context(&mut self, ticket: Ticket) -> Option<Ticket> {
         let context = self.all[&ticket].post.context;
         let near = context.saturating_sub(CONTEXT_SIZE - 1)..context.saturating_add(CONTEXT_SIZE);
@@ -164,7 +165,7 @@ impl Flights {
         holder
     }
 
-    /// Takes a receive's buffers. Gives another receive that holds any of them.
+    /// Marks a receive's buffers as in use. Gives another receive whose buffers overlap them.
     pub fn claim_buffers(&mut self, ticket: Ticket) -> Option<Ticket> {
         let post = &self.all[&ticket].post;
         let holder = post.ranges().find_map(|(start, end)| {

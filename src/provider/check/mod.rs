@@ -1,11 +1,11 @@
-//! The misuse checker, and the tracking of operations that it shares with the timeline.
+//! The misuse checker, and the tracking of operations that it shares with the trace.
 //!
 //! It judges by what the program can know: an operation is in flight from its post until the
 //! program has read its completion, or a counter that counts it. One that gets no entry in a CQ is
 //! in flight until the adapter ends it.
 //!
-//! A tracked operation's ticket rides in the upper half of its completion flags, through the
-//! protocols and the CQ, and is taken off as the program reads it. So they pay nothing for it.
+//! A tracked operation's ticket travels in the upper half of its completion flags, through the protocols and
+//! the CQ, and is taken off as the program reads it. So neither needs a field for it.
 
 mod batch;
 mod flight;
@@ -44,11 +44,11 @@ pub struct Tracker {
     regions: FxHashMap<u32, (Span<'static>, Access)>,
     /// For a QP, a posted receive whose memory region has been closed.
     orphans: FxHashMap<u16, Ticket>,
-    /// By QP, and whether they are of receives.
+    /// The open `FI_MORE` batches, by QP and by whether they are of receives.
     batches: FxHashMap<(u16, bool), Batch>,
-    /// A batch has been reported, so there is no more to learn from holding up the program.
+    /// An unfinished batch has been reported, so completions are no longer held back to find another.
     spares_batches: bool,
-    /// Silent operations posted since the last poll.
+    /// Operations posted since the last poll whose success no CQ or counter will show.
     unpolled: Vec<Ticket>,
     /// For a CQ, the entries that the device has been given cause to write since the last poll.
     due: FxHashMap<usize, usize>,
@@ -134,7 +134,7 @@ impl Tracker {
         Vec::new()
     }
 
-    /// Takes what an accepted operation holds, which no other may.
+    /// Marks an accepted operation's context and buffers as in use, and reports any that were already.
     fn claim(&mut self, post: &Post, ticket: Ticket) {
         // The device may have filled a silent receive since we last looked.
         let holds_buffers = post.is_receive() && !(post.is_direct && post.is_silent());
@@ -197,7 +197,7 @@ impl Tracker {
         Some(report)
     }
 
-    /// The mistakes that only the target can see.
+    /// Reports the mistakes that only the target can see, and that come back as a status.
     fn check_status(&self, report: &Report, status: Status) {
         let rule = match status {
             Status::UnknownPeer => rules::NOT_INSERTED,
@@ -224,7 +224,7 @@ impl Tracker {
         }
     }
 
-    /// The program gets an operation's memory back.
+    /// Ends an operation, and reports if its source buffer changed while it was in flight.
     fn retire(&mut self, ticket: Ticket) {
         self.flights.remove(ticket).inspect(|flight| self.check_source(flight));
     }
@@ -260,7 +260,7 @@ impl Tracker {
 
     /// Call after progress. Gives the reports of batches that the program waits for in vain.
     pub fn polled(&mut self) -> Vec<Report> {
-        // Once a silent operation has ended, there is no telling which came first.
+        // Check now: once a silent operation has ended, a change to its buffer may be a lawful one.
         for ticket in std::mem::take(&mut self.unpolled) {
             self.flights.all.get(&ticket).inspect(|flight| self.check_source(flight));
         }

@@ -16,8 +16,8 @@ impl Tracker {
         for ticket in self.flights.users_of(key) {
             self.flights.all.entry(ticket).and_modify(|flight| flight.is_orphan = true);
             let post = &self.flights.all[&ticket].post;
-            // What is silent may be over, and a program that is shutting down may leave receives
-            // posted. Those are judged by what happens next.
+            // An operation with no completion may be over, and a program that is shutting down may leave
+            // receives posted. Those are judged by what happens next.
             match (post.is_silent(), post.is_receive()) {
                 (true, _) => {}
                 (false, true) => drop(self.orphans.insert(post.qpn, ticket)),

@@ -1,4 +1,4 @@
-//! A copy of a source buffer, to tell later whether the program has left it be.
+//! A copy of a source buffer, to tell later whether the program has changed it.
 
 use crate::efa::Sgl;
 use crate::os::{Span, sys};

@@ -28,7 +28,7 @@ use queue::{Queue, RX_FLAGS, TX_FLAGS};
 struct Pending {
     user_op: UserOp,
     len: usize,
-    /// Fabric `efa` queues in software, so its operations hold no place once the adapter has ended them.
+    /// Its slot in the work queue. `None` on fabric `efa`, which queues in software.
     _slot: Option<Slot>,
 }
 

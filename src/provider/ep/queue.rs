@@ -18,7 +18,7 @@ pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_MORE
     | FI_EFA_WR_HIGH_PPS;
 pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MORE;
-/// Programs pass these along with an operation's flags, and EFA pays them no report_watched.
+/// Programs pass these along with an operation's flags, and EFA ignores them.
 const IDLE_FLAGS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
 
 /// One direction of an endpoint.

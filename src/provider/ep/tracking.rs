@@ -1,4 +1,4 @@
-//! The way that calls take when the endpoint has a message prefix, or its domain a tracker.
+//! The slow path for calls, taken when the endpoint has a message prefix or its domain a misuse tracker.
 
 use super::Endpoint;
 use crate::efa::Sgl;

@@ -21,7 +21,8 @@ use crate::provider::request::{AtomicTx, QUIET, Rx, Tx, UserOp, with_data};
 use crate::provider::wr_id::WrId;
 
 impl Endpoint {
-    /// A send, tagged or not. Each way makes the request for itself, so that the quick one keeps it in registers.
+    /// A send, tagged or not. The fast and slow paths each build the request, so that the fast one keeps it
+    /// in registers.
     #[inline(always)]
     pub fn send(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
         if self.is_plain && self.try_send(objects, &tx()?)? {
@@ -94,7 +95,7 @@ impl Endpoint {
         })
     }
 
-    /// RDMA completes when the bytes are in place, which meets every completion level.
+    /// RDMA completes when the bytes are in place, which satisfies every completion level.
     #[inline(always)]
     fn post_rma(&mut self, objects: &mut Objects, mut tx: Tx) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
@@ -176,7 +177,8 @@ impl Endpoint {
         if kind == options::RMA && tx.kind & FI_READ != 0 {
             flags &= !FI_INJECT;
         }
-        // The braces in the messages copy the values, which can so stay in registers unless there is an error.
+        // The braces in the messages copy the values. A reference would force them out of registers even with
+        // no error.
         let (len, sizes) = (tx.sgl.len(), &self.options.sizes);
         let most = sizes.inject[kind];
         ensure!(
@@ -233,7 +235,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// A receive on fabric `efa` that may meet a message which is waiting.
+    /// A receive on fabric `efa` that may match an unexpected message.
     #[inline(never)]
     fn match_recv(&mut self, objects: &mut Objects, rx: Rx, flags: u64, src: Option<Addr>) -> Result<()> {
         if flags & FI_PEEK != 0 {

@@ -107,7 +107,8 @@ pub unsafe extern "C" fn cq_open(
             let size = if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size };
             let wait = WaitObject::new(asked.wait_obj)?;
             let queue = efa::Cq::create(&domain.pd.context, size, wait.notifier.clone())?;
-            // Programs read these back. The attr may be constant if it leaves nothing open.
+            // Programs read back the size and format that we chose. Otherwise the attr is not written, as it
+            // may be constant.
             if asked.size == 0 || asked.format != format {
                 *attr = fi_cq_attr { size, format, ..asked };
             }

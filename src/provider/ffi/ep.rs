@@ -19,7 +19,7 @@ use crate::provider::av::RawAddr;
 use crate::provider::completion::Objects;
 use crate::provider::ep::Endpoint;
 
-/// `transfer` relies on the order of the fields.
+/// `object::transfer` relies on `child` being the first field.
 #[repr(C)]
 pub struct Ep {
     child: Child,

@@ -13,7 +13,7 @@ use crate::provider::wait::WaitObject;
 use crate::provider::{domain::Fabric, eq as inner, wait};
 
 pub struct Eq {
-    /// Each endpoint bound to it holds a reference.
+    /// Each endpoint bound to the EQ holds a reference.
     pub queue: Arc<inner::Eq>,
     _fabric: Arc<Fabric>,
 }

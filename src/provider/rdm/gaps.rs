@@ -15,7 +15,7 @@ const MOST_IN_FLIGHT: usize = 64;
 #[derive(Default)]
 struct Owed {
     in_flight: usize,
-    /// The first PSN and the count of each range.
+    /// The first packet sequence number (PSN) and the count of each range that has failed.
     waiting: Vec<(u32, u32)>,
 }
 
@@ -36,7 +36,7 @@ impl Gaps {
         self.0.entry(route).and_modify(|owed| owed.in_flight -= 1);
     }
 
-    /// Call after `add` and `ended`. Before closing, `all` must go.
+    /// Posts the `GAP` packets that may go, or before closing `all` of them. Call after `add` and `ended`.
     pub fn post(&mut self, sq: &mut SendQueue, all: bool) {
         self.0.retain(|route, Owed { in_flight, waiting }| {
             if !sq.is_open(*route) {

@@ -11,7 +11,7 @@ use crate::provider::request::{UserOp, with_data};
 
 pub struct Incoming<'a, 'r> {
     pub receiving: Receiving<'a, 'r>,
-    /// Whose keys atomics name.
+    /// The PD in which the keys of atomics are looked up.
     pub pd: &'a Pd,
 }
 
@@ -64,7 +64,7 @@ impl Incoming<'_, '_> {
         self.receiving.place(envelope, total - envelope.len)
     }
 
-    /// `None` if it makes no sense.
+    /// Executes an atomic. `None` if the packet is malformed.
     fn atomic(&mut self, envelope: Envelope, body: View) -> Option<()> {
         let (AtomicHeader { addr, rkey, family, op, datatype, .. }, input) = body.split()?;
         let family = *[Family::Plain, Family::Fetch, Family::Compare].get(usize::from(family))?;
@@ -121,7 +121,7 @@ fn remote_buffers(body: View, len: u64) -> Option<Vec<RemoteBuffer>> {
     (buffers.iter().try_fold(0u64, |sum, buffer| sum.checked_add(buffer.len))? == len).then_some(buffers)
 }
 
-/// Drops it: refusing would only bring it back.
+/// Drops a malformed packet, since refusing it would only make the sender retry.
 #[cold]
 pub fn malformed(packet: &Message) -> bool {
     log::warn!("dropped a packet from {} that is not of the efa fabric's protocol", packet.src);

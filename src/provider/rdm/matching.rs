@@ -73,7 +73,7 @@ impl<T> Posted<T> {
         self.recent.drop_front();
     }
 
-    /// Takes the oldest match, unless `split` takes a part of it instead.
+    /// Takes the oldest match, unless `split` carves a receive out of it and leaves it posted.
     pub fn take_match(&mut self, label: Label, split: impl FnOnce(&mut T) -> Option<T>) -> Option<T> {
         loop {
             if let Some(index) = self.find_older(&label) {
@@ -115,7 +115,7 @@ impl<T> Posted<T> {
         (pattern, value)
     }
 
-    /// Removes the oldest that `is_it`.
+    /// Removes the oldest receive for which `is_it` holds.
     pub fn withdraw(&mut self, is_it: impl Fn(&T) -> bool) -> Option<(Pattern, T)> {
         match self.older.iter().filter(|(_, (_, value, _))| is_it(value)).min_by_key(|(_, (_, _, age))| *age)
         {

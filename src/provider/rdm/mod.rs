@@ -1,4 +1,4 @@
-//! The protocols of fabric `efa`: ordered messages of any length, tags and atomics, on a queue pair that offers
+//! The protocols of fabric `efa`: ordered messages of any length, tags and atomics, on a queue pair that has
 //! only unordered sends of limited length, and RDMA.
 //!
 //! `send` starts operations and ends them. At the receiver, `ordering` puts each sender's packets back in order,
@@ -43,7 +43,7 @@ impl Rdm {
         Self { sender: Sender::default(), receiver: Receiver::default(), ordering: Ordering::default(), pd }
     }
 
-    /// Call before the queue pair lingers.
+    /// Call before `Qp::linger`, which delivers what this posts.
     pub fn close(&mut self, qp: &mut Qp) {
         self.sender.close(&mut qp.send_queue());
     }
@@ -147,7 +147,8 @@ impl Rdm {
         self.incoming(reporter, options).1.receiving.filled(id, status);
     }
 
-    /// Lets what follows a message go on, and fails the receive that matches it.
+    /// A message's sender failed in the middle of it. Fails the receive that matches it, and lets later
+    /// messages go on.
     pub fn message_aborted(&mut self, start: &Message, reporter: &mut Reporter, options: &Options) {
         let stand_in = match start.data.split::<Header>() {
             Some((header @ Header { kind: kind::EAGER | kind::AWAITED, .. }, _)) => {

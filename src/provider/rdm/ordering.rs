@@ -9,7 +9,7 @@ use super::wire::{Header, MAX_GAP, kind};
 use crate::efa::{Message, Stream};
 use crate::os::View;
 
-/// Takes the packets in their turn, and keeps the account of the memory that waiting ones take.
+/// Executes packets in order, and accounts for the memory of those that wait.
 pub trait Handler {
     /// False refuses the packet, which then comes again.
     fn execute(&mut self, header: Header, body: View, packet: &Message) -> bool;
@@ -28,7 +28,7 @@ struct Incoming {
     early: FxHashMap<u32, (Option<u32>, Vec<u8>)>,
 }
 
-/// By stream.
+/// The state of each sender, by its `Stream`.
 #[derive(Default)]
 pub struct Ordering(Vec<Incoming>);
 
@@ -73,7 +73,7 @@ impl Ordering {
                 }
                 is_taken
             }
-            // A gap has taken its turn.
+            // A `GAP` has already skipped this packet.
             ..0 => true,
             _ if incoming.early.contains_key(&header.psn) => true,
             _ => self.keep(header.psn, packet, handler, false),
@@ -89,7 +89,7 @@ impl Ordering {
         has_room
     }
 
-    /// The sender may have given up on packets that did arrive. Those stand.
+    /// A `GAP` may name packets that did arrive. Those are still executed.
     fn gap_arrived(&mut self, header: Header, packet: &Message, handler: &mut impl Handler) -> bool {
         let (Incoming { next_psn, failed, early }, count) =
             (self.get(packet.stream), header.tag.min(MAX_GAP.into()) as u32);

@@ -57,7 +57,7 @@ impl Held {
     }
 }
 
-/// A receive, or the part of a multi-receive buffer that one message gets.
+/// A receive, or the range of a multi-receive buffer that one message gets.
 struct Receive {
     sgl: Sgl,
     user_op: UserOp,
@@ -98,7 +98,7 @@ pub struct Receiver {
     /// Untagged, then tagged.
     posted: [Posted<Receive>; 2],
     unexpected: [Unexpected<Held>; 2],
-    /// By the context that claimed them.
+    /// Messages reserved with `FI_CLAIM`, by the context that claimed them.
     claimed: FxHashMap<usize, Held>,
     multis: Slab<MultiRecv>,
     filling: Slab<Filling>,
@@ -177,7 +177,8 @@ fn carve(multis: &mut Slab<MultiRecv>, posted: &mut Receive, len: usize, least: 
 }
 
 impl Receiver {
-    /// Whether a receive is a plain one, that no message can be waiting for.
+    /// Whether a receive has only to be queued: it has no special flags, and no unexpected message could
+    /// match it.
     #[inline(always)]
     pub fn only_queues(&self, rx: &Rx, flags: u64) -> bool {
         flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
@@ -191,7 +192,7 @@ impl Receiver {
             .push(pattern, Receive { sgl: rx.sgl, user_op, multi: None });
     }
 
-    /// A receive that has met its message is past cancelling, and completes as usual.
+    /// A receive that has matched its message is past cancelling, and completes as usual.
     pub fn cancel(&mut self, reporter: &mut Reporter, context: usize) {
         let Self { posted, multis, .. } = self;
         let found = posted

@@ -18,7 +18,7 @@ use crate::provider::info::RDM_INJECT_SIZE;
 use crate::provider::request::{AtomicTx, Tx, UserOp};
 use crate::provider::wr_id::WrId;
 
-/// One that ends when its work requests have, and the peer's reply, if it needs one, has come.
+/// A send or an atomic that ends once its work requests have, and any reply that it needs has come.
 struct Operation {
     user_op: UserOp,
     len: usize,
@@ -28,7 +28,7 @@ struct Operation {
     work_requests: u32,
     awaits_reply: bool,
     status: Status,
-    /// Through which the peer reads a long message.
+    /// The MRs through which the peer reads a long message.
     mrs: Vec<Mr>,
     /// Where fetched values go.
     result: Sgl,
@@ -309,7 +309,7 @@ impl Sender {
         self.is_unfinished = false;
         self.gaps.post(sq, false);
         for index in std::mem::take(&mut self.closing) {
-            // The program gets its buffers back only once the peer is out of them.
+            // The program gets its buffers back only once the peer can no longer read them.
             self.ops[index].mrs.clear();
             self.end_if_over(index, reporter);
         }

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::efa::{MAX_LARGE_SEND, MAX_PACKET};
 
-/// Starts every packet. With the link's own, it leaves 32 bytes of a cache line for the payload.
+/// Starts every packet. With the link's own header, it leaves 32 bytes of a cache line for the payload.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Header {
@@ -51,7 +51,7 @@ pub struct OpId {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Details {
-    /// Of the message, or of the range that an atomic acts on.
+    /// The length of the message, or of the range that an atomic acts on.
     pub len: u64,
     pub op_id: OpId,
 }

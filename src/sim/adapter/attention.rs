@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::biased::Lock;
 use super::sync::AtomicU8;
 
-/// Its descriptors have news.
+/// One of the queue pair's descriptors is ready.
 pub const SOCKETS: u8 = 1;
 /// All its links should be looked at.
 pub const SWEEP: u8 = 1 << 1;
@@ -20,7 +20,7 @@ impl Attention {
         Self(AtomicU8::new(0))
     }
 
-    /// Gives those that were raised before.
+    /// Gives the reasons that were raised before.
     pub fn raise(&self, reasons: u8) -> u8 {
         self.0.fetch_or(reasons, SeqCst)
     }
@@ -34,14 +34,16 @@ impl Attention {
         self.0.swap(0, SeqCst)
     }
 
-    /// The program has taken the queue pair back. The sweep lets one that polls seldom see all its links each time.
+    /// Call when the program has taken the queue pair back from the service thread. It asks for a sweep, so
+    /// that a program that seldom polls sees all its links each time.
     pub fn resume(&self) {
         self.raise(SWEEP);
         self.0.fetch_and(!UNANSWERED, SeqCst);
     }
 
-    /// For the service thread: runs `serve` if the queue pair is lent and needs it, or if at a `tick` the program
-    /// has not polled since the last. True if the program may have the queue pair, so that ticks must go on.
+    /// For the service thread: runs `serve` if the thread has taken the queue pair over and it needs running,
+    /// or if at a `tick` the program has not polled since the last. True if the program may have the queue
+    /// pair, so that ticks must go on.
     pub fn visit<T: ?Sized>(
         &self,
         lock: &Lock<T>,

@@ -1,4 +1,4 @@
-//! What a queue pair has found while there was no poll to hand it to.
+//! Completions and messages that came up while the program was not polling, kept for its next poll.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -22,7 +22,7 @@ pub enum Event {
 pub struct Events {
     queue: VecDeque<Event>,
     held_packets: usize,
-    /// Those of the held messages, end to end.
+    /// The payloads of the held messages, end to end.
     bytes: Vec<u8>,
 }
 
@@ -36,7 +36,7 @@ impl Events {
         self.queue.push_back(event);
     }
 
-    /// Keeps a copy of a message that counts as so many packets.
+    /// Keeps a copy of a message, and counts the packets that hardware would have needed for it.
     pub(super) fn hold(&mut self, stream: Stream, src: Addr, imm: Option<u32>, data: View, packets: usize) {
         let room = Self::ROOM[usize::from(self.bytes.len() + data.len() > Self::ROOM[0])];
         self.bytes.reserve(room.saturating_sub(self.bytes.len()));
@@ -59,7 +59,7 @@ impl Events {
         self.held_packets
     }
 
-    /// True if there were any.
+    /// Hands the events to `sink`. True if there were any.
     #[inline(always)]
     pub fn deliver(&mut self, sink: &mut impl Sink) -> bool {
         let any = !self.is_empty();

@@ -1,4 +1,4 @@
-//! A queue pair: the program's handle on it, and the order in which its parts are run.
+//! A queue pair: the program's handle on it, and the order in which its requester and responder are run.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -23,10 +23,10 @@ pub trait Listener: Send + Sync {
     fn notify(&self, events: &mut Events);
 }
 
-/// In place of a poll's sink, while the program is away.
+/// Passed in place of a poll's sink when the service thread runs the queue pair.
 const AWAY: Option<&mut Vec<Wc>> = None;
 
-/// All that is run by whichever thread has the queue pair.
+/// The state of a queue pair, used by one thread at a time: the program's or the service thread.
 struct Engine {
     /// Dropped before `requester`, whose ports free the QP number for other processes.
     recv: RecvQueue,
@@ -41,7 +41,7 @@ pub struct Qp {
     client: usize,
 }
 
-/// A queue pair's send queue, which the service thread is kept out of. Routes are good while it lasts.
+/// A queue pair's send queue, locked against the service thread. Routes stay valid while it lives.
 pub struct Posting<'a>(Guard<'a, Engine>);
 
 impl Qp {
@@ -73,7 +73,7 @@ impl Qp {
         })
     }
 
-    /// Takes the engine back from the service thread, if that had it.
+    /// Locks the queue pair's state, taking it back from the service thread if that had it.
     #[inline(always)]
     fn engine(&mut self) -> (Guard<'_, Engine>, &Attention) {
         (self.engine.lock(|engine| engine.resume(&self.attention, &self.service)), &self.attention)
@@ -168,13 +168,14 @@ impl Posting<'_> {
         self.0.requester.is_open(route)
     }
 
-    /// Work requests that have not completed, not counting forgettable sends that have left.
+    /// Work requests that have not completed, not counting `WrFlags::FORGETTABLE` sends that have left.
     #[inline(always)]
     pub fn outstanding(&self) -> usize {
         self.0.requester.outstanding()
     }
 
-    /// Whether chaos refuses the next post for now. If it `needs_polling`, that may last until a poll.
+    /// Whether fault injection refuses the next post for now. If it `needs_polling`, that may last until a
+    /// poll.
     #[inline(always)]
     pub fn feigns_full(&mut self, needs_polling: bool) -> bool {
         self.0.requester.feigns_full(needs_polling)
@@ -220,7 +221,7 @@ impl Engine {
         service.keep_ticking();
     }
 
-    /// Takes up a change of faults, if there is one.
+    /// Applies a change of faults, if there is one.
     fn follow_faults(&mut self) {
         let Some(condition) = self.requester.follow_faults() else { return };
         self.recv.set_port_down(condition.port_down && !condition.fatal);

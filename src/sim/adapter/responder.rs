@@ -15,9 +15,10 @@ use crate::sim::work::{
     Stream, UD_PREFIX, Wc, WcKind,
 };
 
-/// Packets kept for a program that is not polling, as by the buffers that AWS's provider posts.
+/// The most packets kept for a program that is not polling. It stands for the receive buffers that AWS's
+/// provider posts.
 const MAX_HELD: usize = 8192;
-/// Unsolicited completions kept likewise. Past this, writers are told to wait.
+/// The most unsolicited completions kept for such a program. Past this, writers are told to wait.
 const MAX_EVENTS: usize = 1 << 20;
 
 /// The responder's state between polls.
@@ -109,7 +110,8 @@ impl RecvQueue {
         self.receiving && !self.port_down && from.dest_qkey == self.addr.qkey && from.kind == self.config.kind
     }
 
-    /// For what is not for us. The requester takes `Unresponsive` as silence, and tries again.
+    /// The status for traffic that this queue pair must not accept. The requester takes `Unresponsive` as
+    /// silence, and tries again.
     #[cold]
     fn refusal(&self) -> Status {
         if self.port_down { Status::Unresponsive } else { Status::BadDestQpn }
@@ -157,7 +159,7 @@ impl Drop for RecvQueue {
     }
 }
 
-/// The responder, for the length of one poll. With no `sink`, the program is away.
+/// The responder, for the length of one poll. With no `sink`, the service thread is running it.
 pub struct Responding<'a, S> {
     pub queue: &'a mut RecvQueue,
     pub events: &'a mut Events,
@@ -278,7 +280,7 @@ impl<S: Sink> Responder for Responding<'_, S> {
             region.and_then(|region| region.open(rdma.remote.addr, rdma.total, rdma.op.remote_right()));
         let (whole, pin) = opened.ok_or(Status::BadAddress)?;
         if rdma.op == Op::Probe {
-            // It moves no byte, so no copy would find the hole.
+            // A probe moves no byte, so no copy would find out that the memory is unmapped.
             sys::populate(whole, true).map_err(|_| Status::BadAddress)?;
         }
         Ok(Pinned { span: whole.slice(rdma.offset, rdma.len), pin: Some(pin) })

@@ -22,11 +22,12 @@ use crate::os::signal::wait_readable;
 use crate::os::{Signal, fence, sys};
 
 const TICK: Duration = Duration::from_millis(1);
-/// When a queue pair's descriptors have news, its program has this long to poll before the thread steps in.
+/// When one of a queue pair's descriptors is ready, its program has this long to poll before the thread steps
+/// in.
 const GRACE: Duration = Duration::from_micros(20);
 /// Ticks go on for a while after the last poll, so that a program that blocks often need not wake us.
 const SPARE_TICKS: u32 = 8;
-/// Closing gives up on peers after this long without progress, and after the second in all.
+/// Closing gives up on peers after the first of these without progress, or after the second in all.
 const LINGER: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
 const WAKE_TOKEN: u64 = u64::MAX;
 
@@ -149,7 +150,8 @@ impl Shared {
             if tick {
                 (next_tick, spare_ticks) = (now + TICK, spare_ticks.saturating_sub(1));
             }
-            // Said before looking, so that a program that resumes meanwhile is seen, or wakes us.
+            // Stored before the queue pairs are looked at, so that a program that resumes meanwhile is seen,
+            // or wakes us.
             self.ticking.store(spare_ticks > 0, Ordering::SeqCst);
             for (_, client) in clients.iter_mut() {
                 if client.step(now, tick) {

@@ -102,7 +102,7 @@ impl End {
         Self { qp, pd, peer: Addr::default(), wcs: Vec::new(), host }
     }
 
-    /// Two that know each other.
+    /// Two queue pairs that can reach each other over this link.
     pub fn pair(link: Link) -> [Self; 2] {
         let first = Host::new(link, Profile::EFA1);
         let second = if link == Link::Udp { Host::new(link, Profile::EFA1) } else { first.clone() };

@@ -28,7 +28,7 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Condition {
     pub port_down: bool,
-    /// It stays so until the device is opened anew.
+    /// The device has failed, and stays so until it is opened anew.
     pub fatal: bool,
 }
 
@@ -67,7 +67,7 @@ impl Plan {
         if text == self.text {
             return Some(self.clone());
         }
-        // Another version of the command may know other words.
+        // The text may come from another version of the command, with faults that we do not know.
         Plan::new(&text).inspect_err(|why| log::error!("ignored a change of faults: {why}")).ok().inspect(
             |_| {
                 log::error!("process {}: the faults are now {text:?}", std::process::id());
@@ -78,7 +78,7 @@ impl Plan {
 
 pub struct ActiveFaults {
     table: Arc<Table>,
-    /// With the table's count of changes when it was read.
+    /// The plan, and the value of `changes` when it was read.
     current: Mutex<(u32, Arc<Plan>)>,
     dead: AtomicBool,
     seed: Option<u64>,
@@ -107,13 +107,14 @@ impl ActiveFaults {
         plan.clone()
     }
 
-    /// As this process finds it.
+    /// The device's condition, as this process sees it.
     pub fn condition(&self) -> Condition {
         let condition = self.plan().condition(Instant::now());
         Condition { fatal: condition.fatal || self.dead.load(Ordering::Relaxed), ..condition }
     }
 
-    /// The setting, or one for the whole process that is printed when first needed.
+    /// The seed from the settings, or else a random one for the whole process, which is printed when first
+    /// needed.
     pub fn seed(&self) -> u64 {
         static PICKED: OnceLock<u64> = OnceLock::new();
         self.seed.unwrap_or_else(|| {

@@ -18,9 +18,11 @@ use crate::sim::host::{Profile, SharedText};
 use crate::sim::misuse::{Checker, Misuse};
 use crate::sim::work::{Addr, Op, Status, WrFlags};
 
-/// A queue pair's first operations wait longer, as the program is slow while its pages are cold.
+/// This many first operations of a queue pair get longer delays, since a program is slow while its pages are
+/// cold.
 const EARLY: u64 = 256;
-/// So many injects count as work in hand, as one request that awaits its completion does.
+/// The `backlog` from which the queue may seem full. A signalled request adds this much, and any other adds
+/// 1.
 const BUSY: u32 = 4;
 /// What SRD takes to notice a loss and send again.
 const RETRANSMISSION: Duration = Duration::from_micros(500);
@@ -30,7 +32,7 @@ const RETRANSMISSION: Duration = Duration::from_micros(500);
 pub struct OpIndex {
     /// Control traffic is counted apart, since how it mingles with the program's posts is up to the scheduler.
     pub is_control: bool,
-    /// The operation, from 1, and the request within it, from 0.
+    /// The operation's number, from 1. `request` counts the work requests within it, from 0.
     pub n: u64,
     pub request: u64,
 }
@@ -39,14 +41,15 @@ pub struct OpIndex {
 #[derive(Debug, Default, PartialEq)]
 pub struct FaultScript {
     pub fail: Option<Status>,
-    /// A wait that keeps the order of posting, and one that does not.
+    /// A delay that holds up later requests too. `aside` is one that they may overtake.
     pub in_line: Duration,
     pub aside: Duration,
     /// It waits this long for later requests, and lets them land first.
     pub yields: Option<Duration>,
     /// Ranges of an RDMA, in the order of landing.
     pub fragments: Vec<Range<usize>>,
-    /// Long enough for a target that polls its memory to see what has landed, and what has not.
+    /// The pause between fragments, and after being overtaken: long enough for a target that polls its memory
+    /// to see what has landed, and what has not.
     pub gap: Duration,
     pub lost_packets: usize,
     /// As `aside` and `yields`, for its completion.
@@ -59,7 +62,8 @@ pub struct FaultScript {
 struct Dice(SplitMix64);
 
 impl Dice {
-    // The streams beside those of the kinds of chaos.
+    // Each kind of fault has its own random stream. These lie above the bits of `Chaos`, which name the
+    // others.
     const FAIL: u64 = 1 << 8;
     const JITTER: u64 = 1 << 9;
     const DROP: u64 = 1 << 10;
@@ -90,7 +94,7 @@ impl Dice {
     fn fragments(&mut self, addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
         let first = grain - (addr % grain as u64) as usize;
         let Some(cuts) = total.checked_sub(first + 1).map(|rest| rest / grain + 1) else { return Vec::new() };
-        // Flags live at the ends of buffers.
+        // Favour cuts near the ends, where programs keep the flags that they poll.
         let chosen = [self.below(cuts), cuts - 1, 0].map(|nth| first + nth * grain);
         let mut edges = [&[0, total], &chosen[..1 + self.below(3)]].concat();
         edges.sort_unstable();
@@ -120,7 +124,7 @@ pub struct Injector {
     ordinal: u64,
     /// The last indices given: the program's, and control traffic's.
     last: [OpIndex; 2],
-    /// The operations that came before this plan.
+    /// How many operations were posted before this plan came into force.
     before: u64,
     busy_until: Instant,
     refusal: Option<Refusal>,
@@ -158,7 +162,7 @@ impl Injector {
         (self.is_dead, self.changes) = (true, None);
     }
 
-    /// Whether requests must come this way.
+    /// Whether any fault is on, so that requests must go through `script`.
     pub fn is_active(&self) -> bool {
         self.is_active
     }
@@ -198,7 +202,7 @@ impl Injector {
         Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, index.request, stream])
     }
 
-    /// The dice for a kind of chaos, if it is on and strikes here.
+    /// The dice for a kind of chaos, if it is on and picks this request, as it does a `share` of them.
     fn strikes(&self, index: OpIndex, kind: Chaos, share: f64) -> Option<Dice> {
         let mut dice = self.plan.faults.chaos.contains(kind).then(|| self.dice(index, kind.bits().into()))?;
         dice.chance(share).then_some(dice)
@@ -211,7 +215,7 @@ impl Injector {
     }
 
     pub fn feigns_full(&mut self, needs_polling: bool, checker: &Checker, qpn: u16) -> bool {
-        // Hardware refuses only with work in hand, or while it first meets a peer.
+        // Hardware refuses a post only while its queue holds work, or on first contact with a peer.
         if self.refusal.is_none() && (self.backlog >= BUSY || self.last[0].n == 0) {
             let next = OpIndex { n: self.last[0].n + 1, ..OpIndex::default() };
             let share = if next.n <= EARLY { 0.25 } else { 0.05 };

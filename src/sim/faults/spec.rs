@@ -7,12 +7,13 @@ use crate::sim::host::MAX_QPN;
 use crate::sim::work::{Addr, Gid, Status};
 
 bitflags::bitflags! {
-    /// The liberties that the hardware may take. A flag's name, in lower case, is its word.
+    /// What real hardware may do, and a correct program must cope with. A flag's name, in lower case, is its
+    /// word in a list.
     #[derive(Clone, Copy, Debug, Default, PartialEq)]
     pub struct Chaos: u8 {
         /// Work requests overtake each other.
         const REORDER = 1;
-        /// The pieces of one RDMA land in any order, at different times.
+        /// The fragments of one RDMA land in any order, at different times.
         const SPLIT = 1 << 1;
         /// Buffers are read and filled as late as the rules allow.
         const LATE = 1 << 2;
@@ -20,7 +21,7 @@ bitflags::bitflags! {
         const COMPLETIONS = 1 << 3;
         /// Posts are refused for a moment.
         const EAGAIN = 1 << 4;
-        /// Sends meet receiver-not-ready, and are tried again.
+        /// Sends get receiver-not-ready, and are tried again.
         const RNR = 1 << 5;
         /// Jitter, and the rare long delay.
         const STALL = 1 << 6;
@@ -52,7 +53,7 @@ pub struct Faults {
     pub chaos: Chaos,
     pub delay: Duration,
     pub jitter: Duration,
-    /// Bits a second.
+    /// In bits a second.
     pub rate: Option<f64>,
     /// The share of packets that are lost.
     pub drop: f64,
@@ -74,7 +75,7 @@ pub struct Faults {
 
 enum Takes {
     Nothing(fn(&mut Faults)),
-    /// What it takes, in words.
+    /// What its value must be, in words, and how to apply it.
     Value(&'static str, fn(&mut Faults, &str) -> Option<()>),
 }
 
@@ -186,7 +187,7 @@ impl std::str::FromStr for Faults {
 }
 
 impl Faults {
-    /// Commas part the items. So do spaces, except around `=` and before a unit.
+    /// Commas separate the items. So do spaces, except around `=` and before a unit.
     pub fn items(list: &str) -> Vec<String> {
         let mut items = Vec::<String>::new();
         for run in list.split([',', ';']) {

@@ -34,9 +34,10 @@ impl HostId {
         }
     }
 
-    /// Of a device's file in /dev/shm, which exists once any of this user's programs has opened the device.
+    /// The name of a device's file in /dev/shm, which exists once any of this user's programs has opened the
+    /// device.
     pub fn state_name(self, device: u8) -> String {
-        /// Of the file's contents, so that other layouts never meet this one.
+        /// The version of the file's contents, so that different layouts never share a file.
         const LAYOUT: u32 = 1;
         let user = rustix::process::geteuid().as_raw();
         format!("softefa{LAYOUT}-user{user}-net{}-{}", self.netns, self.device_name(device))

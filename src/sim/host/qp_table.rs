@@ -150,7 +150,7 @@ impl QpTable {
         Self { table, own: Mutex::default() }
     }
 
-    /// How many this process has.
+    /// How many queue pairs this process has.
     pub fn own_count(&self) -> usize {
         self.own.lock().len()
     }

@@ -35,7 +35,7 @@ const PID: usize = 4;
 const CHANGES: usize = 5;
 const JOB: usize = 6;
 const FAULTS: usize = JOB + 1 + crate::settings::MAX_JOB / 8;
-/// Of a list of faults, in a process's slot or a queue pair's.
+/// The room for a list of faults, in a process's slot or a queue pair's.
 pub const FAULTS_WORDS: usize = CONTEXT_WORDS - FAULTS;
 
 /// What is limited for a whole device. Queue pairs need no count: their numbers run out.
@@ -137,7 +137,7 @@ impl Table {
         context == self.context || ByteLock(self.file.as_fd(), context).held_by_another()
     }
 
-    /// Takes one, unless living processes already hold `limit`.
+    /// Takes one unit of a resource, unless living processes already hold `limit`.
     pub fn take(&self, resource: Resource, limit: usize) -> bool {
         self.share(self.context, resource).fetch_add(1, Ordering::SeqCst);
         let fits = |counts: &dyn Fn(&usize) -> bool| {
@@ -162,7 +162,7 @@ impl Table {
     }
 }
 
-/// One process's part of the table.
+/// One process's slot in the table.
 #[derive(Clone, Copy)]
 pub struct Slot<'a> {
     pub index: usize,

@@ -34,7 +34,7 @@ fn no_copy_lands_after_a_close() {
         let theirs = table.clone();
         let peer = loom::thread::spawn(move || {
             assert!(theirs.slot().try_take(1, KEY));
-            // The second test is the kernel's, as it reads the guard.
+            // The second test stands for the kernel's, as it reads the guard.
             if !theirs.is_closed.load(Relaxed) && theirs.cancel_byte.load(Relaxed) == 0 {
                 theirs.memory.store(1, Relaxed);
             }

@@ -13,7 +13,7 @@ use crate::sim::work::{Access, Gid, Remote, Sgl, Status};
 
 pub struct Pd {
     pub table: Arc<KeyTable>,
-    /// Its name in `table`.
+    /// The PD's number in `table`.
     pub number: u16,
     regions: RwLock<FxHashMap<u32, Arc<Region>>>,
     /// The device that each address handle names, by its number in `table`.

@@ -75,7 +75,7 @@ impl PeerProcess {
         ensure!(sys::is_sealed(file.as_fd(), table::BYTES), libc::EPROTO, "its key table is not sealed");
         let map = Mmap::new(file.as_fd()).and_then(|map| map.protect_from(table::READ_ONLY).map(|()| map));
         let keys = KeyMap(map.context("cannot map its key table")?);
-        // It has to tell from our thread's id whether we are stopped.
+        // The peer has to tell from our thread's id whether we are stopped, so both must see the same ids.
         let sees_us =
             keys.load(table::PID) == pid as u64 && Some(keys.load(table::NAMESPACES)) == thread::namespaces();
         ensure!(sees_us, libc::ESRCH, "it is in another PID namespace");
@@ -84,7 +84,7 @@ impl PeerProcess {
         Ok(Self { pid, keys, counters, slot: AtomicUsize::new(0), device_name: device_name.into() })
     }
 
-    /// Its death shows in the guards of its slots at once.
+    /// Needs no system call: when the process dies, the kernel marks the robust futexes in its slots.
     #[inline]
     fn lives(&self) -> bool {
         self.keys.list(self.slot.load(Ordering::Relaxed)).owner_lives()

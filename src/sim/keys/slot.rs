@@ -13,7 +13,7 @@ pub struct CopySlot<'a> {
     /// The copying thread, or 0 while the slot is free.
     pub holder: &'a AtomicU64,
     pub scope: &'a AtomicU64,
-    /// The guard's, of the slot's list of ranges.
+    /// The byte that spoils the guard of the slot's `GuardedList`.
     pub cancel_byte: &'a AtomicU8,
 }
 

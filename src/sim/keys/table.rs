@@ -1,9 +1,9 @@
 //! The key table: all that a responder checks, published so that an initiator on this host can check
 //! it instead.
 //!
-//! A process has one sealed memfd for each device on which it has a PD. Peers open it through /proc, so
-//! not even first contact needs this process to run. They may write only its first part, the slots in
-//! which they announce their copies.
+//! A process has one sealed memfd for each device on which it has a PD. Peers open it through /proc, so not
+//! even first contact needs this process to run. They may write only to its start, the slots in which they
+//! announce their copies.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
@@ -23,14 +23,14 @@ use crate::os::{Mmap, sys};
 use crate::sim::host::{MAX_QPN, Table};
 use crate::sim::work::{Access, Gid, Sgl};
 
-/// Of the layout. It is part of the file's name, so that other layouts never meet this one.
+/// The version of the layout. It is in the file's name, so that a peer with another layout never opens it.
 const VERSION: u32 = 1;
 pub const SLOTS: usize = 128;
 const MAX_AHS: usize = 4096;
 /// A key is an entry's index with a count of its reuses above it, scrambled. Its top bit is clear.
 const INDEX_BITS: u32 = 19;
 const KEY_MASK: u32 = u32::MAX >> 1;
-/// Each undoes the other. They keep a key's neighbours from being keys.
+/// Two multipliers, each the other's inverse. They keep a key's neighbours from being valid keys.
 const SCRAMBLE: [u32; 2] = [0x3779_b9b1, inverse(0x3779_b9b1)];
 /// An entry is reused only once so many are free, so that a stale key stays wrong for long.
 const QUARANTINE: usize = 256;
@@ -54,7 +54,7 @@ const MRS: usize = AHS + 8 * MAX_AHS;
 const MR_BYTES: usize = 32;
 pub const BYTES: usize = MRS + (MR_BYTES << INDEX_BITS);
 
-/// Of an odd number, modulo 2^32, by Newton's method.
+/// The inverse of an odd number, modulo 2^32, by Newton's method.
 const fn inverse(odd: u32) -> u32 {
     let mut inverse = odd;
     while odd.wrapping_mul(inverse) != 1 {

@@ -14,7 +14,7 @@ use crate::sim::work::{Addr, Route, Status, WrFlags};
 
 #[allow(clippy::large_enum_variant)]
 pub enum Link {
-    /// It takes nothing.
+    /// No link yet, or none any more. It accepts no work.
     Unconnected,
     /// Sends go through a lane. RDMA is copied by this process, or goes through the lane if it cannot be.
     Shm { lane: Producer, rdma: Box<OneSided> },
@@ -45,7 +45,7 @@ impl Link {
     pub fn try_send(&mut self, request: Request, send: Fragment, fill: impl Fn(Span)) -> Option<bool> {
         let Self::Shm { lane, rdma } = self else { return None };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
-        // A send does not overtake RDMA. EFA's may, but only when faults ask for it do ours.
+        // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
         (rdma.is_idle() && lane.send(send, token, fill))
             .then(|| token.is_some() || Producer::prefetches_after(send.len))
     }
@@ -185,7 +185,7 @@ impl Link {
         if let Self::Shm { lane, .. } = self { lane.position() } else { 0 }
     }
 
-    /// `Ports::serve_sockets` has named this link.
+    /// Call when `Ports::serve_sockets` has named this link's route.
     pub fn socket_ready(&mut self, ports: &Ports) {
         if let Self::Shm { lane, .. } = self {
             lane.socket_ready(&ports.shm.local);

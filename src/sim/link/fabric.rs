@@ -1,4 +1,4 @@
-//! Where a device stands, and so which link leads to another.
+//! A device's host and network, and so which link leads to another device.
 
 use std::time::Duration;
 

@@ -39,7 +39,7 @@ pub struct Fragment {
     /// The start and length of the whole work request.
     pub remote: Remote,
     pub total: usize,
-    /// This fragment's place in it.
+    /// This fragment's offset in the work request.
     pub offset: usize,
     pub len: usize,
 }
@@ -115,7 +115,7 @@ pub struct Request {
     pub flags: WrFlags,
 }
 
-/// The requester's name for what it gives a link. It comes back with the outcome.
+/// Identifies work that the requester gives a link. It comes back with the outcome.
 #[derive(Clone, Copy, Debug)]
 pub enum Token {
     Whole(Request),

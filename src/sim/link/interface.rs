@@ -31,7 +31,7 @@ pub trait Responder: Recipient {
     fn addr(&self) -> Addr;
     /// Whether the queue pair is in a state that receives.
     fn is_receiving(&self) -> bool;
-    /// Whether the program is polling. If not, it runs beside us.
+    /// Whether the program is polling. If not, this is the service thread, and the program runs beside it.
     fn is_polled(&self) -> bool;
     /// Whether a write with immediate data uses up a receive, and so may be refused.
     fn uses_receives(&self) -> bool;
@@ -88,8 +88,8 @@ pub trait Buffers {
 /// The place for a payload in an outgoing packet.
 pub struct Room<'a> {
     pub span: Span<'a>,
-    /// Memory that the kernel is to gather, each before that offset of the link's own buffer. `None` if the
-    /// packet is to be sealed, which happens in place.
+    /// Payloads that the kernel reads where they lie, each with the offset in the link's own buffer at which
+    /// it belongs. `None` if the packet is to be encrypted, which happens in place.
     pub gathered: Option<&'a mut Vec<(usize, Span<'static>)>>,
     /// Where `span` ends in the link's buffer.
     pub end: &'a mut usize,

@@ -49,7 +49,7 @@ impl Poller {
         let _ = epoll::delete(&self.0, fd);
     }
 
-    /// Some of those that have become ready. Ask until there are none.
+    /// Some of the descriptors that have become ready. Ask until there are none.
     pub fn ready(&self) -> impl ExactSizeIterator<Item = Source> + use<> {
         sys::ready(self.0.as_fd()).map(|data| match (data as u8, (data >> 8) as usize) {
             (0, _) => Source::Listener,

@@ -25,7 +25,7 @@ struct Partial {
 }
 
 impl Partial {
-    /// The fragment's place in the placement, if it is all in one buffer.
+    /// The memory for a fragment within the placement, if it is all in one buffer.
     fn direct(&self, fragment: &Fragment) -> Option<Span<'static>> {
         let placement = self.placement.as_ref()?;
         placement.sgl.first().get(fragment.offset.checked_sub(placement.skip)?, fragment.len)
@@ -171,7 +171,7 @@ mod tests {
     use crate::sim::link::fragment::FragmentFlags;
     use crate::sim::work::{Addr, MAX_LARGE_SEND, QpType, Sgl};
 
-    /// Lands every send that it may, in no buffer, and notes how each ends.
+    /// Gives every large send an empty placement, and notes how each ends.
     #[derive(Default)]
     struct Endings(Vec<Status>);
 

@@ -20,7 +20,7 @@ pub const PATH_DGID: Component = (2, path_record::DGID);
 pub const PATH_SGID: Component = (3, path_record::SGID);
 const PATH_DLID: Component = (4, path_record::DLID);
 const PATH_SLID: Component = (5, path_record::SLID);
-/// The service, "reversible" and the number of paths, which our one path always meets.
+/// The service, "reversible" and the number of paths, which our one path always satisfies.
 const PATH_WISHES: u128 = 0b11 | 1 << 11 | 1 << 12;
 
 const EXACTLY: u128 = 2;
@@ -59,7 +59,7 @@ impl Mad {
 /// What an administrator knows.
 pub struct Directory<'a> {
     pub host: u32,
-    /// Those whose link is up.
+    /// The nodes whose link is up.
     pub nodes: Vec<Node<'a>>,
     /// A device on another host that has just answered.
     pub reached: Option<Gid>,

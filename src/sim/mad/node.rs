@@ -19,7 +19,7 @@ const IS_SM: u128 = 1 << 1;
 const HAS_SYSTEM_GUID: u128 = 1 << 11;
 const HAS_EXTENDED_SPEEDS: u128 = 1 << 14;
 
-/// The status of a request that cannot be met.
+/// The status of a request that cannot be served.
 pub type Refusal = u128;
 
 pub fn guid_of(gid: Gid) -> u128 {
@@ -59,7 +59,7 @@ impl<'a> Node<'a> {
         GID_PREFIX << 64 | self.guid()
     }
 
-    /// The first is the one that has the node's LID.
+    /// The node's ports. The first is the one that has its LID.
     pub fn ports(self) -> std::ops::RangeInclusive<u8> {
         match self {
             Self::Adapter(_) => 1..=1,

@@ -131,7 +131,7 @@ impl Mad {
         header::ALL.iter().chain(rest).copied()
     }
 
-    /// Placed within the whole MAD. There are none if its attribute is unknown.
+    /// The attribute's fields, placed within the whole MAD. There are none if the attribute is unknown.
     pub fn data_fields(&self) -> impl Iterator<Item = Field> {
         let (start, layouts) =
             (self.data_range().start, self.attribute().map_or(&[][..], Attribute::layouts));

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const LINK_LOCAL: u128 = 0xfe80 << 112;
 /// The first byte of a GID that is known on its own host only.
 const UNROUTED: u8 = 0x02;
-/// That of a GID whose host is an IPv4 address.
+/// The first byte of a GID whose host is an IPv4 address.
 const ROUTED: u8 = 0x06;
 
 /// A device's address: the EUI-64 half of a link-local IPv6 address.

@@ -4,8 +4,8 @@ use crate::os::{Span, View};
 
 /// Up to four of the program's buffers, treated as one run of bytes.
 ///
-/// Nearly all lists hold one, so the rest lie apart: a small list stays in registers, where a large
-/// one is copied through memory at a cost that shows in every message.
+/// Nearly all lists hold one, so the rest are boxed: a small list stays in registers, where a large one is
+/// copied through memory at a cost that shows in every message.
 #[derive(Clone, Debug)]
 pub struct Sgl {
     first: Span<'static>,
@@ -81,7 +81,7 @@ impl Sgl {
         self.rest.iter_mut().flat_map(|rest| rest.iter_mut()).for_each(|(_, lkey)| *lkey = Self::UNKEYED);
     }
 
-    /// Visits the parts of a range that exist, with each one's offset in the range.
+    /// Visits the spans that hold a range, as far as the list goes, with each one's offset in the range.
     #[inline(never)]
     pub fn each(&self, mut offset: usize, len: usize, mut visit: impl FnMut(Span<'static>, u32, usize)) {
         let mut done = 0;

@@ -1,4 +1,4 @@
-//! What a route has yet to start, and what it makes of each outcome.
+//! The work that waits to start on one route, and what follows each outcome: completion or a retry.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
@@ -12,33 +12,33 @@ use crate::sim::link::{Buffers, WqeRange};
 use crate::sim::misuse::Misuse;
 use crate::sim::work::{Addr, Op, QpType, RNR_FOREVER, Status, WrFlags};
 
-/// Between counted retries after receiver-not-ready.
+/// The pause before a retry after receiver-not-ready, when retries are limited.
 const RNR_INTERVAL: Duration = Duration::from_micros(100);
 /// Endless retries back off from the first of these to the second.
 const STALL_BACKOFF: [Duration; 2] = [Duration::from_micros(10), Duration::from_millis(4)];
 /// The checker reports a send that has met nothing but receiver-not-ready for this long.
 const STUCK: Duration = Duration::from_secs(2);
-/// Between tries while a port is down.
+/// The pause between tries while a port is down.
 const OUTAGE_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Ranges that have yet to start, or to start again.
+/// Ranges of work requests that have yet to start, or to start again.
 #[derive(Default)]
 pub struct Backlog {
     pub ready: VecDeque<WqeRange>,
     timed: BTreeSet<(Instant, WqeRange)>,
-    /// Refused for want of a receive, and retried for ever. One probes, oldest first, and each
+    /// Sends that got receiver-not-ready, and are retried for ever. Only the oldest is tried, and each
     /// success lets two more go, so that a long queue costs little while the peer is not ready.
     stalled: BTreeMap<(u64, u64), WqeRange>,
     probe_at: Option<Instant>,
     backoff: Duration,
-    /// Since when no stalled range has got through.
+    /// Since when nothing in `stalled` has got through.
     stalled_since: Option<Instant>,
     pub delays: Option<Box<Delays>>,
     /// Whether the peer has ever taken anything.
     answered: bool,
     /// When an injected outage began to hold work up, and when it last did.
     outage: Option<(Instant, Instant)>,
-    /// The outage has outlasted the timeout.
+    /// Set once the outage has outlasted the timeout.
     pub failure: Option<Status>,
 }
 
@@ -88,7 +88,7 @@ impl Backlog {
         if self.probe_at.is_some_and(|at| at <= now) {
             self.backoff = (self.backoff * 2).min(STALL_BACKOFF[1]);
             self.unstall();
-            // Should the probe meet another fate than success or refusal, the rest still go.
+            // Keep the timer, so that the rest are still tried if this one fails in some other way.
             self.probe_at = (!self.stalled.is_empty()).then(|| now + self.backoff);
         }
     }
@@ -97,13 +97,13 @@ impl Backlog {
         self.ready.extend(self.stalled.pop_first().map(|(_, range)| range));
     }
 
-    /// The peer has taken something.
+    /// Notes that the peer has accepted something.
     #[inline(always)]
     pub fn note_success(&mut self) {
         (self.answered, self.outage) = (true, None);
     }
 
-    /// Takes the outcome of a range, as `Outcome::Ended` has it.
+    /// Acts on a link's `Outcome::Ended` for one range of a work request.
     #[inline]
     pub fn settle(
         &mut self,
@@ -132,7 +132,7 @@ impl Backlog {
                 }
             }
             (Status::Rnr | Status::Unresponsive, Op::Send, _) => {
-                // One fragment has the status of the whole send.
+                // Any fragment's status stands for the whole send, so all of it is retried.
                 let whole = WqeRange { offset: 0, len: wqe.total, ..range };
                 return if status == Status::Rnr {
                     self.not_ready(whole, shared)

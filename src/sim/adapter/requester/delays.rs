@@ -1,4 +1,4 @@
-//! Requests under faults: each waits, lets later ones overtake it, and splits, as its `FaultScript` says.
+//! Work requests under fault injection: each is delayed, overtaken and split as its `FaultScript` says.
 //!
 //! Overtaking depends on events rather than on the clock, so that it happens alike in every run: a
 //! request that yields goes on only once those posted after it have landed, and a gap has passed.
@@ -15,14 +15,15 @@ use crate::sim::host::Counter;
 use crate::sim::link::WqeRange;
 use crate::sim::work::{QpType, RNR_FOREVER, Status, WrFlags};
 
-/// A request yields to those within so many after it, and for no longer than this, since they may
-/// be unable to land before it has.
+/// A request yields only to the next `YIELD_TO` requests, and for `LONGEST_YIELD` at most, since they may be
+/// unable to land before it has.
 const YIELD_TO: u64 = 64;
 const LONGEST_YIELD: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 enum Step {
-    /// `since` is when it began to yield, and `gapped` whether those after it have landed.
+    /// Waiting to be overtaken, from `since`. `gapped` once the later requests have landed, and only the
+    /// script's `gap` is left to wait.
     Yield {
         since: Instant,
         gapped: bool,
@@ -32,16 +33,16 @@ enum Step {
 
 #[derive(Default)]
 pub struct Delays {
-    /// By when they are due, and then as posted.
+    /// The ranges that wait, by when they are due and then by serial number.
     timers: BTreeMap<(Instant, u64), (WqeRange, Step)>,
-    /// When the last request leaves the line that keeps order.
+    /// When the last `FaultScript::in_line` delay ends. No later request starts before that.
     line_end: Option<Instant>,
     /// The serial numbers of requests that do not yield, and have not landed.
     moving: BTreeSet<u64>,
     /// The work requests that yield, by serial number, until the trace has said which one overtook each.
     untraced: BTreeMap<u64, usize>,
     newest_posted: u64,
-    /// The newest of the program's requests to have landed, in words.
+    /// The serial number and description of the program's newest request that has landed, for the trace.
     newest_landed: (u64, String),
 }
 
@@ -57,12 +58,12 @@ fn trace_fault(wqes: &Wqes, wqe: usize, fault: &str, what: impl std::fmt::Displa
 }
 
 impl Delays {
-    /// Puts a range that `next_due` gave off again.
+    /// Makes a range that `next_due` gave wait again.
     pub fn postpone(&mut self, range: WqeRange, serial: u64, until: Instant) {
         self.timers.insert((until, serial), (range, Step::Go));
     }
 
-    /// A request that `next_due` gave has been ended.
+    /// Call when a request that `next_due` gave has ended, so that none goes on yielding to it.
     pub fn forget(&mut self, serial: u64) {
         self.moving.remove(&serial);
     }
@@ -82,7 +83,7 @@ impl Delays {
         }
         let fragments = std::mem::take(&mut script.fragments);
         let FaultScript { fail, in_line, aside, yields, lost_packets, kinds, .. } = script;
-        // Taken from the back, as each one before has landed.
+        // Reversed, since `range_ended` pops the next each time one has landed.
         script.fragments = fragments.iter().skip(1).rev().cloned().collect();
         wqes.slab[wqe_index].faults = Some(Box::new(FaultState { index, script, has_landed: false }));
 
@@ -117,7 +118,7 @@ impl Delays {
         self.newest_posted = serial;
         if yields.is_none() {
             self.moving.insert(serial);
-            // Told now, as the harm that it does may end the program at once.
+            // Traced now, since the reordering may crash the program before the earlier request lands.
             for (_, earlier) in self.untraced.extract_if(.., |_, _| !index.is_control) {
                 let later = describe(&wqes.slab[wqe_index], index);
                 trace_fault(wqes, earlier, "reorder", format_args!("was held for {later} to overtake it"));
@@ -138,7 +139,8 @@ impl Delays {
         yields.map_or((at, Step::Go), |wait| (at + wait, Step::Yield { since: at, gapped: false }))
     }
 
-    /// All of a request that had started has ended. Gives a range to start at once.
+    /// Call when no range of a request is in flight any more. Schedules its next fragment or its completion,
+    /// or gives a range to start at once.
     #[cold]
     pub fn range_ended(&mut self, wqe_index: usize, shared: &mut Shared) -> Option<WqeRange> {
         let (now, wqe) = (Instant::now(), &mut shared.wqes.slab[wqe_index]);

@@ -1,7 +1,8 @@
 //! The initiator's half of a queue pair: it sends work requests on their way and completes them.
 //!
-//! A request is first offered whole to its route's link. If the link takes it and it succeeds, that is all. Any
-//! other becomes a WQE (`wqe`), which waits in its route's `backlog`, and under faults in its `delays`.
+//! A request is first handed whole to the link of its route (its connection to one peer). If the link takes
+//! it and it succeeds, that is all. Any other becomes a WQE (`wqe`), which waits in its route's `backlog`,
+//! and under faults in its `delays`.
 
 mod backlog;
 mod delays;
@@ -35,7 +36,7 @@ use shared::Shared;
 use wqe::{Wqe, WqeBuffers, Wqes};
 
 pub struct Requester {
-    /// Whether requests may be offered whole to links: it is an SRD queue pair, with no faults and no trace.
+    /// Whether requests may be handed whole to links: it is an SRD queue pair, with no faults and no trace.
     is_plain: bool,
     peers: Slab<Peer>,
     by_dest: FxHashMap<Addr, u32>,
@@ -129,7 +130,7 @@ impl Requester {
         self.shared.wqes.slab.len() + self.shared.wqes.in_links
     }
 
-    /// Offers a send of one packet to the link. False if nothing was done.
+    /// Tries to hand a send of one packet to the link. False if nothing was done.
     #[inline(always)]
     pub fn try_send(
         &mut self,
@@ -159,7 +160,7 @@ impl Requester {
         true
     }
 
-    /// Offers a read or a write of one buffer to the link. False if nothing was done.
+    /// Tries to hand a read or a write of one buffer to the link. False if nothing was done.
     #[inline(always)]
     fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
         let (peer, Shared { wqes, keys, .. }) = (&mut self.peers[route.index as usize], &mut self.shared);
@@ -251,7 +252,7 @@ impl Requester {
         if range.is_some() && peer.backlog.ready.is_empty() {
             peer.link.progress(ports, &mut WqeBuffers::new(&shared.wqes, &mut shared.keys), Moment::Post);
         } else {
-            // Outcomes make room.
+            // Taking the link's outcomes frees room in it.
             advance(peer, shared, ports, Moment::Poll, None::<&mut Vec<Wc>>);
         }
     }

@@ -15,7 +15,7 @@ const CONNECT_INTERVAL: Duration = Duration::from_millis(5);
 pub struct Peer {
     pub route: Route,
     pub dest: Addr,
-    /// Every poll looks at it.
+    /// It has work, so every poll looks at it.
     pub busy: bool,
     /// Once set, nothing more starts, and what is left ends with this status.
     pub failure: Option<Status>,
@@ -41,7 +41,8 @@ impl Peer {
         };
         match error.errno {
             libc::EAGAIN | libc::ETOOMANYREFS => self.connect_at = again,
-            // Nobody would hear of a reply that failed, and its peer would wait for ever.
+            // The program would not hear that a control message had failed, and the peer would wait for it
+            // for ever.
             libc::EMFILE | libc::ENFILE if !self.has_own_work_only(shared) => {
                 error_once!("cannot reach {dest} yet: {error}");
                 self.connect_at = again;
@@ -149,7 +150,7 @@ impl Peer {
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.failure {
-            // Its end waits for a copy of the peer's.
+            // A failed route cannot end while the peer is copying our memory, so look again soon.
             Some(_) => Some(Instant::now() + CONNECT_INTERVAL),
             None => {
                 [self.connect_at, self.backlog.deadline(), self.link.deadline()].into_iter().flatten().min()
@@ -158,7 +159,8 @@ impl Peer {
     }
 }
 
-/// Takes an outcome other than `Completed`, by way of a WQE, which a whole request is given now. `others` is as `Link::take_outcomes` gives it.
+/// Acts on an outcome other than `Completed`. A request that the link gives back whole gets its WQE here.
+/// `others` is as `Link::take_outcomes` gives it.
 #[inline(never)]
 pub fn settle(
     outcome: Outcome,

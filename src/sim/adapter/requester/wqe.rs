@@ -29,7 +29,7 @@ pub struct Wqe {
     pub imm: Option<u32>,
     pub remote: Remote,
     pub total: usize,
-    /// With `local`, the payload.
+    /// The start of the payload, copied at the post. `local` holds the rest.
     pub copied: Vec<u8>,
     pub local: Sgl,
     pub route: Route,
@@ -37,7 +37,7 @@ pub struct Wqe {
     /// Sorts a route's requests as they were posted: the link's position then, and a serial number.
     pub order: (u64, u64),
     pub status: Status,
-    /// Ranges that are waiting or in flight.
+    /// How many of its ranges are waiting or in flight.
     pub ranges: u32,
     /// The target has yet to get a write's immediate data.
     pub owes_imm: bool,
@@ -133,7 +133,7 @@ pub struct Wqes {
     pub counters: Counters,
     pub trace: Option<Arc<TraceFile>>,
     inserted: u64,
-    /// Requests that links hold whole, with no WQE, and that will have an outcome.
+    /// How many requests links hold whole, with no WQE, and will report an outcome for.
     pub in_links: usize,
     pub ended: u64,
 }

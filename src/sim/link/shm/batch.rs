@@ -9,7 +9,7 @@ use crate::sim::link::fragment::{Fragment, FragmentFlags};
 use crate::sim::link::interface::Pinned;
 use crate::sim::work::{Op, Status};
 
-/// The most records, and about the most bytes.
+/// A batch's limit in records, and its rough limit in bytes.
 const MOST_RECORDS: usize = 32;
 const MOST_BYTES: usize = 32 << 10;
 
@@ -17,7 +17,7 @@ struct Member {
     pos: u64,
     header: Header,
     fragment: Fragment,
-    /// Good while `pinned` holds it.
+    /// Valid while `Batch::pinned` holds its MR.
     span: Span<'static>,
     refusal: u64,
 }
@@ -25,10 +25,10 @@ struct Member {
 #[derive(Default)]
 pub struct Batch {
     members: Vec<Member>,
-    /// How many of them the consumer has taken.
+    /// How many of `members` the consumer has taken.
     taken: usize,
     pinned: Vec<Pinned>,
-    /// Kept for its allocation.
+    /// Empty between copies, and kept only to reuse its allocation.
     spans: Vec<Span<'static>>,
 }
 
@@ -104,7 +104,7 @@ pub fn joins(fragment: &Fragment) -> bool {
     matches!(fragment.op, Op::Write | Op::Read) && !fragment.flags.contains(FragmentFlags::IN_ORDER)
 }
 
-/// Seen from the target.
+/// Which way a fragment's bytes move, seen from the target.
 pub fn flow(fragment: &Fragment) -> Flow {
     if fragment.op == Op::Read { Flow::Out } else { Flow::In }
 }

@@ -1,7 +1,8 @@
 //! How two processes divide the chunks of one copy.
 //!
-//! The leader answers for the whole copy, and claims chunks from the front. The helper, if it happens to be
-//! polling, claims them from the back, one at a time. Repeated transfers so keep each half in one cache.
+//! The leader is responsible for the whole copy, and claims chunks from the front. The helper, if it happens
+//! to be polling, claims them from the back, one at a time. Repeated transfers so keep each half in one
+//! core's cache.
 
 use std::sync::atomic::Ordering;
 

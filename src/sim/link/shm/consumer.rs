@@ -1,4 +1,4 @@
-//! The receiving end of a lane.
+//! The receiving end of a lane: a ring in shared memory, through which one queue pair sends to another.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering;
@@ -23,7 +23,8 @@ use crate::sim::link::interface::Responder;
 use crate::sim::link::reassembly::Reassembly;
 use crate::sim::work::{Addr, Message, Op, QpType, Status, Stream};
 
-/// After so many sends in one go, we are far enough behind to fetch ahead without taking lines from the producer.
+/// After this many sends in one go, we are far enough behind to prefetch without taking cache lines from the
+/// producer.
 const BEHIND: usize = 12;
 /// A program that has polled for so many batches of RDMA in a row is trusted to poll for the next.
 const TRUSTED_AFTER: u32 = 32;
@@ -44,7 +45,7 @@ pub struct Consumer {
     sends: Reassembly,
     /// The fragment of a send at `pos`, while it is being copied from the producer's memory.
     copying: Option<(Fragment, Leader)>,
-    /// The producer has written nonsense.
+    /// The producer has written a malformed record.
     broken: bool,
 }
 
@@ -151,7 +152,7 @@ impl Consumer {
         {
             let record = self.lane.record(self.pos);
             let mut header: Header = record.view().read(8);
-            // What was begun goes on as it was, whatever the header says by now.
+            // A copy that has begun goes on as it was, even if the producer has changed the header since.
             let answer = if self.is_copying() {
                 header.len = SHARED_BODY as u16;
                 self.lead_copy(local, responder, &mut copied)

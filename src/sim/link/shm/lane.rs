@@ -1,4 +1,5 @@
-//! The layout of a lane, and what both of its ends hold.
+//! The layout of a lane, the ring in shared memory from one queue pair to another, and what both of its ends
+//! hold.
 //!
 //! The producer appends records, and the consumer executes them in order and publishes how far it
 //! has come. Answers travel in place: a read's data goes into room that its record reserved, and a
@@ -19,7 +20,7 @@ use crate::sim::link::fragment::{Fragment, FragmentFlags};
 use crate::sim::work::{Addr, MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
 
 pub const LINE: usize = 64;
-/// A lap of positions. Only a lane under load uses all of it; others wrap early, to touch less.
+/// The ring's full size. Only a lane under load uses all of it; others wrap early, to touch less memory.
 pub const RING: usize = 512 << 10;
 pub const SMALLEST_RING: usize = 32 << 10;
 /// The consumer publishes its cursor at least this often.
@@ -47,7 +48,7 @@ pub struct Header {
     pub kind: u8,
     /// `FragmentFlags`, and `ANSWER`.
     pub flags: u8,
-    /// Of what follows this header.
+    /// The length of what follows this header.
     pub len: u16,
     pub imm: u32,
 }

@@ -24,12 +24,13 @@ use crate::sim::work::{Op, Sgl, Status};
 
 /// So many posts after a poll are carried out at once: enough for data and its flag.
 const PROMPT_POSTS: u32 = 2;
-/// When the timer has had to finish a burst, so many more are. They cost about as much as that wait did.
+/// When the timer has had to finish a burst, this many more posts are carried out at once. They cost about as
+/// much as that wait did.
 const PROMPT_AFTER_TIMER: u32 = 512;
-/// The most that one system call carries of short transfers.
+/// The most short transfers that one system call carries.
 const BATCH: usize = 64;
 const BATCH_BYTES: usize = 128 << 10;
-/// And of an in-order write, whose words each take one of the kernel's 1024 iovecs.
+/// The most bytes of an in-order write in one call, since each word takes one of the kernel's 1024 iovecs.
 const IN_ORDER_BYTES: usize = 4096;
 /// How soon the service thread comes back to a copy that has to wait.
 const RETRY_INTERVAL: Duration = Duration::from_micros(100);
@@ -80,14 +81,14 @@ pub struct OneSided {
     /// The first `ended` of these wait only to have their outcomes taken.
     queue: Fifo<Transfer>,
     ended: usize,
-    /// The bytes of the others.
+    /// The bytes of the transfers that have not ended.
     queued_bytes: usize,
     /// The lane's record for the first transfer that has not ended, while the target may be helping with it.
     shared: Option<(u64, Leader)>,
     /// Writes that have landed, and whose immediate data waits for room in the lane. With each, whether the
     /// target needs a receive for it.
     immediates: VecDeque<(WqeRange, Fragment, bool)>,
-    /// Those that needed no receive, once their immediate data is in the lane.
+    /// Writes that needed no receive, once their immediate data is in the lane.
     notified: Vec<WqeRange>,
     posts: u32,
     prompt_posts_left: u32,
@@ -96,7 +97,7 @@ pub struct OneSided {
 }
 
 impl OneSided {
-    /// Of one transfer.
+    /// The most bytes in one transfer.
     pub const LONGEST: usize = LARGEST_SHARED;
 
     /// Whether a fragment is RDMA that can be done this way.
@@ -134,7 +135,7 @@ impl OneSided {
             pin: None,
             end: End::Status(Status::Ok),
         };
-        // The target may be spinning on a lone write, so its bytes go before the books are kept.
+        // The target may be spinning on a lone write, so its bytes go before any bookkeeping.
         let is_lone = self.posts < PROMPT_POSTS
             && !self.is_copying()
             && (1..SMALLEST_SHARED).contains(&fragment.len)
@@ -388,7 +389,7 @@ impl OneSided {
         local.counters.completed(op, whole.0, whole.1, Status::Ok);
     }
 
-    /// Gives 0, the bytes moved.
+    /// Ends the first transfer with an error. Gives the bytes moved, which is 0.
     #[cold]
     fn fail_first(&mut self, status: Status) -> usize {
         self.end(End::Status(status));

@@ -1,4 +1,5 @@
-//! A queue pair's port on its own host: the socket that peers connect to, and the lanes that they bring.
+//! A queue pair's port on its own host: the socket that peers connect to, and the lanes (rings in shared
+//! memory) through which they send.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,7 +27,7 @@ const COPY_INTERVAL: Duration = Duration::from_millis(1);
 
 struct Inbound {
     lane: Consumer,
-    /// It had work since the last sweep.
+    /// The lane has had work since the last sweep.
     used: bool,
 }
 
@@ -35,7 +36,7 @@ pub struct Port {
     lanes: Slab<Inbound>,
     /// Lanes with recent traffic. Each poll checks all of them.
     active_lanes: Vec<usize>,
-    /// The others. Each poll checks one of them.
+    /// Lanes with no recent traffic. Each poll checks one of them.
     idle_lanes: Vec<usize>,
     next_idle: usize,
     /// Accepted connections whose lane has not arrived yet.
@@ -104,7 +105,7 @@ impl Port {
     /// Looks at every lane, ends those that are finished, and sorts the active from the idle.
     pub fn sweep(&mut self, responder: &mut impl Responder) -> bool {
         if let Some(due) = self.accept_again.filter(|at| *at <= Instant::now()) {
-            // Those that have a socket already come first for the descriptors that are free.
+            // Connections that are accepted already come first for the descriptors that are free.
             let waiting = Vec::from_iter(self.pending.iter().map(|(index, _)| index));
             waiting.into_iter().for_each(|index| self.take_lane(index, responder));
             self.accept();

@@ -1,4 +1,4 @@
-//! The sending end of a lane.
+//! The sending end of a lane: a ring in shared memory, through which one queue pair sends to another.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -29,7 +29,7 @@ pub const GROWTH_BUDGET: usize = 2 * (RING - SMALLEST_RING);
 const WORTH_PREFETCHING: usize = 256;
 /// Below this, two copies through the lane are quicker than cross-memory attach.
 const SMALLEST_ATTACHED: usize = 2 << 10;
-/// A stream of sends shorter than this is too, since the two copies overlap.
+/// In a stream of sends the lane is quicker up to this size, since its two copies overlap.
 const SMALLEST_ATTACHED_IN_STREAM: usize = 32 << 10;
 
 /// A record whose outcome the requester awaits.
@@ -37,7 +37,7 @@ struct InFlight {
     pos: u64,
     token: Token,
     kind: u8,
-    /// Of a whole send.
+    /// The length, if it is a whole send.
     len: u16,
 }
 
@@ -62,7 +62,7 @@ pub struct Producer {
     grew_in_lap: u64,
     /// Whether the consumer may be able to reach our memory.
     may_attach: bool,
-    /// The consumer has written nonsense.
+    /// The consumer has written something that the protocol does not allow.
     broken: bool,
     /// The length of the last send, until `prefetch_for_next_send` has seen it.
     last_len: usize,
@@ -99,12 +99,12 @@ impl Producer {
         })
     }
 
-    /// Rises with every record.
+    /// A position that rises with every record.
     pub fn position(&self) -> u64 {
         self.pos
     }
 
-    /// Whether the consumer has executed everything, and we have seen to it.
+    /// Whether the consumer has executed everything, and we have taken the outcomes.
     pub fn is_delivered(&self) -> bool {
         self.retired >= if self.optional.end == self.pos { self.optional.start } else { self.pos }
     }
@@ -189,7 +189,7 @@ impl Producer {
         if !self.has_room(record_size(len)) {
             return false;
         }
-        // Before the copy, or it would wait for all of that to leave the store buffer.
+        // Done before the copy, or these stores would wait for all of the copy to leave the store buffer.
         if let Some(token) = token {
             self.in_flight.push(InFlight { pos: self.pos, token, kind: kind::SEND, len: len as u16 });
         }
@@ -214,7 +214,7 @@ impl Producer {
     /// which the consumer holds from the lap before, so that writing it need not wait for them.
     #[inline]
     fn prefetch_for_next_send(&mut self) {
-        // A stream has no idle moment to do it in.
+        // In a stream of sends there is no idle moment to prefetch in.
         if Self::prefetches_after(self.last_len) && self.in_flight.len() <= 1 {
             let size = record_size(std::mem::take(&mut self.last_len));
             // Where the ring wraps, the send goes to its start.
@@ -333,7 +333,7 @@ impl Producer {
 
     /// Whether so many bytes of a fragment are a send's, and worth cross-memory attach.
     fn attaches(&self, fragment: &Fragment, len: usize) -> bool {
-        // Its own header may be in flight.
+        // The send's own header may be in flight, which does not make it a stream.
         let is_in_stream = self.in_flight.len() > usize::from(fragment.offset > 0);
         let least = if is_in_stream { SMALLEST_ATTACHED_IN_STREAM } else { SMALLEST_ATTACHED };
         fragment.op == Op::Send

@@ -23,7 +23,8 @@ pub const TURN: usize = 8;
 /// A helper that takes longer over a chunk is asked for it back.
 const HELPER_TIMEOUT: Duration = Duration::from_micros(200);
 
-// In the record. Each end gives the address of its buffer, the producer before it stamps the record.
+// Offsets in the record. Each end gives the address of its buffer, the producer before it publishes the
+// record.
 pub const PRODUCER_ADDR: usize = DATA;
 pub const CONSUMER_ADDR: usize = LINE;
 const CLAIMS: usize = LINE + 8;

@@ -21,7 +21,7 @@ use crate::os::fork::Fd;
 use crate::os::sys;
 use crate::sim::work::Gid;
 
-/// Of the hello and the lane's layout. It stays the hello's first word in every version.
+/// The version of the hello and of the lane's layout. It stays the hello's first word in every version.
 pub const VERSION: u32 = 2;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 

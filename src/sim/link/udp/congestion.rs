@@ -1,27 +1,29 @@
-//! How much a flow may have in flight, and how long an answer takes.
+//! A flow's congestion window, and its estimate of the round-trip time.
 
 use std::time::Duration;
 
-/// Grows by a packet each round trip, or doubles at first, and shrinks once for each round with loss.
+/// The congestion window. It doubles each round trip at first, then grows by a packet, and shrinks once for
+/// each round trip with loss.
 pub struct Window {
     pub size: usize,
     threshold: usize,
     packet: usize,
-    /// What the two sockets can hold.
+    /// The upper limit, from the size of the socket buffers at both ends.
     most: usize,
-    /// Packets up to this one were sent before the last cut.
+    /// Packets up to this number were sent before the window last shrank, so their loss does not shrink it
+    /// again.
     recovery: u64,
     acked: usize,
 }
 
 impl Window {
     const INITIAL: usize = 128 << 10;
-    /// It fills 100 Gb/s over 300 µs.
+    /// Enough for 100 Gb/s over a round trip of 300 µs.
     const MOST: usize = 4 << 20;
     /// Four of the largest packets. With fewer small ones, most losses would need a timeout.
     const LEAST: usize = 36 << 10;
 
-    /// The largest window between sockets that hold so much.
+    /// The largest window between sockets whose buffers hold `capacity` bytes.
     pub fn most(capacity: usize) -> usize {
         capacity.clamp(Self::LEAST, Self::MOST)
     }
@@ -55,7 +57,7 @@ impl Window {
         }
     }
 
-    /// After a long silence the way may be another, so start low.
+    /// After a long silence the network path may have changed, so start low.
     pub fn on_silence(&mut self) {
         self.size = Self::LEAST;
     }
@@ -67,7 +69,7 @@ pub struct Rtt(Option<(Duration, Duration)>);
 
 impl Rtt {
     const GUESS: Duration = Duration::from_millis(2);
-    /// Under this, probes would chase the scheduler's noise.
+    /// A shorter timeout would fire on the scheduler's delays alone.
     const SHORTEST_WAIT: Duration = Duration::from_micros(100);
 
     pub fn sample(&mut self, took: Duration) {
@@ -76,7 +78,7 @@ impl Rtt {
         }));
     }
 
-    /// After this, an answer is overdue.
+    /// How long to wait for an ack before probing the peer.
     pub fn timeout(&self) -> Duration {
         self.0.map_or(Self::GUESS, |(mean, spread)| (mean + spread * 4).max(Self::SHORTEST_WAIT))
     }

@@ -17,9 +17,9 @@ pub trait Executor {
     fn addr(&self) -> Addr;
     fn opened(&mut self, from: &Origin);
     fn closed(&mut self, stream: Stream);
-    /// A write or a probe. Each comes once.
+    /// Executes a write or a probe. The transport has already dropped duplicates.
     fn write(&mut self, from: &Origin, fragment: &Fragment, data: View) -> Status;
-    /// A read comes `again` if its answer was lost.
+    /// Executes a read. `again` says that it is a repeat, because its data was lost.
     fn read(&mut self, from: &Origin, fragment: &Fragment, room: Room, again: bool) -> Status;
     fn manage(&mut self, request: &[u8; MAD_SIZE]) -> Option<[u8; MAD_SIZE]>;
 }
@@ -27,9 +27,9 @@ pub trait Executor {
 /// A responder, for the length of one poll of its port.
 pub struct Execution<'a, R> {
     responder: &'a mut R,
-    /// The memory of the requests met in this poll, which stays pinned until its packets have left.
+    /// The memory of the requests seen in this poll, which stays pinned until its packets have left.
     pinned: Vec<Pinned>,
-    /// What the last of them is for, and the part of it that was found mapped.
+    /// The request that the last of `pinned` is for. `mapped` is the range of it that was found mapped.
     request: Option<(Stream, Op, u64, u32, usize)>,
     mapped: Range<usize>,
 }
@@ -63,7 +63,8 @@ impl<'a, R: Responder> Execution<'a, R> {
         Ok(whole.slice(offset, len))
     }
 
-    /// While the program is away it runs beside us, and may unmap an MR that `open` has just checked.
+    /// While the program is not polling, it runs on another thread, and may unmap an MR that `open` has just
+    /// checked.
     fn copy(&self, into: Span, from: View) -> Result<(), Status> {
         if !self.responder.is_polled() && !self.pinned.last().is_none_or(Pinned::stays_mapped) {
             return sys::copy_warily(into, from).map_err(|_| Status::BadAddress);

@@ -1,4 +1,6 @@
-//! The receiving end of a flow: it executes each frame once, and remembers the status.
+//! The receiving end of a flow: it executes each frame once, and keeps its status until the sender has it.
+//!
+//! A flow's *floor* is the number of the oldest frame whose status the sender lacks.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,14 +17,14 @@ use crate::sim::link::interface::Recipient;
 use crate::sim::link::reassembly::Reassembly;
 use crate::sim::work::{MAX_PACKET, Op};
 
-/// An urgent acknowledgement waits just long enough to ride on the program's reply.
+/// An urgent ack waits just long enough to be piggybacked on the program's reply.
 const URGENT_DELAY: Duration = Duration::from_micros(4);
 pub const LAZY_DELAY: Duration = Duration::from_micros(200);
-/// In a quick exchange, one that nobody waits for rides no more often than this.
+/// An ack that nobody waits for is piggybacked no more often than this.
 const PIGGYBACK_INTERVAL: Duration = Duration::from_micros(100);
-/// What fits the smallest packet. Statuses beyond these wait for the floor to rise.
+/// How many runs of equal statuses fit the smallest packet. Later ones wait for the floor to rise.
 const MAX_RUNS: usize = 380;
-/// A read's data is its answer, so acknowledgements show it as having no status.
+/// Marks a read that has been answered. Its data serves as its ack, so acks show it as having no status.
 const SERVED: u8 = NO_STATUS - 1;
 
 pub struct Inflow {
@@ -31,18 +33,18 @@ pub struct Inflow {
     pub origin: Origin,
     pub session: Session,
     floor: u32,
-    /// From the floor up.
+    /// One for each frame, from the floor up.
     statuses: VecDeque<u8>,
-    /// Under the numbers of their first frames.
+    /// Sends that still lack fragments, by the number of their first frame.
     pub partial: Reassembly,
     pub ack_due: Option<Instant>,
     pub is_urgent: bool,
     piggyback_from: Instant,
     unacked: usize,
-    /// This much is acknowledged at once, to keep the sender's window open.
+    /// After this many bytes an ack goes at once, to keep the sender's window open.
     ack_every: usize,
     newest_at: Instant,
-    /// After this long a silence the sender has given up too.
+    /// After this long a silence the sender has timed out too, so the flow can be dropped.
     idle_timeout: Duration,
 }
 
@@ -133,7 +135,8 @@ impl Inflow {
         self.unacked += size_of::<Header>() + size_of::<Head>() + data.len();
         match () {
             () if self.unacked >= self.ack_every => self.hurry(now),
-            // A reply would bring it too late for the sender to post its receive.
+            // The sender needs this ack before it posts a receive for the reply, so it cannot wait for that
+            // reply.
             () if urgent && fragment.total > MAX_PACKET => self.hurry(now),
             () if urgent => self.hurry(now + URGENT_DELAY),
             () => drop(self.ack_due.get_or_insert_with(|| now + LAZY_DELAY)),
@@ -154,7 +157,7 @@ impl Inflow {
         } as u8;
     }
 
-    /// Where a frame's status is kept. `None` if the sender has it already.
+    /// The index of a frame in `statuses`. `None` if the sender has its status already.
     #[inline(always)]
     fn index_of(&mut self, seq: u32) -> Option<usize> {
         let index = Some(seq.wrapping_sub(self.floor) as usize).filter(|index| *index < WINDOW)?;
@@ -192,7 +195,7 @@ impl Inflow {
         }
     }
 
-    /// Writes the frame that tells the statuses. `urgent` asks the sender to confirm that it has them.
+    /// Writes an ack frame, which lists the statuses. `urgent` asks the sender to confirm that it has them.
     pub fn write_ack(&self, urgent: bool, now: Instant, into: &mut Vec<u8>) {
         let delay_us = (now.saturating_duration_since(self.newest_at).as_micros() as u32).into();
         let packet_size = (self.session.packet_size as u16).into();

@@ -1,9 +1,10 @@
 //! The link between hosts: reliable, unordered delivery over UDP.
 //!
-//! A *flow* carries one route's fragments as numbered frames. Its [`Outflow`](outflow::Outflow) sends
-//! each until it has a status, and its [`Inflow`](inflow::Inflow) executes each once, on arrival.
-//! [`Transport`] holds a queue pair's flows. It does no I/O and takes the time as an argument;
-//! [`Port`] joins it to a socket and a clock. The format is in `docs/wire.md`.
+//! A *flow* carries fragments from one queue pair to another, as numbered frames. Its
+//! [`Outflow`](outflow::Outflow) sends each until an ack brings its status, and its
+//! [`Inflow`](inflow::Inflow) executes each once, on arrival. [`Transport`] holds a queue pair's flows. It
+//! does no I/O and takes the time as an argument; [`Port`] joins it to a socket and a clock. The format is in
+//! `docs/wire.md`.
 
 mod congestion;
 mod executor;

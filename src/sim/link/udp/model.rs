@@ -1,4 +1,4 @@
-//! Two transports on a virtual clock and an unkind network, for tests and for fuzzing.
+//! Two transports on a virtual clock and a lossy network, for tests and for fuzzing.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -32,7 +32,7 @@ thread_local! {
     static SPARE: RefCell<Vec<Span<'static>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Each byte of a request depends on the request and on its place.
+/// Each byte of a request depends on the request and on its offset.
 pub fn pattern(id: usize, offset: usize, len: usize) -> Vec<u8> {
     (offset..offset + len).map(|at| (at / 251 + at + 31 * id) as u8).collect()
 }
@@ -74,16 +74,16 @@ impl Wire for Recorder {
     }
 }
 
-/// Both memories of a host. A request's number travels as its remote key, or for a send as its
-/// immediate value.
+/// A host's memory, as initiator or as target. A request's number travels as its remote key, or for a send as
+/// its immediate value.
 #[derive(Default)]
 pub struct Memory {
     addr: Addr,
-    /// The bytes executed or placed, for each request.
+    /// How many bytes have moved, for each request.
     pub moved: BTreeMap<usize, usize>,
     pub corrupt: bool,
     pub streams: isize,
-    /// Those that have not come back.
+    /// How many placements have been given out and not ended.
     pub placements: isize,
 }
 
@@ -273,7 +273,7 @@ impl Host {
     }
 }
 
-/// In percent, and microseconds.
+/// What the network does to packets, in percent and in microseconds.
 #[derive(Clone, Debug, Default)]
 pub struct Impairment {
     pub loss: u64,
@@ -359,7 +359,7 @@ pub fn fuzz(mut input: &[u8]) {
         let (packet, rest) = rest.split_at(usize::from(u16::from_le_bytes(*len)).min(rest.len()));
         let (mut packet, host) = (packet.to_vec(), &mut pair.hosts[0]);
         host.transport.outbox.wire.fragments = true;
-        // No fuzzer could guess a flow's name.
+        // No fuzzer could guess a flow's random id, so it is filled in.
         let inflow = host.transport.inflows.iter().next().map_or(0, |(_, inflow)| inflow.id);
         let name = if packet.get(1) == Some(&packet::DATA) { inflow } else { host.transport.outflows[0].id };
         if let Some(field) =

@@ -1,4 +1,4 @@
-//! A process's place on the network, from its settings.
+//! A process's address, ports and secret on the network, from its settings.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsFd;
@@ -105,10 +105,10 @@ pub fn send(socket: &udp::Socket, to: Option<SocketAddrV4>, run: Run) -> std::io
     }
 }
 
-/// A socket for queries alone.
+/// A socket that only sends management queries.
 impl Wire for udp::Socket {
     fn send(&mut self, to: SocketAddrV4, run: Run) {
-        // The refusal of the port before this one fails the first try.
+        // A pending "port unreachable" from an earlier packet fails the first try.
         let _ = send(self, Some(to), run).or_else(|_| send(self, Some(to), run));
     }
 
@@ -131,7 +131,7 @@ impl Network {
         let socket = udp::Socket::bind(SocketAddrV4::new(self.ip, 0)).context("cannot open a UDP socket")?;
         let (mut outbox, started) = (Outbox::new(socket), Instant::now());
         let (id, mut buffer) = (u128::from_ne_bytes(random_salt()) as u64, [0; 1024]);
-        // Numbers are given out from 0, so the first few nearly always include one in use.
+        // QP numbers are given out from 0, so the first few nearly always include one in use.
         for (qpns, wait) in [(0..4, timeout / 4), (4..MAX_QPN as u16, timeout)] {
             for qpn in qpns {
                 let query =

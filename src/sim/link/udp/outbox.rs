@@ -1,4 +1,5 @@
-//! Packs frames into packets, and packets into the runs of equal size that GSO sends in one call.
+//! Packs frames into packets, and packets into *runs*: series of equal size, which the kernel's segmentation
+//! offload (GSO) sends in one call.
 
 use std::net::SocketAddrV4;
 
@@ -14,7 +15,7 @@ use crate::sim::link::interface::Room;
 pub const MAX_RUN: usize = 65_535 - IP_AND_UDP;
 const MAX_SEGMENTS: usize = 64;
 
-/// Packets of `segment` bytes, though the last may be shorter: all the parts, end to end.
+/// Packets of `segment` bytes, though the last may be shorter. Their bytes are `slices`, end to end.
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     pub slices: &'a [View<'a>],
@@ -45,7 +46,7 @@ impl Run<'_> {
     }
 }
 
-/// The world outside a transport.
+/// All the I/O that a transport needs, so that tests can replace the network.
 pub trait Wire {
     fn send(&mut self, to: SocketAddrV4, run: Run);
     fn mtu(&mut self, to: SocketAddrV4) -> usize;
@@ -56,13 +57,13 @@ pub fn packet_size(mtu: usize) -> usize {
     mtu.saturating_sub(IP_AND_UDP).clamp(PACKET_SIZES[0], PACKET_SIZES[1])
 }
 
-/// One end of a flow whose two ends have met.
+/// One end of a flow whose handshake is complete.
 pub struct Session {
     pub to: SocketAddrV4,
-    /// The other end's name for the flow.
+    /// The other end's id for the flow.
     pub theirs: u64,
     pub packet_size: usize,
-    /// Of the packet begun last.
+    /// The number of the packet begun last.
     pub pn: u64,
     pub seen: Seen,
     kind: u8,
@@ -111,12 +112,13 @@ pub struct Outbox<W> {
     start: usize,
     done: usize,
     end: usize,
-    /// The lengths of those two, with what is gathered into them.
+    /// The lengths of the whole packets and of the one being filled, `gathered` included.
     run: usize,
     packet: usize,
     segment: usize,
     to: SocketAddrV4,
-    /// The program's memory that the kernel is to gather, each before that offset of `bytes`.
+    /// Payloads that the kernel reads from the program's memory, each with the offset in `bytes` at which it
+    /// belongs.
     gathered: Vec<(usize, Span<'static>)>,
 }
 
@@ -167,8 +169,8 @@ impl<W: Wire> Outbox<W> {
             && (self.run == 0 || self.packet + session.sealing.tag_size() != self.segment)
     }
 
-    /// Adds a frame of these parts and `len` more bytes, which the caller fills. Call `finish`
-    /// before anything goes to another session.
+    /// Adds a frame made of `slices` and `len` more bytes, which the caller fills. Call `finish` before
+    /// anything goes to another session.
     #[inline(always)]
     pub fn frame(&mut self, session: &mut Session, floor: u32, slices: &[&[u8]], len: usize) -> Room<'_> {
         let size = slices.iter().map(|slice| slice.len()).sum::<usize>() + len;
@@ -187,7 +189,8 @@ impl<W: Wire> Outbox<W> {
         Room { span, gathered: (session.sealing.tag_size() == 0).then_some(&mut self.gathered), end }
     }
 
-    /// Sends a packet by itself: `head`, `len` bytes that `fill` writes, and `tail`. Nothing may be waiting.
+    /// Sends a packet by itself: `head`, `len` bytes that `fill` writes, and `tail`. The outbox must be
+    /// empty.
     #[inline(always)]
     pub fn send_packet(
         &mut self,
@@ -248,7 +251,7 @@ impl<W: Wire> Outbox<W> {
         (self.done, self.run) = (self.end, self.run + size);
     }
 
-    /// Adds a packet that stands alone.
+    /// Adds a packet that belongs to no session, such as a handshake.
     pub fn lone(&mut self, secret: &Secret, to: SocketAddrV4, kind: u8, flow: u64, body: &[u8]) {
         debug_assert!(size_of::<(Header, Salt)>() + body.len() + TAG_SIZE <= PACKET_SIZES[0]);
         let salt = random_salt();

@@ -1,4 +1,5 @@
-//! The sending end of a flow: it sends each frame until it has a status, under a congestion window.
+//! The sending end of a flow: it sends each frame until an ack brings its status, under a congestion window.
+//! The flow's *floor* is the number of the oldest frame that has no status yet.
 //!
 //! A frame is lost once a later packet is known to have arrived. When nothing is heard, a ping asks
 //! for an acknowledgement, so a timeout never sends data that may have arrived.
@@ -22,22 +23,24 @@ use crate::sim::work::{Addr, MAX_PACKET, Op, Status};
 
 /// A frame counts as lost at once when this many later packets have arrived.
 const OVERTAKEN: u64 = 3;
-/// So many posts between two polls leave at once. Later ones wait to share packets, while the flow
-/// has sent within `BURST_GAP`.
+/// The first so many posts after a poll are sent at once. Later ones wait to share packets, as long as the
+/// flow has sent within `BURST_GAP`.
 const PROMPT_POSTS: u32 = 2;
 const BURST_GAP: Duration = Duration::from_micros(50);
-/// A flow fails only after so many, so that our own absence is not taken for the peer's.
+/// A flow fails only after this many probes, so that a pause of our own process is not taken for the peer's
+/// silence.
 const FEWEST_PROBES: u32 = 8;
 /// From this probe on, the flow counts as impaired, and asks whether the peer still knows it.
 const IMPAIRED_PROBES: u32 = 6;
+/// A burst of this many bytes on a quiet flow is sent in two halves.
 const HALVED: Range<usize> = MAX_RUN / 2..2 * MAX_RUN - MAX_RUN / 4;
-/// Beside its payload, for the window.
+/// What a frame counts for in the window, on top of its payload.
 const FRAME_COST: usize = 64;
 
 struct Entry {
     fragment: Fragment,
     wqe: usize,
-    /// Among its send's fragments.
+    /// Its index among the fragments of its send.
     index: u8,
     state: State,
 }
@@ -60,7 +63,7 @@ impl Entry {
     }
 }
 
-/// A frame's status.
+/// How a frame has ended.
 pub struct Settled {
     pub range: WqeRange,
     pub status: Status,
@@ -68,7 +71,7 @@ pub struct Settled {
     pub others: u32,
 }
 
-/// What a flow's clock asks of the transport.
+/// What `tick` asks the transport to send.
 #[derive(PartialEq)]
 pub enum Due {
     Nothing,
@@ -79,34 +82,35 @@ pub struct Outflow {
     pub id: u64,
     pub salt: Salt,
     pub dest: Addr,
-    /// `None` until the peer's welcome.
+    /// `None` until the peer has answered the handshake.
     pub session: Option<Session>,
     pub failure: Option<Status>,
     pub outcomes: VecDeque<Settled>,
-    /// A datagram that is lost stays lost.
+    /// False on UD, where a lost datagram is not sent again.
     reliable: bool,
     floor: u32,
-    /// From the floor up. The last `new` have never been sent.
+    /// The frames from the floor up. The last `new` have never been sent.
     entries: VecDeque<Entry>,
     new: usize,
     new_bytes: usize,
-    /// Frames and their packets, in the order of sending.
+    /// The frames in flight, each with its packet's number, in the order of sending.
     flying: VecDeque<(u32, u64)>,
     flying_bytes: usize,
     lost: VecDeque<u32>,
     /// The window filled. It stays shut until there is room for a few runs of packets, not just for one.
     is_shut: bool,
-    /// Somebody waits for a status, and the peer has not been told to hurry.
+    /// Somebody waits for a status, and no urgent ack has been asked for yet.
     wants_ack: bool,
-    /// It has been, and something is still in flight.
+    /// An urgent ack has been asked for, and something is still in flight.
     asked: bool,
     window: Window,
     rtt: Rtt,
     timed: Option<(u64, Instant)>,
-    /// When frames up to this packet, which has arrived, stop getting the benefit of the doubt.
+    /// A packet that has arrived, and when the frames still in flight before it count as lost rather than
+    /// reordered.
     loss_timer: Option<(u64, Instant)>,
     timeout: Duration,
-    /// When the oldest packet left that nothing has answered since.
+    /// When the oldest packet that has had no answer was sent.
     silent_since: Option<Instant>,
     probes: u32,
     sent_at: Instant,
@@ -115,7 +119,7 @@ pub struct Outflow {
     /// More posts are likely to follow what is sent now.
     in_burst: bool,
     owes_floor: bool,
-    /// The deadline, unless something has happened since it was worked out.
+    /// A cache of `deadline`, cleared by whatever could bring that nearer.
     quiet_until: Option<Instant>,
 }
 
@@ -180,7 +184,7 @@ impl Outflow {
         let Some(room) = self.session.as_ref().map(|session| session.room() - size_of::<Head>()) else {
             return (0, 0);
         };
-        // Packets of one size go out together.
+        // Cut evenly, since only packets of one size can share a system call.
         let share = |most: usize| fragment.total.div_ceil(fragment.total.div_ceil(most).max(1));
         let most = match fragment.op {
             Op::Send if fragment.total <= room.min(MAX_PACKET) => fragment.total,
@@ -188,7 +192,7 @@ impl Outflow {
             _ => share((room - size_of::<Rdma>()) / BLOCK * BLOCK).next_multiple_of(BLOCK),
         };
         let (mut rest, mut frames) = (*fragment, 0);
-        // A send's fragments must be neighbours, so none of them waits.
+        // A send's frames must have consecutive numbers, so all follow the first whatever the window says.
         while (frames > 0 && fragment.op == Op::Send) || self.has_room() {
             let entry = Entry { fragment: rest.front(most), wqe, index: frames as u8, state: State::New };
             (rest.offset, rest.len) = (rest.offset + entry.fragment.len, rest.len - entry.fragment.len);
@@ -246,7 +250,7 @@ impl Outflow {
         is_prompt || self.in_burst
     }
 
-    /// Call at each poll. Whether there is anything to pump.
+    /// Call at each poll. Says whether there is anything to send, or a timer is due.
     #[inline]
     pub fn polled(&mut self, now: Instant) -> bool {
         (self.posts, self.in_burst) = (0, false);
@@ -280,7 +284,7 @@ impl Outflow {
                 outbox.flush();
             }
         }
-        // The request to hurry goes with the last frame, or if there was none, by itself.
+        // An urgent ack is asked for by the last frame, or if there was none, by a ping.
         let hurry = !self.in_burst && std::mem::take(&mut self.wants_ack) && self.flying_bytes > 0;
         if std::mem::take(&mut self.owes_floor) || hurry {
             self.signal(frame::PING, if hurry { frame::URGENT } else { 0 }, outbox);
@@ -295,7 +299,8 @@ impl Outflow {
         *run > cost || self.new_bytes + cost > MAX_RUN
     }
 
-    /// How many new frames after this new one read on from it, as much each.
+    /// How many frames after the new read at `index` continue it with the same length, and so can share its
+    /// request.
     fn reads_after(&self, index: usize) -> usize {
         let Entry { fragment: first, wqe, .. } = self.entries[index];
         let reads_on = |(nth, entry): &(usize, &Entry)| {
@@ -343,7 +348,7 @@ impl Outflow {
             Op::Read => (frame::READ, reads.as_bytes()),
             Op::Probe => (frame::PROBE, rdma.as_bytes()),
         };
-        // Nothing more can go until these are answered.
+        // Nothing more can be sent until these frames are acknowledged.
         self.wants_ack |= entry.state == State::Lost || self.is_shut;
         let is_last = self.new == 0 && self.lost.is_empty() && !self.in_burst;
         let urgent = is_last && std::mem::take(&mut self.wants_ack);
@@ -367,7 +372,7 @@ impl Outflow {
         }
     }
 
-    /// A frame is in the packet begun last.
+    /// Notes that a frame is in flight, in the packet begun last.
     fn left(&mut self, seq: u32, now: Instant) {
         let pn = self.session.as_ref().map_or(0, |session| session.pn);
         self.flying.push_back((seq, pn));
@@ -376,7 +381,7 @@ impl Outflow {
         self.sent_at = now;
     }
 
-    /// Adds a frame that is all head.
+    /// Adds a frame with no body, such as a ping.
     pub fn signal<W: Wire>(&mut self, kind: u8, flags: u8, outbox: &mut Outbox<W>) {
         if let Some(session) = &mut self.session {
             outbox.frame(session, self.floor, &[Head::new(kind, flags, 0, 0, 0).as_bytes()], 0);
@@ -494,7 +499,7 @@ impl Outflow {
             .then(|| self.loss_timer.map_or(self.probe_at(), |(_, at)| at.min(self.probe_at())))
     }
 
-    /// Runs the clock. It may leave a packet open.
+    /// Acts on the timers that are due. It may leave a packet open in the outbox.
     pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
         self.quiet_until = None;
         if let Some((pn, _)) = self.loss_timer.take_if(|(_, at)| *at <= now) {

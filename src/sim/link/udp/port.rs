@@ -20,9 +20,10 @@ use crate::sim::link::interface::{Buffers, Moment, Responder};
 use crate::sim::link::poller::{Poller, Source};
 use crate::sim::work::{Addr, QpType};
 
-/// After so many sweeps without a packet, polls stop asking the socket, and epoll watches it.
+/// After this many sweeps without a packet the port is no longer *warm*: polls stop reading the socket, and
+/// epoll watches it.
 const WARM_SWEEPS: u8 = 16;
-/// Receive calls in one poll, and in one sweep.
+/// The most receive calls in one poll, and in one sweep.
 const BATCH: [usize; 2] = [4, 64];
 /// After a datagram shorter than this, or the last of a burst, a poll returns: the program may be waiting for it.
 const BULKY: usize = 1200;
@@ -30,7 +31,7 @@ const BULKY: usize = 1200;
 pub struct Port {
     pub transport: Transport<Sender>,
     pub number: u16,
-    /// When the last poll looked. It serves for the rest of that poll.
+    /// The time of the last poll, kept to save reading the clock again during it.
     now: Instant,
     poller: Arc<Poller>,
     buffer: Box<[u8]>,
@@ -38,7 +39,7 @@ pub struct Port {
     /// do not wake the service thread.
     warmth: u8,
     found_packets: bool,
-    /// The last poll put the program first.
+    /// `puts_program_first` gave true last time.
     deferred: bool,
     watched: bool,
     complained: bool,
@@ -79,8 +80,8 @@ impl Port {
         self.warmth > 0
     }
 
-    /// Whether the last poll found packets that the program should see before our own work is done. That work never
-    /// waits twice running.
+    /// Whether the last poll found packets that the program should see before we send anything. Never true
+    /// twice in a row, so that sending cannot starve.
     #[inline(always)]
     pub fn puts_program_first(&mut self) -> bool {
         if !std::mem::take(&mut self.found_packets) {
@@ -193,7 +194,7 @@ impl Port {
                 worked = true;
             }
         }
-        // With the program away, no reply will come for an acknowledgement to ride on.
+        // While the program is not polling, no reply will come for an ack to be piggybacked on.
         self.transport.acknowledge(now, if is_polled { now } else { now + LAZY_DELAY });
         if sweeping && !worked {
             self.transport.tidy(now, executor);
@@ -205,7 +206,7 @@ impl Port {
         worked
     }
 
-    /// Once, so that a flood cannot fill the log.
+    /// Logs a dropped packet, but only once, so that a flood cannot fill the log.
     #[cold]
     fn complain(&mut self, from: SocketAddrV4, why: Reject) {
         let cause = match why {

@@ -1,4 +1,4 @@
-//! Sealing packets with AES-GCM, and telling replays.
+//! Sealing packets with AES-GCM, and detecting replays.
 //!
 //! No nonce is used twice under one key: each direction of a flow has its own key, from random
 //! salts of both ends, and counts its packets; a packet outside a flow has a key to itself.
@@ -17,7 +17,7 @@ pub fn random_salt() -> Salt {
     ring::rand::generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose()
 }
 
-/// What the hosts of a job share. `None` is clear text.
+/// The secret that the hosts of a job share. With `None`, packets go in clear text.
 #[derive(Clone)]
 pub struct Secret(Option<hkdf::Prk>);
 
@@ -41,7 +41,7 @@ impl Secret {
         Self(Some(hkdf::Salt::new(hkdf::HKDF_SHA256, b"softefa").extract(bytes)))
     }
 
-    /// For packets of one kind.
+    /// Derives the key for packets of one kind.
     pub fn key(&self, kind: u8, salts: [&[u8]; 2]) -> Key {
         let info = [&[VERSION, kind], salts[0], salts[1]];
         Key(self.0.as_ref().map(|secret| {
@@ -62,7 +62,7 @@ impl Secret {
         }
     }
 
-    /// Opens a packet that stands alone, and gives its salt and its body.
+    /// Opens a packet that belongs to no session, such as a handshake, and gives its salt and its body.
     pub fn open_lone<T: FromBytes>(&self, kind: u8, packet: &mut [u8]) -> Result<(Salt, T), Reject> {
         let (salt, _) =
             Salt::read_from_prefix(&packet[size_of::<Header>()..]).map_err(|_| Reject::Malformed)?;
@@ -136,7 +136,7 @@ impl Seen {
     }
 }
 
-/// The salts of the latest packets that stood alone.
+/// The salts of the latest packets that belonged to no session, by which their replays are known.
 #[derive(Default)]
 pub struct SeenSalts {
     order: VecDeque<Salt>,

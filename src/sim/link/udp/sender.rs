@@ -1,4 +1,4 @@
-//! A port's way out to the network.
+//! Sending a port's packets through its socket, and coping with the kernel's errors.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -7,7 +7,7 @@ use super::outbox::{Run, Wire};
 use crate::os::udp::Socket;
 use crate::sim::host::{Counter, Counters};
 
-/// So many calls in a row to one peer earn it the shortcut.
+/// After this many calls in a row to one peer, that peer gets a connected socket.
 const STREAK: u32 = 64;
 
 pub struct Sender {
@@ -16,7 +16,7 @@ pub struct Sender {
     pub has_errors: bool,
     /// The MTU on the way to this peer may have shrunk.
     pub shrunk: Option<SocketAddrV4>,
-    /// It only sends. Being connected, it spares the kernel a route lookup for each call.
+    /// A second socket, for sending only. Being connected, it spares the kernel a route lookup for each call.
     connected: Option<(SocketAddrV4, Socket)>,
     streak: (SocketAddrV4, u32),
     offload: bool,
@@ -55,7 +55,7 @@ impl Sender {
         sent.is_ok()
     }
 
-    /// An error that an earlier packet earned fails one call.
+    /// Retries a failed call, since an ICMP error about an earlier packet fails the next call once.
     #[cold]
     fn send_again(&mut self, to: SocketAddrV4, run: Run) {
         if self.offload || run.is_one_packet() {

@@ -22,7 +22,7 @@ use crate::sim::link::fragment::{Fragment, Origin};
 use crate::sim::link::interface::Buffers;
 use crate::sim::work::{Addr, Gid, QpType, Status};
 
-/// A flow's name is its index, under random bits.
+/// A flow's id is its index in this many low bits, with random bits above.
 const INDEX_BITS: u32 = 20;
 const MAX_INFLOWS: usize = 1 << 14;
 /// While closing, peers are asked this often to confirm their statuses.
@@ -34,7 +34,7 @@ pub struct Transport<W> {
     kind: QpType,
     /// The bytes that our socket can hold.
     capacity: usize,
-    /// The same moment on both clocks.
+    /// When it was made, by the monotonic clock and by the wall clock.
     born: (Instant, u64),
     pub outbox: Outbox<W>,
     pub outflows: Slab<Outflow>,
@@ -42,20 +42,20 @@ pub struct Transport<W> {
     acks: Acks,
     salts: SeenSalts,
     confirm_at: Instant,
-    /// A status has come that somebody waits for.
+    /// An ack has brought a status that somebody waits for.
     pub has_news: bool,
 }
 
 #[derive(Default)]
 struct Acks {
-    /// The inflows that have one due.
+    /// The inflows that owe an ack.
     owing: Vec<usize>,
-    /// The one written last.
+    /// The ack frame that was written last.
     frame: Vec<u8>,
 }
 
 impl Acks {
-    /// Writes one that a packet to this peer can carry, and gives its inflow.
+    /// Writes into `frame` an ack that a packet to this peer can carry, and gives its inflow.
     #[inline(always)]
     fn write_piggyback(&mut self, inflows: &Slab<Inflow>, to: SocketAddrV4, now: Instant) -> Option<usize> {
         let flow = *self
@@ -115,7 +115,7 @@ impl<W: Wire> Transport<W> {
         flow
     }
 
-    /// What has no status yet gets none.
+    /// Frames that have no status yet are dropped without one.
     pub fn close(&mut self, flow: usize) {
         let mut outflow = self.outflows.remove(flow);
         outflow.signal(frame::BYE, 0, &mut self.outbox);
@@ -123,7 +123,7 @@ impl<W: Wire> Transport<W> {
         self.outbox.flush();
     }
 
-    /// Sends a handshake about our end of a flow, to the end that the peer calls `theirs`.
+    /// Sends a handshake packet about our end of a flow, to the end whose id is `theirs`.
     fn send_handshake(&mut self, kind: u8, dest: Addr, (flow, salt): (u64, Salt), theirs: u64, now: Instant) {
         let to = self.network.socket_of(dest.gid, dest.qpn);
         let handshake = Handshake {
@@ -153,7 +153,7 @@ impl<W: Wire> Transport<W> {
         );
     }
 
-    /// Runs a flow's clock, and sends what it may.
+    /// Acts on a flow's timers, and sends what its window allows.
     pub fn pump(&mut self, flow: usize, now: Instant, buffers: &mut impl Buffers) {
         let outflow = &mut self.outflows[flow];
         let due = outflow.tick(now, &mut self.outbox);
@@ -167,7 +167,7 @@ impl<W: Wire> Transport<W> {
             }
             self.outbox.finish(session);
             if let (Some(inflow), None) = (piggyback, fits) {
-                // A packet of its own can still end the run.
+                // The ack did not fit, but a packet of its own can still go in the same system call.
                 self.send_ack(inflow, false, now);
             }
         }
@@ -177,8 +177,8 @@ impl<W: Wire> Transport<W> {
         self.outbox.flush();
     }
 
-    /// The quickest way for a send of one packet: it leaves first, and the books are kept while it travels. False if it
-    /// must be started as usual.
+    /// The fast path for a send of one packet: it leaves first, and the flow's state is updated while it
+    /// travels. False if it must be started as usual.
     #[inline(always)]
     pub fn send_at_once(
         &mut self,
@@ -282,7 +282,7 @@ impl<W: Wire> Transport<W> {
             self.acks.owing.push(flow);
         }
         if self.outbox.is_filling() {
-            // Behind the data of reads, it shows which of them were lost.
+            // An ack that follows the data of reads shows the peer which of that data was lost.
             self.send_ack(flow, false, now);
         }
         if ended {
@@ -335,7 +335,7 @@ impl<W: Wire> Transport<W> {
             && handshake.dest_qkey.get() == executor.addr().qkey
             && self.inflows.len() < MAX_INFLOWS;
         if known.is_none() && !is_for_us && handshake.time.get() < self.born.1 {
-            // It was sent to an earlier holder of our number.
+            // It was sent to an earlier holder of our QP number.
             return Err(Reject::Stale);
         }
         self.salts.add(salt)?;
@@ -426,7 +426,7 @@ impl<W: Wire> Transport<W> {
         }
     }
 
-    /// The network sent back the start of one of our packets, with an errno.
+    /// Handles an ICMP error, which brings an errno and the start of one of our packets.
     pub fn bounced(
         &mut self,
         to: SocketAddrV4,
@@ -434,7 +434,7 @@ impl<W: Wire> Transport<W> {
         (errno, mtu): (i32, usize),
         executor: &mut impl Executor,
     ) {
-        // Whoever cannot see our packets cannot name a flow that has begun, and so cannot end it.
+        // A forged error cannot end an established flow, since only who sees our packets knows its id.
         let Ok((header, _)) = Header::read_from_prefix(quoted) else { return };
         let named = |session: &Session| session.to == to && session.theirs == header.flow.get();
         for (_, outflow) in &mut self.outflows {
@@ -464,7 +464,7 @@ impl<W: Wire> Transport<W> {
         }
     }
 
-    /// Before closing: asks peers to confirm their statuses, lest they take delivered work for
+    /// Before closing: asks peers to confirm that they have our acks, or they would report delivered work as
     /// failed. True while any has yet to.
     pub fn confirm(&mut self, now: Instant) -> bool {
         let unsure: Vec<_> =

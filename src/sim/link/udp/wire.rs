@@ -15,7 +15,7 @@ pub const IP_AND_UDP: usize = 28;
 pub const TAG_SIZE: usize = 16;
 /// A flow's frames lie less than this far above its floor.
 pub const WINDOW: usize = 4096;
-/// No send has as many.
+/// No send is cut into this many fragments.
 pub const MAX_FRAGMENTS: usize = 64;
 /// One `READ` stands for at most so many frames.
 pub const MAX_READS: usize = 16;
@@ -38,14 +38,14 @@ layouts! {
         kind: u8,
         /// The packet's number in its direction of its flow, which is also its nonce.
         pn: [u8; 6],
-        /// The receiver's name for the flow.
+        /// The receiver's id for the flow.
         flow: U64,
         /// The sender has the status of every frame below this number.
         floor: U32,
     }
     /// The body of `HELLO`, `WELCOME` and `REFUSE`.
     Handshake {
-        /// The sender's name for the flow, and its half of the flow's keys.
+        /// The sender's id for the flow, and its salt for the flow's keys.
         flow: U64,
         salt: Salt,
         /// Nanoseconds since 1970.
@@ -68,7 +68,7 @@ layouts! {
         /// The frame's kind, above four bits of flags.
         what: u8,
         len: U16,
-        /// Its number, from the packet's floor.
+        /// The frame's number, less the packet's floor.
         seq: U16,
         imm: U32,
     }
@@ -83,7 +83,7 @@ layouts! {
         /// The largest that the inflow can send, which bounds what a read should ask for.
         packet_size: U16,
     }
-    /// Neighbouring frames with one status.
+    /// Consecutive frames with the same status, in an ack.
     Run { count: U16, status: u8 }
 }
 
@@ -99,7 +99,7 @@ pub mod packet {
     /// Frames, from a flow's outflow to its inflow, and back.
     pub const DATA: u8 = 1;
     pub const REPLY: u8 = 2;
-    /// These stand alone: a salt follows the header, and gives each a key of its own.
+    /// These belong to no session: a salt follows the header, and gives each a key of its own.
     pub const HELLO: u8 = 3;
     pub const WELCOME: u8 = 4;
     pub const REFUSE: u8 = 5;
@@ -123,7 +123,7 @@ pub mod frame {
     pub const URGENT: u8 = 8;
 }
 
-/// In a [`Run`], any other value is a status.
+/// In a [`Run`]: the frames have no status yet. Any other value is one of EFA's statuses.
 pub const NO_STATUS: u8 = 0xff;
 
 impl Header {
@@ -171,7 +171,7 @@ pub enum Frame<'a> {
     Bye,
 }
 
-/// The frames of a packet that is sound from end to end.
+/// The frames of a packet that is well formed from end to end.
 #[derive(Clone)]
 pub struct Frames<'a> {
     rest: &'a [u8],
