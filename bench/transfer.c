@@ -1,5 +1,6 @@
 /* transfer PROVIDER TEST BYTES [SECONDS]: one figure, the median of many rounds, with the payload verified.
  *   lat          half a tagged round trip, in microseconds
+ *   spin         half a round trip of writes, each of which its target awaits by watching its memory
  *   bw, rate     windowed tagged sends, in GB/s or millions of messages a second
  *   write, read  windowed RMA, in GB/s
  * IDLE=N adds N peers that have talked to both ranks, and then sleep. */
@@ -74,6 +75,21 @@ static void reads(void)
 	await(window);
 }
 
+/* The last byte is the flag. No call is made while waiting for it. */
+static void write_ping_pong(void)
+{
+	static char turn;
+	volatile char *flag = in.at + size;
+
+	out.at[size] = ++turn;
+	while (rank && *flag != turn)
+		;
+	POST(fi_write(ep, out.at, size + 1, out.desc, peer[!rank], far.addr, far.key, &contexts[0]));
+	while (!rank && *flag != turn)
+		;
+	await(1);
+}
+
 static void greet_idlers(void)
 {
 	for (int r = rank < 2 ? 2 : 0; r < (rank < 2 ? ranks : 2); r++) {
@@ -104,21 +120,22 @@ int main(int argc, char **argv)
 	static double took[MOST_ROUNDS + 2];
 
 	if (argc < 4)
-		DIE("usage: transfer PROVIDER lat|bw|rate|write|read BYTES [SECONDS]");
+		DIE("usage: transfer PROVIDER lat|spin|bw|rate|write|read BYTES [SECONDS]");
 
-	bool lat = !strcmp(argv[2], "lat"), read = !strcmp(argv[2], "read"), rma = read || !strcmp(argv[2], "write");
-	void (*step)(void) = lat ? ping_pong : read ? reads : rma ? writes : stream;
+	bool spin = !strcmp(argv[2], "spin"), lat = spin || !strcmp(argv[2], "lat");
+	bool read = !strcmp(argv[2], "read"), rma = read || !strcmp(argv[2], "write");
+	void (*step)(void) = spin ? write_ping_pong : lat ? ping_pong : read ? reads : rma ? writes : stream;
 	double duration = argc > 4 ? atof(argv[4]) : 0.1;
 
-	size = atol(argv[3]);
+	size = atol(argv[3]) - spin;
 	window = lat ? 1 : size <= 65536 ? WINDOW : 8;
 	split(2 + atoi(getenv("IDLE") ? getenv("IDLE") : "0"), true);
-	join(wish(argv[1], rma ? FI_RMA : FI_TAGGED));
-	out = region(size * window);
-	in = region(size * window);
+	join(wish(argv[1], rma || spin ? FI_RMA : FI_TAGGED));
+	out = region(size * window + spin);
+	in = region(size * window + spin);
 	board->of[rank].region = read ? out : in;
 	greet_idlers();
-	far = board->of[1].region;
+	far = board->of[!rank].region;
 
 	long steps = 1 + 2000 / window / (1 + size / 1024), rounds = 0;
 	double start = now();
