@@ -1115,7 +1115,7 @@ int efa_bind_var(struct efa_qp *qp,
                  struct efa_var *var);
 
 /**
- * Parts a QP from its page, as destroying the QP does. Gives -EBUSY while requests are staged.
+ * Unbinds a QP from its page, as destroying the QP does. Gives -EBUSY while requests are staged.
  */
 int efa_unbind_var(struct efa_qp *qp);
 

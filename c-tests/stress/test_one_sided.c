@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 enum { BURST = 200 };
@@ -275,6 +276,76 @@ static void close_with_the_writer_killed(void)
 	}
 }
 
+static void close_with_no_descriptor_to_spare(void)
+{
+	struct rlimit usual;
+
+	needs_one_host("between hosts, the target's process copies");
+	open_node();
+
+	struct victim victim = new_victim(4 * KIB);
+
+	await_first_write(victim);
+	halt_before_a_copy(victim.writer->pid);
+	OK(getrlimit(RLIMIT_NOFILE, &usual));
+	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, usual.rlim_max}));
+	OK(fi_close(&victim.mr->fid));
+	OK(setrlimit(RLIMIT_NOFILE, &usual));
+	OK(ptrace(PTRACE_DETACH, victim.writer->pid, NULL, NULL));
+	see_off(victim.writer);
+}
+
+static void block_in_a_handler(int number)
+{
+	for (shared->step = 3; shared->step < 4;)
+		usleep(100 * number);
+}
+
+/* The signal is delivered as the copy returns, while that is still announced. */
+static void close_with_the_writer_in_a_signal_handler(void)
+{
+	needs_one_host("between hosts, the target's process copies");
+	open_node();
+	signal(SIGUSR1, block_in_a_handler);
+
+	struct victim victim = new_victim(4 * KIB);
+
+	await_first_write(victim);
+	halt_before_a_copy(victim.writer->pid);
+	OK(kill(victim.writer->pid, SIGUSR1));
+	OK(ptrace(PTRACE_DETACH, victim.writer->pid, NULL, NULL));
+	reach(victim.writer, 3);
+	OK(fi_close(&victim.mr->fid));
+	fill(victim.memory, doomed_len, 5);
+	victim.writer->step = 4;
+	see_off(victim.writer);
+	verify(victim.memory, doomed_len, 5);
+}
+
+/* A fault delays the read, so that the adapter's thread starts it as the program closes its buffer's MR. */
+static void close_under_a_delayed_read(void)
+{
+		setting("FAULTS", "delay=200us");
+
+	struct card *guest = start(echo);
+	uint8_t *in = map(WINDOW);
+
+	for (int round = 0; round < rounds(100, 3000); round++) {
+		struct fid_mr *mr = register_memory(in, WINDOW, LOCAL_ACCESS);
+		void *read = new_context();
+
+		POST(fi_read(me.ep, in, WINDOW, fi_mr_desc(mr), me.peer[GUEST], guest->window.addr, guest->window.key, read));
+		usleep(rand() % 3000);
+		OK(fi_close(&mr->fid));
+		memset(in, 0, WINDOW);
+
+		struct completion end = await(read);
+
+		CHECK(!end.err || end.status == STATUS_INVALID_LKEY);
+		CHECK(!in[0] && !memcmp(in, in + 1, WINDOW - 1));
+	}
+}
+
 static void unmapped_in_mid_stream(void)
 {
 	needs_one_host("the link between hosts has tests of its own");
@@ -306,6 +377,9 @@ const struct test_case cases[] = {
 	CASE(a_block_lands_in_order_if_asked, 1),
 	CASE(close_with_the_writer_in_a_debugger, 1),
 	CASE(close_with_the_writer_killed, 1),
+	CASE(close_with_no_descriptor_to_spare, 1),
+	CASE(close_with_the_writer_in_a_signal_handler, 1),
+	CASE(close_under_a_delayed_read, 1),
 	CASE(unmapped_in_mid_stream, 1),
 	CASE(unmapped_without_attach, 1),
 	{0},

@@ -123,7 +123,7 @@ pub extern "C" fn efa_bind_var(qp: *mut efa_qp, var: *mut efa_var) -> c_int {
     })
 }
 
-/// Parts a QP from its page, as destroying the QP does. Gives -EBUSY while requests are staged.
+/// Unbinds a QP from its page, as destroying the QP does. Gives -EBUSY while requests are staged.
 #[unsafe(no_mangle)]
 pub extern "C" fn efa_unbind_var(qp: *mut efa_qp) -> c_int {
     guard(|| object(qp)?.qp.unbind())

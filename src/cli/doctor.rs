@@ -154,7 +154,10 @@ fn cross_memory_attach(specimen: u64) -> Value {
     let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (read, yama.trim()) {
         (Ok(()), _) if copy == SPECIMEN => ok(CHECK, "allowed".into()),
-        (_, "1") => ok(CHECK, "allowed by Yama within each job that `softefa run` starts".into()),
+        (_, "1") => slower(
+            "refused by Yama, except within a job that `softefa run` starts".into(),
+            "start programs with `softefa run`, or: sudo sysctl kernel.yama.ptrace_scope=0",
+        ),
         (_, "2") => slower("refused by Yama".into(), "sudo sysctl kernel.yama.ptrace_scope=0"),
         (_, "3") => {
             slower("refused by Yama".into(), "set kernel.yama.ptrace_scope=0 in /etc/sysctl.d, and reboot")

@@ -165,7 +165,7 @@ impl Qp {
     pub fn send_queue(&mut self) -> SendQueue<'_> {
         SendQueue {
             adapter: self.adapter.posting(),
-            places: &self.sq,
+            slots: &self.sq,
             pd: &self.pd,
             offloads: self.config.offloads,
         }
@@ -201,15 +201,16 @@ impl Qp {
 /// A queue pair's send queue, for the length of one or more posts. Routes are good while it lasts.
 pub struct SendQueue<'a> {
     adapter: Posting<'a>,
-    pub places: &'a WorkQueue,
+    pub slots: &'a WorkQueue,
     pub pd: &'a Arc<Pd>,
     offloads: bool,
 }
 
 impl SendQueue<'_> {
+    /// A request holds its slot until the adapter has ended it or, if the front has taken one of `slots`, until it is polled.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.adapter.outstanding().max(self.places.used()) < self.places.size
+        self.adapter.outstanding().max(self.slots.used()) < self.slots.size
     }
 
     /// Gives `EAGAIN` if the queue is full, or if fault injection says so. If room `needs_polling`, an
@@ -261,6 +262,12 @@ impl SendQueue<'_> {
         }
         let route = self.route(dest);
         self.adapter.post(route, wr);
+    }
+
+    /// As `post`, for a thread of ours, whose posts the program cannot keep apart from its closing of an MR.
+    pub fn post_pinned(&mut self, dest: Addr, wr: &SendWr) {
+        let _pins = self.adapter.pin_keys(wr.local);
+        self.post(dest, wr);
     }
 
     /// For a protocol that numbers its packets on each route, and so has to know which one a packet takes.

@@ -240,6 +240,19 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
     }
 }
 
+/// Reads a file on a thread whose table of descriptors is its own, and empty. `None` if there can be no such thread.
+pub fn read_with_own_descriptors(path: String) -> Option<io::Result<Vec<u8>>> {
+    let (report, reported) = std::sync::mpsc::channel();
+    let thread = spawn("softefa-read", move || {
+        // SAFETY: the table is unshared first, so the descriptors close for this thread alone, which uses none of them.
+        if unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) } == 0 {
+            let _ = report.send(std::fs::read(path));
+        }
+    });
+    thread.ok()?.join().ok()?;
+    reported.recv().ok()
+}
+
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler stays loaded, since the library is linked with nodelete.
     unsafe { libc::atexit(handler) };

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use super::fork::Process;
-use super::sys::uncancellable;
+use super::sys::{self, uncancellable};
 
 /// A thread's number, and above it the time of its start, since numbers are reused. Never 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,10 +13,10 @@ pub struct ThreadId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
-    /// It may be inside a system call.
+    /// It may be inside a system call of cross-memory attach.
     Active,
-    /// By a signal or a debugger, which happens only between system calls.
-    Stopped,
+    /// It is not: it is blocked in something else, or stopped, which happens only between system calls.
+    Elsewhere,
     Dead,
 }
 
@@ -30,8 +30,26 @@ struct Stat {
     parent: u32,
 }
 
+/// A close has to find out about its peers even in a process that has no descriptor to spare.
+fn read(number: u32, file: &str) -> io::Result<Vec<u8>> {
+    let path = format!("/proc/{number}/task/{number}/{file}");
+    uncancellable(|| match std::fs::read(&path) {
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+            sys::read_with_own_descriptors(path).unwrap_or(Err(error))
+        }
+        read => read,
+    })
+}
+
+fn is_blocked_elsewhere(number: u32) -> bool {
+    // The file starts with the system call's number, or with "running".
+    let text = read(number, "syscall").unwrap_or_default();
+    let call = String::from_utf8_lossy(&text).split(' ').next().and_then(|call| call.parse().ok());
+    call.is_some_and(|call| ![libc::SYS_process_vm_readv, libc::SYS_process_vm_writev].contains(&call))
+}
+
 fn stat(number: u32) -> io::Result<Stat> {
-    let text = uncancellable(|| std::fs::read(format!("/proc/{number}/task/{number}/stat")))?;
+    let text = read(number, "stat")?;
     // The name before these fields may hold any bytes.
     let after_name = String::from_utf8_lossy(text.rsplit(|byte| *byte == b')').next().unwrap_or_default());
     let fields = Vec::from_iter(after_name.split_whitespace());
@@ -60,8 +78,10 @@ impl ThreadId {
     pub fn state(self) -> State {
         match stat(self.0 as u32) {
             Ok(Stat { id, state, .. }) if id != self || matches!(state, b'Z' | b'X') => State::Dead,
-            Ok(Stat { state: b'T' | b't', .. }) => State::Stopped,
+            Ok(Stat { state: b'T' | b't', .. }) => State::Elsewhere,
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => State::Dead,
+            // A signal handler may block, or never return.
+            Ok(Stat { state: b'S' | b'D', .. }) if is_blocked_elsewhere(self.0 as u32) => State::Elsewhere,
             _ => State::Active,
         }
     }

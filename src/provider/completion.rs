@@ -146,8 +146,8 @@ impl Reporter<'_> {
 
     /// A peer's write with CQ data has landed, and may have used a receive.
     pub fn written(&mut self, used: Option<UserOp>, wc: &Wc) {
-        let (context, stamp) = used.map_or((0, 0), |used| (used.context, used.kind & !(FI_MSG | FI_RECV)));
-        let entry = UserOp { context, kind: stamp | FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(wc.len);
+        let (context, ticket) = used.map_or((0, 0), |used| (used.context, used.kind & !(FI_MSG | FI_RECV)));
+        let entry = UserOp { context, kind: ticket | FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(wc.len);
         self.received(with_data(entry, wc.imm), true, Some(wc.peer), None);
     }
 }

@@ -9,7 +9,7 @@ use crate::efa::{Remote, Sgl};
 #[derive(Clone, Copy)]
 pub enum Form {
     /// The endpoint's default flags.
-    Plain,
+    Defaults,
     /// The flags given.
     Msg(u64),
     /// None: `FI_INJECT`, and no completion.

@@ -150,7 +150,7 @@ impl OpenQp {
             let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, WrFlags::SIGNALED, &local) };
 
             if op == Op::Send || self.qp.pd.context.rights().contains(op.remote_right()) {
-                self.qp.send_queue().post(dest, &wr);
+                self.qp.send_queue().post_pinned(dest, &wr);
             } else {
                 self.qp.send_queue().reject(dest, &wr, Status::UnsupportedOp);
             }

@@ -41,18 +41,21 @@ impl Queue {
         Ok(())
     }
 
-    /// The flags in effect for a call.
     #[inline(always)]
-    pub fn flags(&self, form: Form, sgl: &Sgl) -> Result<u64> {
+    pub fn check(&self, form: Form, sgl: &Sgl) -> Result<()> {
         ensure!(sgl.count() <= self.iov_limit, libc::EINVAL, "more than {} iovs", self.iov_limit);
-        Ok(match form {
-            Form::Plain => self.op_flags | self.forced,
+        let unknown = if let Form::Msg(flags) = form { flags & !(self.allowed | IDLE_FLAGS) } else { 0 };
+        ensure!(unknown == 0, FI_EBADFLAGS, "EFA does not support the flags {unknown:#x} here");
+        Ok(())
+    }
+
+    /// The flags in effect for a call. Apart from `check`, so that an inject's are known when compiling.
+    #[inline(always)]
+    pub fn flags(&self, form: Form) -> u64 {
+        match form {
+            Form::Defaults => self.op_flags | self.forced,
             Form::Inject => FI_INJECT | QUIET,
-            Form::Msg(flags) => {
-                let unknown = flags & !(self.allowed | IDLE_FLAGS);
-                ensure!(unknown == 0, FI_EBADFLAGS, "EFA does not support the flags {unknown:#x} here");
-                flags | self.forced
-            }
-        })
+            Form::Msg(flags) => flags | self.forced,
+        }
     }
 }

@@ -30,7 +30,8 @@ impl Endpoint {
     pub(super) fn describe(&self, objects: &Objects, tx: &Tx) -> Option<Post> {
         objects.tracker.as_ref().filter(|_| self.is_enabled())?;
         let queue = if tx.kind & FI_RECV != 0 { &self.rx } else { &self.tx };
-        let flags = queue.flags(tx.form, &tx.sgl).ok()?;
+        queue.check(tx.form, &tx.sgl).ok()?;
+        let flags = queue.flags(tx.form);
         Some(Post {
             qpn: self.bindings.qpn,
             kind: tx.kind,

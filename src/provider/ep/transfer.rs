@@ -35,7 +35,7 @@ impl Endpoint {
     /// False if the send is not one that its link can take at once.
     #[inline(always)]
     fn try_send(&mut self, objects: &mut Objects, tx: &Tx) -> Result<bool> {
-        let (flags, dest) = self.admit(objects, tx, send_kind(tx))?;
+        let (flags, dest) = (self.tx_flags(tx), self.admit(objects, tx, send_limits(tx))?);
         let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return Ok(false) };
         let index = (flags & QUIET == 0).then(|| pending.vacant_key() as u32);
         let is_sent =
@@ -53,8 +53,8 @@ impl Endpoint {
     #[inline(never)]
     fn send_otherwise(&mut self, objects: &mut Objects, mut tx: Tx) -> Result<()> {
         self.strip_prefix(&mut tx.sgl)?;
-        self.track(objects, self.describe(objects, &tx), |ep, objects, stamp| {
-            match (ep.flavor, Tx { kind: tx.kind | stamp, ..tx }) {
+        self.track(objects, self.describe(objects, &tx), |ep, objects, ticket| {
+            match (ep.flavor, Tx { kind: tx.kind | ticket, ..tx }) {
                 (Flavor::Rdm, tx) => ep.post_send(objects, tx),
                 (_, tx) => ep.post_direct(objects, Op::Send, tx),
             }
@@ -62,7 +62,7 @@ impl Endpoint {
     }
 
     fn post_send(&mut self, objects: &mut Objects, tx: Tx) -> Result<()> {
-        let (flags, dest) = self.admit(objects, &tx, send_kind(&tx))?;
+        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx, send_limits(&tx))?);
         let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return not_enabled() };
         let mut sq = qp.send_queue();
         sq.check_room(self.tx.needs_polling)?;
@@ -87,8 +87,8 @@ impl Endpoint {
     #[inline(never)]
     fn rma_otherwise(&mut self, objects: &mut Objects, tx: Tx) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
-        self.track(objects, self.describe(objects, &tx), |ep, objects, stamp| {
-            match (ep.flavor, Tx { kind: tx.kind | stamp, ..tx }) {
+        self.track(objects, self.describe(objects, &tx), |ep, objects, ticket| {
+            match (ep.flavor, Tx { kind: tx.kind | ticket, ..tx }) {
                 (Flavor::Rdm, tx) => ep.post_rma(objects, tx),
                 (_, tx) => ep.post_direct(objects, rma_op(&tx), tx),
             }
@@ -99,7 +99,7 @@ impl Endpoint {
     #[inline(always)]
     fn post_rma(&mut self, objects: &mut Objects, mut tx: Tx) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
-        let ((flags, dest), op) = (self.admit(objects, &tx, options::RMA)?, rma_op(&tx));
+        let (flags, dest, op) = (self.tx_flags(&tx), self.admit(objects, &tx, options::RMA)?, rma_op(&tx));
         let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
         let (mut sq, mut wr_flags, options) = (qp.send_queue(), WrFlags::SIGNALED, &self.options);
         sq.check_room(self.tx.needs_polling)?;
@@ -123,8 +123,8 @@ impl Endpoint {
 
     /// A send or an RMA on `efa-direct`, or a datagram.
     fn post_direct(&mut self, objects: &mut Objects, op: Op, mut tx: Tx) -> Result<()> {
-        let (flags, dest) =
-            self.admit(objects, &tx, if op == Op::Send { options::MSG } else { options::RMA })?;
+        let limits = if op == Op::Send { options::MSG } else { options::RMA };
+        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx, limits)?);
         let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
         let user_op = tx.user_op(flags);
         let mut wr_flags =
@@ -137,7 +137,7 @@ impl Endpoint {
         } else {
             wr_flags |= WrFlags::SIGNALED;
             WrId::Whole {
-                index: pending.insert(Pending { user_op, len: tx.sgl.len(), _slot: Some(sq.places.take()) })
+                index: pending.insert(Pending { user_op, len: tx.sgl.len(), _slot: Some(sq.slots.take()) })
                     as u32,
             }
         };
@@ -155,9 +155,9 @@ impl Endpoint {
     pub fn atomic(&mut self, objects: &mut Objects, request: impl Fn() -> Result<AtomicTx>) -> Result<()> {
         let mut request = request()?;
         self.check_atomics()?;
-        self.track(objects, self.describe(objects, &request.tx), |ep, objects, stamp| {
-            request.tx.kind |= stamp;
-            let (flags, dest) = ep.admit(objects, &request.tx, options::ATOMIC)?;
+        self.track(objects, self.describe(objects, &request.tx), |ep, objects, ticket| {
+            request.tx.kind |= ticket;
+            let (flags, dest) = (ep.tx_flags(&request.tx), ep.admit(objects, &request.tx, options::ATOMIC)?);
             let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut ep.enabled else { return not_enabled() };
             let mut sq = qp.send_queue();
             sq.check_room(ep.tx.needs_polling).map(|()| rdm.sender.atomic(&mut sq, &request, flags, dest))
@@ -169,18 +169,23 @@ impl Endpoint {
         Ok(())
     }
 
-    /// The checks that all transmissions share. Gives the effective flags and the destination.
+    /// The flags in effect. A read has nothing to inject.
     #[inline(always)]
-    fn admit(&self, objects: &Objects, tx: &Tx, kind: usize) -> Result<(u64, Addr)> {
+    fn tx_flags(&self, tx: &Tx) -> u64 {
+        let is_read = tx.kind & (FI_RMA | FI_READ) == FI_RMA | FI_READ;
+        self.tx.flags(tx.form) & !if is_read { FI_INJECT } else { 0 }
+    }
+
+    /// The checks that all transmissions share. `limits` says which of `Options::sizes` apply. Gives the destination.
+    #[inline(always)]
+    fn admit(&self, objects: &Objects, tx: &Tx, limits: usize) -> Result<Addr> {
         let (Some(av), true) = (self.bindings.av, self.is_enabled()) else { return not_enabled() };
-        let mut flags = self.tx.flags(tx.form, &tx.sgl)?;
-        if kind == options::RMA && tx.kind & FI_READ != 0 {
-            flags &= !FI_INJECT;
-        }
+        self.tx.check(tx.form, &tx.sgl)?;
+        let flags = self.tx_flags(tx);
         // The braces in the messages copy the values. A reference would force them out of registers even with
         // no error.
         let (len, sizes) = (tx.sgl.len(), &self.options.sizes);
-        let most = sizes.inject[kind];
+        let most = sizes.inject[limits];
         ensure!(
             flags & FI_INJECT == 0 || len <= most,
             libc::EMSGSIZE,
@@ -189,7 +194,7 @@ impl Endpoint {
             { most }
         );
         // Past the device's own limits, efa-direct leaves the refusal to the device.
-        let most = sizes.max[kind];
+        let most = sizes.max[limits];
         ensure!(
             len <= most || self.flavor != Flavor::Rdm,
             libc::EMSGSIZE,
@@ -197,7 +202,7 @@ impl Endpoint {
             { len },
             { most }
         );
-        Ok((flags, objects.avs[av].get(tx.dest)?))
+        objects.avs[av].get(tx.dest)
     }
 
     #[inline(always)]
@@ -207,13 +212,14 @@ impl Endpoint {
 
     #[inline(never)]
     fn recv_otherwise(&mut self, objects: &mut Objects, mut rx: Rx) -> Result<()> {
-        let flags = self.rx.flags(rx.form, &rx.sgl)?;
+        self.rx.check(rx.form, &rx.sgl)?;
+        let flags = self.rx.flags(rx.form);
         if self.flavor == Flavor::Rdm && flags & (FI_PEEK | FI_DISCARD | FI_MULTI_RECV) == 0 {
             self.strip_prefix(&mut rx.sgl)?;
         }
         let call = Tx { tag: rx.tag, ..Tx::new(rx.kind, rx.form, rx.sgl.clone(), rx.src, rx.context) };
-        self.track(objects, self.describe(objects, &call), |ep, objects, stamp| {
-            match (ep.flavor, Rx { kind: rx.kind | stamp, ..rx }) {
+        self.track(objects, self.describe(objects, &call), |ep, objects, ticket| {
+            match (ep.flavor, Rx { kind: rx.kind | ticket, ..rx }) {
                 (Flavor::Rdm, rx) => ep.post_recv(objects, rx),
                 (_, rx) => ep.post_direct_recv(rx, flags),
             }
@@ -222,7 +228,8 @@ impl Endpoint {
 
     #[inline(always)]
     fn post_recv(&mut self, objects: &mut Objects, rx: Rx) -> Result<()> {
-        let flags = self.rx.flags(rx.form, &rx.sgl)?;
+        self.rx.check(rx.form, &rx.sgl)?;
+        let flags = self.rx.flags(rx.form);
         let (Some(av), Some(Enabled { rdm: Some(rdm), .. })) = (self.bindings.av, &mut self.enabled) else {
             return not_enabled();
         };
@@ -292,7 +299,7 @@ impl Endpoint {
 }
 
 #[inline(always)]
-fn send_kind(tx: &Tx) -> usize {
+fn send_limits(tx: &Tx) -> usize {
     if tx.kind & FI_TAGGED != 0 { options::TAGGED } else { options::MSG }
 }
 
@@ -336,6 +343,7 @@ impl Sink for Poll<'_> {
                 return;
             }
         }
+        // A message that failed goes on too, so that its peer is told not to wait for that sequence number.
         match rdm {
             Some(rdm) => rdm.work_done(id, route, &wc, reporter, options),
             None if id == WrId::Anonymous => {

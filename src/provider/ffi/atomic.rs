@@ -114,9 +114,9 @@ unsafe fn from_msg(msg: *const fi_msg_atomic, flags: u64, compare: List, result:
 
 transfers! {
     plain(buf: Buf, count: usize, _desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::One(buf, count), List::None, List::None)?;
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(buf, count), List::None, List::None)?;
     plainv(iocs: Iocs, _descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), List::None, List::None)?;
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), List::None, List::None)?;
     plainmsg(msg: *const fi_msg_atomic, flags: u64) => atomic from_msg(msg, flags, List::None, List::None)?;
     inject(buf: Buf, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32) =>
         atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count), List::None, List::None)?;
@@ -126,14 +126,14 @@ transfers! {
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Plain, call, List::One(buf, count), List::None, List::One(result, count))?
+        request(Form::Defaults, call, List::One(buf, count), List::None, List::One(result, count))?
     };
     fetchv(
         iocs: Iocs, _descs: Descs, count: usize, results: Iocs, _result_descs: Descs, result_count: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Plain, call, List::Many(iocs, count), List::None, List::Many(results, result_count))?
+        request(Form::Defaults, call, List::Many(iocs, count), List::None, List::Many(results, result_count))?
     };
     fetchmsg(msg: *const fi_msg_atomic, results: Iocs, _result_descs: Descs, result_count: usize, flags: u64) =>
         atomic from_msg(msg, flags, List::None, List::Many(results, result_count))?;
@@ -143,7 +143,7 @@ transfers! {
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Plain, call, List::One(buf, count), List::One(compare, count), List::One(result, count))?
+        request(Form::Defaults, call, List::One(buf, count), List::One(compare, count), List::One(result, count))?
     };
     swapv(
         iocs: Iocs, _descs: Descs, count: usize, compares: Iocs, _compare_descs: Descs, compare_count: usize,
@@ -151,7 +151,7 @@ transfers! {
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let (compares, results) = (List::Many(compares, compare_count), List::Many(results, result_count));
-        request(Form::Plain, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), compares, results)?
+        request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), compares, results)?
     };
     swapmsg(
         msg: *const fi_msg_atomic, compares: Iocs, _compare_descs: Descs, compare_count: usize,

@@ -45,17 +45,17 @@ fn trx(form: Form, sgl: Sgl, src: u64, tag: u64, ignore: u64, context: usize) ->
 
 transfers! {
     recv(buf: Buf, len: usize, desc: usize, src: u64, context: usize) =>
-         recv rx(Form::Plain, buffer(buf, len, desc)?, src, context);
+         recv rx(Form::Defaults, buffer(buf, len, desc)?, src, context);
     recvv(iov: Iov, descs: Descs, count: usize, src: u64, context: usize) =>
-         recv rx(Form::Plain, buffers(iov, descs, count)?, src, context);
+         recv rx(Form::Defaults, buffers(iov, descs, count)?, src, context);
     recvmsg(msg: *const fi_msg, flags: u64) =>  recv {
         let m = read(msg, "msg")?;
         rx(Form::Msg(flags), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
     };
     send(buf: Buf, len: usize, desc: usize, dest: u64, context: usize) =>
-        send Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context);
+        send Tx::new(SEND, Form::Defaults, buffer(buf, len, desc)?, dest, context);
     sendv(iov: Iov, descs: Descs, count: usize, dest: u64, context: usize) =>
-        send Tx::new(SEND, Form::Plain, buffers(iov, descs, count)?, dest, context);
+        send Tx::new(SEND, Form::Defaults, buffers(iov, descs, count)?, dest, context);
     sendmsg(msg: *const fi_msg, flags: u64) => send {
         let m = read(msg, "msg")?;
         let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
@@ -64,14 +64,14 @@ transfers! {
     inject(buf: Buf, len: usize, dest: u64) =>
          send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
     senddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, context: usize) =>
-        send Tx { data: Some(data), ..Tx::new(SEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+        send Tx { data: Some(data), ..Tx::new(SEND, Form::Defaults, buffer(buf, len, desc)?, dest, context) };
     injectdata(buf: Buf, len: usize, data: u64, dest: u64) =>
          send Tx { data: Some(data), ..Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 
     trecv(buf: Buf, len: usize, desc: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-         recv trx(Form::Plain, buffer(buf, len, desc)?, src, tag, ignore, context);
+         recv trx(Form::Defaults, buffer(buf, len, desc)?, src, tag, ignore, context);
     trecvv(iov: Iov, descs: Descs, count: usize, src: u64, tag: u64, ignore: u64, context: usize) =>
-         recv trx(Form::Plain, buffers(iov, descs, count)?, src, tag, ignore, context);
+         recv trx(Form::Defaults, buffers(iov, descs, count)?, src, tag, ignore, context);
     trecvmsg(msg: *const fi_msg_tagged, flags: u64) =>  recv {
         let m = read(msg, "msg")?;
         // These take no data, and programs leave their buffers unset.
@@ -79,9 +79,9 @@ transfers! {
         trx(Form::Msg(flags), buffers(m.msg_iov, m.desc, count)?, m.addr, m.tag, m.ignore, m.context)
     };
     tsend(buf: Buf, len: usize, desc: usize, dest: u64, tag: u64, context: usize) =>
-        send Tx { tag, ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+        send Tx { tag, ..Tx::new(TSEND, Form::Defaults, buffer(buf, len, desc)?, dest, context) };
     tsendv(iov: Iov, descs: Descs, count: usize, dest: u64, tag: u64, context: usize) =>
-        send Tx { tag, ..Tx::new(TSEND, Form::Plain, buffers(iov, descs, count)?, dest, context) };
+        send Tx { tag, ..Tx::new(TSEND, Form::Defaults, buffers(iov, descs, count)?, dest, context) };
     tsendmsg(msg: *const fi_msg_tagged, flags: u64) => send {
         let m = read(msg, "msg")?;
         let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
@@ -90,7 +90,7 @@ transfers! {
     tinject(buf: Buf, len: usize, dest: u64, tag: u64) =>
          send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
     tsenddata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, tag: u64, context: usize) =>
-        send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Plain, buffer(buf, len, desc)?, dest, context) };
+        send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Defaults, buffer(buf, len, desc)?, dest, context) };
     tinjectdata(buf: Buf, len: usize, data: u64, dest: u64, tag: u64) =>
          send Tx { tag, data: Some(data), ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };
 }

@@ -39,19 +39,19 @@ unsafe fn from_msg(direction: u64, msg: *const fi_msg_rma, flags: u64) -> Result
 
 transfers! {
     rma_read(buf: Buf, len: usize, desc: usize, src: u64, addr: u64, key: u64, context: usize) =>
-        rma tx(FI_READ, Form::Plain, buffer(buf, len, desc)?, src, remote(addr, key), context);
+        rma tx(FI_READ, Form::Defaults, buffer(buf, len, desc)?, src, remote(addr, key), context);
     readv(iov: Iov, descs: Descs, count: usize, src: u64, addr: u64, key: u64, context: usize) =>
-        rma tx(FI_READ, Form::Plain, buffers(iov, descs, count)?, src, remote(addr, key), context);
+        rma tx(FI_READ, Form::Defaults, buffers(iov, descs, count)?, src, remote(addr, key), context);
     readmsg(msg: *const fi_msg_rma, flags: u64) => rma from_msg(FI_READ, msg, flags)?;
     rma_write(buf: Buf, len: usize, desc: usize, dest: u64, addr: u64, key: u64, context: usize) =>
-        rma tx(FI_WRITE, Form::Plain, buffer(buf, len, desc)?, dest, remote(addr, key), context);
+        rma tx(FI_WRITE, Form::Defaults, buffer(buf, len, desc)?, dest, remote(addr, key), context);
     writev(iov: Iov, descs: Descs, count: usize, dest: u64, addr: u64, key: u64, context: usize) =>
-        rma tx(FI_WRITE, Form::Plain, buffers(iov, descs, count)?, dest, remote(addr, key), context);
+        rma tx(FI_WRITE, Form::Defaults, buffers(iov, descs, count)?, dest, remote(addr, key), context);
     writemsg(msg: *const fi_msg_rma, flags: u64) => rma from_msg(FI_WRITE, msg, flags)?;
     inject(buf: Buf, len: usize, dest: u64, addr: u64, key: u64) =>
         rma tx(FI_WRITE, Form::Inject, buffer(buf, len, 0)?, dest, remote(addr, key), 0);
     writedata(buf: Buf, len: usize, desc: usize, data: u64, dest: u64, addr: u64, key: u64, context: usize) =>
-        rma Tx { data: Some(data), ..tx(FI_WRITE, Form::Plain, buffer(buf, len, desc)?, dest, remote(addr, key), context) };
+        rma Tx { data: Some(data), ..tx(FI_WRITE, Form::Defaults, buffer(buf, len, desc)?, dest, remote(addr, key), context) };
     injectdata(buf: Buf, len: usize, data: u64, dest: u64, addr: u64, key: u64) =>
         rma Tx { data: Some(data), ..tx(FI_WRITE, Form::Inject, buffer(buf, len, 0)?, dest, remote(addr, key), 0) };
 }

@@ -20,7 +20,7 @@ pub trait Handler {
 }
 
 #[derive(Default)]
-struct Incoming {
+struct Sequence {
     next_psn: u32,
     /// So many packets from `next_psn` on have failed, and are not waited for.
     failed: u32,
@@ -30,12 +30,12 @@ struct Incoming {
 
 /// The state of each sender, by its `Stream`.
 #[derive(Default)]
-pub struct Ordering(Vec<Incoming>);
+pub struct Ordering(Vec<Sequence>);
 
 impl Ordering {
-    fn get(&mut self, stream: Stream) -> &mut Incoming {
+    fn get(&mut self, stream: Stream) -> &mut Sequence {
         if stream >= self.0.len() {
-            self.0.resize_with(stream + 1, Incoming::default);
+            self.0.resize_with(stream + 1, Sequence::default);
         }
         &mut self.0[stream]
     }
@@ -43,7 +43,7 @@ impl Ordering {
     /// The common case by itself: if it is this packet's turn, none is waiting and `take` takes it, moves on.
     #[inline(always)]
     pub fn try_next(&mut self, stream: Stream, psn: u32, take: impl FnOnce() -> bool) -> bool {
-        let Some(Incoming { next_psn, failed: 0, early }) = self.0.get_mut(stream) else { return false };
+        let Some(Sequence { next_psn, failed: 0, early }) = self.0.get_mut(stream) else { return false };
         let is_taken = psn == *next_psn && early.is_empty() && take();
         *next_psn = next_psn.wrapping_add(is_taken.into());
         is_taken
@@ -64,8 +64,8 @@ impl Ordering {
         if header.kind == kind::GAP {
             return self.gap_arrived(header, packet, handler);
         }
-        let incoming = self.get(packet.stream);
-        match header.psn.wrapping_sub(incoming.next_psn) as i32 {
+        let sequence = self.get(packet.stream);
+        match header.psn.wrapping_sub(sequence.next_psn) as i32 {
             0 => {
                 let is_taken = handler.execute(header, body, packet);
                 if is_taken {
@@ -75,7 +75,7 @@ impl Ordering {
             }
             // A `GAP` has already skipped this packet.
             ..0 => true,
-            _ if incoming.early.contains_key(&header.psn) => true,
+            _ if sequence.early.contains_key(&header.psn) => true,
             _ => self.keep(header.psn, packet, handler, false),
         }
     }
@@ -91,7 +91,7 @@ impl Ordering {
 
     /// A `GAP` may name packets that did arrive. Those are still executed.
     fn gap_arrived(&mut self, header: Header, packet: &Message, handler: &mut impl Handler) -> bool {
-        let (Incoming { next_psn, failed, early }, count) =
+        let (Sequence { next_psn, failed, early }, count) =
             (self.get(packet.stream), header.tag.min(MAX_GAP.into()) as u32);
         let is_missing = |psn: &u32| psn.wrapping_sub(*next_psn) as i32 >= 0 && !early.contains_key(psn);
         let Some(psn) = (0..count).map(|nth| header.psn.wrapping_add(nth)).find(is_missing) else {
@@ -109,20 +109,20 @@ impl Ordering {
 
     /// Goes on from the packet whose turn it was to those that had overtaken it.
     pub fn move_on(&mut self, packet: &Message, handler: &mut impl Handler) {
-        let incoming = self.get(packet.stream);
+        let sequence = self.get(packet.stream);
         loop {
-            incoming.next_psn = incoming.next_psn.wrapping_add(1);
-            incoming.failed = incoming.failed.saturating_sub(1);
-            let (imm, bytes) = match incoming.early.remove(&incoming.next_psn) {
+            sequence.next_psn = sequence.next_psn.wrapping_add(1);
+            sequence.failed = sequence.failed.saturating_sub(1);
+            let (imm, bytes) = match sequence.early.remove(&sequence.next_psn) {
                 Some(packet) => packet,
-                None if incoming.failed > 0 => continue,
+                None if sequence.failed > 0 => continue,
                 None => return,
             };
             handler.release(bytes.len());
             let next = Message { imm, data: bytes.as_slice().into(), refusable: false, ..*packet };
             match next.data.split::<Header>() {
                 Some((Header { kind: kind::GAP, tag, .. }, _)) => {
-                    incoming.failed = incoming.failed.max(tag as u32)
+                    sequence.failed = sequence.failed.max(tag as u32)
                 }
                 Some((header, body)) => drop(handler.execute(header, body, &next)),
                 None => {}

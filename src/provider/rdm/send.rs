@@ -109,10 +109,11 @@ impl Sender {
     ) -> bool {
         let route = sq.route(dest);
         let next = self.psns.get_mut(route.index as usize).filter(|(serial, _)| *serial == route.serial);
-        let (Some((_, psn)), Some((data, _))) = (next, tx.sgl.single()) else { return false };
+        let (Some((_, psn)), Some((data, lkey))) = (next, tx.sgl.single()) else { return false };
         let (header, id, flags) = eager(tx, flags, *psn, index);
+        // A list of its own is checked, so that `tx` can stay in registers.
         let is_sent = sq.has_room()
-            && (data.len() <= RDM_INJECT_SIZE || (index.is_some() && sq.check_keys(&tx.sgl)))
+            && (data.len() <= RDM_INJECT_SIZE || (index.is_some() && sq.check_keys(&Sgl::one(data, lkey))))
             && sq.try_send(
                 route,
                 id.pack(),

@@ -13,7 +13,7 @@ use crate::os::biased::{Guard, Owner};
 use crate::os::{Span, fence};
 use crate::sim::device::Device;
 use crate::sim::host::{Admin, Counters, QpRecord};
-use crate::sim::keys::{Pd, wait_for_copies};
+use crate::sim::keys::{Pd, Pins, wait_for_copies};
 use crate::sim::link::{Ports, Request};
 use crate::sim::work::{Access, Addr, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags};
 
@@ -103,7 +103,7 @@ impl Qp {
         self.engine().0.recv.holds_sends = holds;
     }
 
-    /// Runs the queue pair once. On one host that takes no system call, clock or allocation. True if anything happened.
+    /// Runs the queue pair once. On one host that needs a system call only for RDMA that was put off. True if anything happened.
     #[inline(always)]
     pub fn poll<S: Sink>(&mut self, sink: &mut S) -> bool {
         let (mut engine, attention) = self.engine();
@@ -184,6 +184,11 @@ impl Posting<'_> {
     /// Whether the keys in a list cover its buffers.
     pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
         self.0.requester.check_keys(sgl, needs)
+    }
+
+    /// Keeps a list's MRs from closing, for as long as the result lives.
+    pub fn pin_keys(&mut self, sgl: &Sgl) -> Option<Pins> {
+        self.0.requester.pin_keys(sgl)
     }
 
     /// Sends one packet of `len` bytes, which `fill` writes in place. False if it cannot go at once: `post` it then.

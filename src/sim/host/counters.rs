@@ -158,11 +158,14 @@ impl Counters {
     }
 
     #[inline(always)]
+    pub fn posted_sends(&self, packets: usize, len: usize) {
+        self.add_both((Counter::SendWrs, packets), (Counter::SendBytes, len));
+    }
+
+    #[inline(always)]
     pub fn posted(&self, op: Op, len: usize) {
         match op {
-            Op::Send => {
-                self.add_both((Counter::SendWrs, self.profile.packets(len)), (Counter::SendBytes, len))
-            }
+            Op::Send => self.posted_sends(self.profile.packets(len), len),
             Op::Write => self.add(Counter::WriteWrs, 1),
             Op::Read => self.add(Counter::ReadWrs, 1),
             Op::Probe => {}

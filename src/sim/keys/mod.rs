@@ -10,7 +10,7 @@ mod slot;
 mod table;
 
 use crate::os::sync;
-pub use pd::{KeyCache, Pd};
+pub use pd::{KeyCache, Pd, Pins};
 pub use peer::{Checked, CopyError, PeerProcess, RemoteQp};
 pub use region::{Pin, Region};
 pub use table::{KeyTable, QpEntry, Scope, wait_for_copies};

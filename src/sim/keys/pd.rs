@@ -72,6 +72,8 @@ impl Drop for Pd {
     }
 }
 
+pub type Pins = [Option<Pin>; Sgl::MAX];
+
 /// One queue pair's way into its PD's keys. It remembers recent ones, to stay off the lock.
 pub struct KeyCache {
     pub pd: Arc<Pd>,
@@ -92,7 +94,7 @@ impl KeyCache {
         slot.as_ref()
     }
 
-    /// For bytes that the posting thread copies before it returns.
+    /// For bytes that are copied within the program's own call, which the closing of their MR must not race.
     #[inline]
     pub fn check(&mut self, sgl: &Sgl, needs: Access) -> bool {
         !sgl.may_have_keys()
@@ -100,8 +102,8 @@ impl KeyCache {
     }
 
     /// For bytes that are copied later.
-    pub fn pin(&mut self, sgl: &Sgl, needs: Access) -> Result<[Option<Pin>; Sgl::MAX], Status> {
-        let mut pins: [Option<Pin>; Sgl::MAX] = Default::default();
+    pub fn pin(&mut self, sgl: &Sgl, needs: Access) -> Result<Pins, Status> {
+        let mut pins = Pins::default();
         for (pin, (span, key)) in pins.iter_mut().zip(keyed(sgl)) {
             let region = self.find(key).filter(|region| region.covers(span, needs));
             *pin = Some(region.and_then(Region::pin).ok_or(Status::InvalidLkey)?);

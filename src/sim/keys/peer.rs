@@ -79,6 +79,11 @@ impl PeerProcess {
         let sees_us =
             keys.load(table::PID) == pid as u64 && Some(keys.load(table::NAMESPACES)) == thread::namespaces();
         ensure!(sees_us, libc::ESRCH, "it is in another PID namespace");
+        // Yama or seccomp may allow all of that, and refuse the copies. One that is allowed gets as far as its address.
+        let probe = sys::read_process([0].as_mut_slice().into(), pid, 0);
+        probe
+            .or_else(|error| if error.raw_os_error() == Some(libc::EFAULT) { Ok(()) } else { Err(error) })
+            .context("cannot reach its memory")?;
         let counters = open(&path.with_file_name(keys.load(table::COUNTERS_FD).to_string()))?;
         let counters = Arc::new(TableMap::new(counters.as_fd())?);
         Ok(Self { pid, keys, counters, slot: AtomicUsize::new(0), device_name: device_name.into() })

@@ -353,7 +353,7 @@ impl KeyTable {
                 slot.take_from_the_dead(holder);
                 true
             }
-            Some((_, state)) => state == State::Stopped,
+            Some((_, state)) => state == State::Elsewhere,
             None => true,
         };
         // All are cancelled, even if an earlier one has to be waited for.

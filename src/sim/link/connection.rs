@@ -17,7 +17,7 @@ pub enum Link {
     /// No link yet, or none any more. It accepts no work.
     Unconnected,
     /// Sends go through a lane. RDMA is copied by this process, or goes through the lane if it cannot be.
-    Shm { lane: Producer, rdma: Box<OneSided> },
+    Shm { producer: Producer, rdma: Box<OneSided> },
     /// A flow of the queue pair's UDP port.
     Udp(usize),
 }
@@ -32,21 +32,22 @@ pub struct Started {
 impl Link {
     pub fn connect(fabric: &Fabric, ports: &mut Ports, route: Route, dest: Addr) -> Result<Self> {
         if fabric.is_local(dest.gid) {
-            let lane = Producer::connect(&ports.shm.local, route.index as usize, dest)?;
-            return Ok(Self::Shm { lane, rdma: Box::default() });
+            let producer = Producer::connect(&ports.shm.local, route.index as usize, dest)?;
+            return Ok(Self::Shm { producer, rdma: Box::default() });
         }
         fabric.network_to(dest.gid)?;
         Ok(Self::Udp(udp(ports).connect(dest)))
     }
 
     /// Takes a whole send of one packet, which `fill` writes in place, if the link has room and can keep it until it
-    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives whether polls have work now.
+    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives `None` if it was not taken,
+    /// and otherwise whether polls have to look at the link now.
     #[inline(always)]
     pub fn try_send(&mut self, request: Request, send: Fragment, fill: impl Fn(Span)) -> Option<bool> {
-        let Self::Shm { lane, rdma } = self else { return None };
+        let Self::Shm { producer, rdma } = self else { return None };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
         // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
-        (rdma.is_idle() && lane.send(send, token, fill))
+        (rdma.is_idle() && producer.send(send, token, fill))
             .then(|| token.is_some() || Producer::prefetches_after(send.len))
     }
 
@@ -70,20 +71,20 @@ impl Link {
         ports: &mut Ports,
         keys: &mut KeyCache,
         request: Request,
-        rdma: Fragment,
+        fragment: Fragment,
         local: (Span<'static>, u32),
     ) -> bool {
-        let Self::Shm { lane, rdma: one_sided } = self else { return false };
-        rdma.len <= OneSided::LONGEST && one_sided.takes(lane, &ports.shm.local, &rdma) && {
-            one_sided.post(lane, &mut ports.shm.local, keys, Token::Whole(request), rdma, local);
+        let Self::Shm { producer, rdma } = self else { return false };
+        fragment.len <= OneSided::LONGEST && rdma.takes(producer, &ports.shm.local, &fragment) && {
+            rdma.post(producer, &mut ports.shm.local, keys, Token::Whole(request), fragment, local);
             true
         }
     }
 
     /// Whether `start` would take a fragment whatever the peer is doing, so that it need not queue behind sends.
     pub fn is_one_sided(&mut self, ports: &Ports, fragment: &Fragment) -> bool {
-        let Self::Shm { lane, rdma } = self else { return false };
-        rdma.takes(lane, &ports.shm.local, fragment)
+        let Self::Shm { producer, rdma } = self else { return false };
+        rdma.takes(producer, &ports.shm.local, fragment)
     }
 
     /// Starts as much of a fragment of WQE number `wqe` as suits the link. `None` if it is full.
@@ -97,13 +98,13 @@ impl Link {
         awaited: bool,
     ) -> Option<Started> {
         match self {
-            Self::Shm { lane, rdma } => {
+            Self::Shm { producer, rdma } => {
                 let port = &mut ports.shm.local;
-                let len = if rdma.takes(lane, port, fragment) {
-                    rdma.start(lane, port, keys, fragment, wqe, payload)
+                let len = if rdma.takes(producer, port, fragment) {
+                    rdma.start(producer, port, keys, fragment, wqe, payload)
                 } else {
-                    rdma.progress(lane, port, Moment::Post);
-                    rdma.is_idle().then(|| lane.start(fragment, wqe, payload))??
+                    rdma.progress(producer, port, Moment::Post);
+                    rdma.is_idle().then(|| producer.start(fragment, wqe, payload))??
                 };
                 Some(Started { len, outcomes: 1 })
             }
@@ -117,8 +118,8 @@ impl Link {
 
     /// Call when `start` has found the link full. True if it has made room.
     pub fn grow(&mut self, ports: &mut Ports) -> bool {
-        let Self::Shm { lane, rdma } = self else { return false };
-        rdma.is_idle() && lane.grow(&mut ports.shm.local.growth_budget)
+        let Self::Shm { producer, rdma } = self else { return false };
+        rdma.is_idle() && producer.grow(&mut ports.shm.local.growth_budget)
     }
 
     /// Goes on with what has been started. True if that did something, which may have an outcome.
@@ -126,8 +127,8 @@ impl Link {
     pub fn progress(&mut self, ports: &mut Ports, buffers: &mut impl Buffers, moment: Moment) -> bool {
         match self {
             Self::Shm { .. } if moment == Moment::Post => false,
-            Self::Shm { lane, rdma } => {
-                rdma.progress(lane, &mut ports.shm.local, moment) | lane.progress(&ports.shm.local)
+            Self::Shm { producer, rdma } => {
+                rdma.progress(producer, &mut ports.shm.local, moment) | producer.progress(&ports.shm.local)
             }
             Self::Udp(flow) => udp(ports).pump(*flow, buffers, moment),
             Self::Unconnected => false,
@@ -139,8 +140,8 @@ impl Link {
     #[inline(always)]
     pub fn take_outcomes(&mut self, ports: &mut Ports, mut take: impl FnMut(Outcome, u32)) -> Option<Status> {
         match self {
-            Self::Shm { lane, rdma } => {
-                lane.take_outcomes(
+            Self::Shm { producer, rdma } => {
+                producer.take_outcomes(
                     #[inline(always)]
                     |outcome| take(outcome, 0),
                 );
@@ -148,7 +149,7 @@ impl Link {
                     #[inline(always)]
                     |outcome| take(outcome, 0),
                 );
-                lane.failure()
+                producer.failure()
             }
             Self::Udp(flow) => {
                 let outflow = &mut udp(ports).transport.outflows[*flow];
@@ -166,7 +167,7 @@ impl Link {
     #[inline(always)]
     pub fn has_work(&self, ports: &Ports) -> bool {
         match self {
-            Self::Shm { lane, rdma } => lane.has_work() || rdma.has_work(),
+            Self::Shm { producer, rdma } => producer.has_work() || rdma.has_work(),
             _ => !self.is_delivered(ports),
         }
     }
@@ -174,7 +175,7 @@ impl Link {
     /// Whether the peer has taken all that was started.
     pub fn is_delivered(&self, ports: &Ports) -> bool {
         match (self, &ports.udp) {
-            (Self::Shm { lane, rdma }, _) => lane.is_delivered() && !rdma.has_work(),
+            (Self::Shm { producer, rdma }, _) => producer.is_delivered() && !rdma.has_work(),
             (Self::Udp(flow), Some(port)) => port.transport.outflows[*flow].is_idle(),
             _ => true,
         }
@@ -182,19 +183,19 @@ impl Link {
 
     /// Sorts what is started now after all that was started before.
     pub fn position(&self) -> u64 {
-        if let Self::Shm { lane, .. } = self { lane.position() } else { 0 }
+        if let Self::Shm { producer, .. } = self { producer.position() } else { 0 }
     }
 
     /// Call when `Ports::serve_sockets` has named this link's route.
     pub fn socket_ready(&mut self, ports: &Ports) {
-        if let Self::Shm { lane, .. } = self {
-            lane.socket_ready(&ports.shm.local);
+        if let Self::Shm { producer, .. } = self {
+            producer.socket_ready(&ports.shm.local);
         }
     }
 
     /// Asks the peer to wake us when it has an outcome, or to stop doing so. True if that is news.
     pub fn request_wakeups(&self, wanted: bool) -> bool {
-        matches!(self, Self::Shm { lane, .. } if lane.request_wakeups(wanted))
+        matches!(self, Self::Shm { producer, .. } if producer.request_wakeups(wanted))
     }
 
     /// When `progress` has to be called, should nothing wake us before.
@@ -206,12 +207,12 @@ impl Link {
     /// copy to or from our buffers: try again.
     pub fn try_close(&mut self, ports: &mut Ports, status: Status, mut take: impl FnMut(Outcome)) -> bool {
         match self {
-            Self::Shm { lane, rdma } => {
+            Self::Shm { producer, rdma } => {
                 let port = &mut ports.shm.local;
-                if !(lane.withdraw(port) & rdma.withdraw(lane, port)) {
+                if !(producer.withdraw(port) & rdma.withdraw(producer, port)) {
                     return false;
                 }
-                lane.close(port, status, &mut take);
+                producer.close(port, status, &mut take);
                 rdma.close(status, take);
             }
             Self::Udp(flow) => udp(ports).transport.close(*flow),

@@ -23,7 +23,7 @@ use crate::os::Span;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
-use crate::sim::keys::{KeyCache, Pd};
+use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
     Buffers, Fragment, FragmentFlags, Link, Moment, Outcome, Payload, Ports, Request, WqeRange,
 };
@@ -121,6 +121,10 @@ impl Requester {
         self.peers.get(route.index as usize).is_some_and(|peer| peer.route == route && peer.failure.is_none())
     }
 
+    pub fn pin_keys(&mut self, sgl: &Sgl) -> Option<Pins> {
+        self.shared.keys.pin(sgl, Access::empty()).ok()
+    }
+
     pub fn check_keys(&mut self, sgl: &Sgl, needs: Access) -> bool {
         self.shared.keys.check(sgl, needs)
     }
@@ -153,7 +157,7 @@ impl Requester {
         let send = Fragment::send(FragmentFlags::new(request.flags, imm.is_some()), imm.unwrap_or(0), len);
         let Some(has_work) = peer.link.try_send(request, send, fill) else { return false };
         wqes.in_links += usize::from(!is_forgettable);
-        wqes.counters.posted(Op::Send, len);
+        wqes.counters.posted_sends(1, len);
         if has_work {
             mark_busy(peer, &mut self.busy);
         }
@@ -378,6 +382,7 @@ fn advance<S: Sink>(
     mut sink: Option<&mut S>,
 ) -> bool {
     let mut worked = false;
+    // Twice, since `progress` may have outcomes at once.
     for is_first_look in [true, false] {
         let Peer { route, dest, link, backlog, .. } = peer;
         let failure = link.take_outcomes(

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::lane::{DATA, Header, LINE, Lane, RING_START, offset, record_size};
+use super::lane::{DATA, HEADER, Header, LINE, Lane, RING_START, offset, record_size};
 use crate::os::Span;
 use crate::os::sys::{self, Flow};
 use crate::sim::link::fragment::{Fragment, FragmentFlags};
@@ -62,7 +62,7 @@ impl Batch {
             if self.members.len() == MOST_RECORDS || bytes >= MOST_BYTES || !lane.is_stamped(pos) {
                 return;
             }
-            header = lane.record(pos).view().read(8);
+            header = lane.record(pos).view().read(HEADER);
             let next = lane.parse(pos, header).filter(|next| header.kind == kind && joins(next));
             let Some(next) = next else { return };
             span = match self.pinned.last().and_then(|pinned| pinned.extend(&fragment, &next)) {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use super::batch::{self, Batch};
 use super::claims::Role;
 use super::lane::{
-    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
+    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
     PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, first_position, kind, next_lap, record_size,
 };
 use super::local::LocalEnd;
@@ -111,7 +111,7 @@ impl Consumer {
         let (mut pos, mut sends, mut bytes, mut flags, mut is_stuck) = (start, 0, 0, 0, false);
         while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
             let record = self.lane.record(pos);
-            let header: Header = record.view().read(8);
+            let header: Header = record.view().read(HEADER);
             let (len, size) = (usize::from(header.len), record_size(header.len.into()));
             if sends >= BEHIND {
                 record.prefetch_line(2 * LINE);
@@ -151,7 +151,7 @@ impl Consumer {
             && (self.is_copying() || (!self.broken && self.has_work()))
         {
             let record = self.lane.record(self.pos);
-            let mut header: Header = record.view().read(8);
+            let mut header: Header = record.view().read(HEADER);
             // A copy that has begun goes on as it was, even if the producer has changed the header since.
             let answer = if self.is_copying() {
                 header.len = SHARED_BODY as u16;

@@ -62,7 +62,9 @@ impl Header {
     }
 }
 
-pub const BODY: usize = 8 + size_of::<Header>();
+/// Where a record has its header, and its body.
+pub const HEADER: usize = 8;
+pub const BODY: usize = HEADER + size_of::<Header>();
 /// The producer is waiting: publish the cursor without delay.
 pub const ANSWER: u8 = 1 << 7;
 

@@ -55,6 +55,7 @@ struct Transfer {
     done: usize,
     /// Only the last of a run of transfers with one key holds the pin.
     pin: Option<Pin>,
+    /// Until it has ended: `Ok`, or `InvalidLkey` if its MR had closed before it could be pinned.
     end: End,
 }
 
@@ -66,6 +67,9 @@ impl Transfer {
 
     #[inline(always)]
     fn check(&self, target: &mut RemoteQp) -> Result<Checked, Status> {
+        if self.end == End::Status(Status::InvalidLkey) {
+            return Err(Status::InvalidLkey);
+        }
         let Fragment { op, flags, remote, total, .. } = self.fragment;
         target.check(op, !flags.contains(FragmentFlags::NO_AH_CHECK), remote, total)
     }
@@ -90,6 +94,7 @@ pub struct OneSided {
     immediates: VecDeque<(WqeRange, Fragment, bool)>,
     /// Writes that needed no receive, once their immediate data is in the lane.
     notified: Vec<WqeRange>,
+    /// Since the last poll.
     posts: u32,
     prompt_posts_left: u32,
     /// The queue holds transfers that were put off for a batch.
@@ -100,16 +105,16 @@ impl OneSided {
     /// The most bytes in one transfer.
     pub const LONGEST: usize = LARGEST_SHARED;
 
-    /// Whether a fragment is RDMA that can be done this way.
+    /// Whether a fragment is RDMA that can be done this way. The first time, it opens the target's key table.
     #[inline(always)]
-    pub fn takes(&mut self, lane: &mut Producer, local: &LocalEnd, fragment: &Fragment) -> bool {
+    pub fn takes(&mut self, producer: &mut Producer, local: &LocalEnd, fragment: &Fragment) -> bool {
         // Only x86 keeps the order of the kernel's stores.
         let keeps_order = cfg!(target_arch = "x86_64") || !fragment.flags.contains(FragmentFlags::IN_ORDER);
         let is_rdma = matches!(fragment.op, Op::Read | Op::Write) && keeps_order;
         if is_rdma && self.target.is_none() {
-            let process = lane.lane.attach(local);
+            let process = producer.lane.attach(local);
             self.target = process.map(|process| {
-                RemoteQp::new(process, local.addr.gid, lane.lane.peer, local.counters.profile)
+                RemoteQp::new(process, local.addr.gid, producer.lane.peer, local.counters.profile)
             });
         }
         is_rdma && self.target.is_some()
@@ -119,7 +124,7 @@ impl OneSided {
     #[inline(always)]
     pub fn post(
         &mut self,
-        lane: &mut Producer,
+        producer: &mut Producer,
         local: &mut LocalEnd,
         keys: &mut KeyCache,
         token: Token,
@@ -154,7 +159,7 @@ impl OneSided {
             self.add(transfer);
             return self.finish(fragment.len, &checked, local);
         }
-        self.push(lane, local, keys, transfer);
+        self.push(producer, local, keys, transfer);
     }
 
     #[inline(always)]
@@ -168,7 +173,7 @@ impl OneSided {
     /// Takes as much of a WQE's fragment as lies in one buffer, and says how much.
     pub fn start(
         &mut self,
-        lane: &mut Producer,
+        producer: &mut Producer,
         local: &mut LocalEnd,
         keys: &mut KeyCache,
         fragment: &Fragment,
@@ -188,7 +193,7 @@ impl OneSided {
         }
         let token = Token::Range(WqeRange { wqe, offset: fragment.offset, len: fragment.len });
         self.push(
-            lane,
+            producer,
             local,
             keys,
             Transfer {
@@ -205,8 +210,20 @@ impl OneSided {
     }
 
     #[inline(always)]
-    fn push(&mut self, lane: &mut Producer, local: &mut LocalEnd, keys: &mut KeyCache, transfer: Transfer) {
+    fn push(
+        &mut self,
+        producer: &mut Producer,
+        local: &mut LocalEnd,
+        keys: &mut KeyCache,
+        mut transfer: Transfer,
+    ) {
         let (len, key) = (transfer.fragment.len, transfer.local.1);
+        if key != Sgl::UNKEYED && len > 0 {
+            transfer.pin = self.pin(keys, key);
+            if transfer.pin.is_none() {
+                transfer.end = End::Status(Status::InvalidLkey);
+            }
+        }
         self.add(transfer);
         let is_in_burst = self.posts > PROMPT_POSTS && self.prompt_posts_left == 0;
         let has_room =
@@ -214,25 +231,22 @@ impl OneSided {
         self.is_batching =
             is_in_burst && has_room && (self.is_batching || local.deferral.start(&local.poller));
         if !self.is_batching {
-            self.run(lane, local);
-        }
-        if self.is_copying() && key != Sgl::UNKEYED {
-            self.pin_last(keys, key);
+            self.run(producer, local);
         }
     }
 
-    /// Makes the closing of its MR wait for a transfer that outlasts its post.
+    /// Makes the closing of an MR wait for the transfer that is about to be queued. `None` if it has closed.
     #[inline]
-    fn pin_last(&mut self, keys: &mut KeyCache, key: u32) {
-        let last = self.queue.len() - 1;
-        let before = last.checked_sub(1).map(|before| &mut self.queue[before]);
-        let shared = before.and_then(|before| before.pin.take_if(|pin| pin.region().key == key));
-        self.queue[last].pin = shared.or_else(|| keys.find(key).and_then(Region::pin));
+    fn pin(&mut self, keys: &mut KeyCache, key: u32) -> Option<Pin> {
+        let is_reusable = |pin: &mut Pin| pin.region().key == key && pin.region().is_open();
+        let last = self.queue.len().checked_sub(1);
+        last.and_then(|last| self.queue[last].pin.take_if(is_reusable))
+            .or_else(|| keys.find(key).and_then(Region::pin))
     }
 
     /// Goes on with what was put off. True if anything moved.
     #[inline(always)]
-    pub fn progress(&mut self, lane: &mut Producer, local: &mut LocalEnd, moment: Moment) -> bool {
+    pub fn progress(&mut self, producer: &mut Producer, local: &mut LocalEnd, moment: Moment) -> bool {
         match moment {
             Moment::Post => {}
             Moment::Away if self.is_batching => {
@@ -240,29 +254,31 @@ impl OneSided {
             }
             Moment::Poll | Moment::Away => self.posts = 0,
         }
-        !self.is_idle() && self.run(lane, local)
+        !self.is_idle() && self.run(producer, local)
     }
 
     /// Copies for one turn. True if anything moved.
-    fn run(&mut self, lane: &mut Producer, local: &mut LocalEnd) -> bool {
+    fn run(&mut self, producer: &mut Producer, local: &mut LocalEnd) -> bool {
         self.is_batching = false;
         let (mut budget, mut moved) = (TURN * LARGEST_CHUNK, false);
         while let Some(first) = self.queue.get(self.ended).filter(|_| budget > 0) {
             let is_long = first.fragment.len >= SMALLEST_SHARED && first.done == 0 && !first.is_in_order();
-            if is_long && self.shared.is_none() {
+            if is_long && self.shared.is_none() && first.end == End::Status(Status::Ok) {
                 self.shared =
-                    lane.ask_for_help(&first.fragment, first.span()).map(|pos| (pos, Leader::default()));
+                    producer.ask_for_help(&first.fragment, first.span()).map(|pos| (pos, Leader::default()));
             }
-            let Some(bytes) =
-                (if self.shared.is_some() { self.lead(lane, local) } else { self.copy_batch(lane, local) })
-            else {
+            let Some(bytes) = (if self.shared.is_some() {
+                self.lead(producer, local)
+            } else {
+                self.copy_batch(producer, local)
+            }) else {
                 break;
             };
             (budget, moved) = (budget.saturating_sub(bytes), true);
         }
         // A new record could take the place of the one that a shared copy is using.
         if !self.immediates.is_empty() && self.shared.is_none() {
-            moved |= self.send_immediates(lane, local);
+            moved |= self.send_immediates(producer, local);
         }
         if self.is_copying() {
             local.deferral.start(&local.poller);
@@ -273,7 +289,7 @@ impl OneSided {
     /// Makes one system call for the transfers at the front that can share it. Gives how many bytes it was for,
     /// or `None` if it has to be tried again later.
     #[inline]
-    fn copy_batch(&mut self, lane: &mut Producer, local: &LocalEnd) -> Option<usize> {
+    fn copy_batch(&mut self, producer: &mut Producer, local: &LocalEnd) -> Option<usize> {
         let (target, first) = (self.target.as_mut()?, &self.queue[self.ended]);
         let checked = match first.check(target) {
             Ok(checked) => checked,
@@ -312,17 +328,17 @@ impl OneSided {
             Err(CopyError::Cancelled) => {
                 return first.check(target).err().map(|status| self.fail_first(status));
             }
-            Err(CopyError::Unavailable) => self.give_up(lane),
+            Err(CopyError::Unavailable) => self.give_up(producer),
         }
         Some(bytes)
     }
 
     /// Works on the shared copy at the front. Gives what `copy_batch` does.
-    fn lead(&mut self, lane: &mut Producer, local: &LocalEnd) -> Option<usize> {
+    fn lead(&mut self, producer: &mut Producer, local: &LocalEnd) -> Option<usize> {
         let (target, first, (pos, leader)) =
             (self.target.as_mut()?, &self.queue[self.ended], self.shared.as_mut()?);
         let (copy, fragment, checked) =
-            (SharedCopy::new(&lane.lane, *pos, &first.fragment), first.fragment, first.check(target));
+            (SharedCopy::new(&producer.lane, *pos, &first.fragment), first.fragment, first.check(target));
         if checked.is_err() {
             leader.fail(CopyError::Fault(0));
         }
@@ -346,7 +362,7 @@ impl OneSided {
         match (checked, copied) {
             (Err(status), _) => drop(self.fail_first(status)),
             (Ok(checked), Ok(())) => self.finish(fragment.len, &checked, local),
-            (_, Err(CopyError::Unavailable)) => self.give_up(lane),
+            (_, Err(CopyError::Unavailable)) => self.give_up(producer),
             (_, Err(_)) => drop(self.fail_first(Status::BadAddress)),
         }
         Some(fragment.len)
@@ -398,8 +414,8 @@ impl OneSided {
 
     /// From here on, RDMA goes through the lane.
     #[cold]
-    fn give_up(&mut self, lane: &mut Producer) {
-        lane.lane.detach();
+    fn give_up(&mut self, producer: &mut Producer) {
+        producer.lane.detach();
         self.target = None;
         while self.is_copying() {
             self.end(End::GivenBack);
@@ -407,13 +423,13 @@ impl OneSided {
     }
 
     /// A write that uses up a receive ends when the target has found one, as a send does. Any other ends here.
-    fn send_immediates(&mut self, lane: &mut Producer, local: &mut LocalEnd) -> bool {
+    fn send_immediates(&mut self, producer: &mut Producer, local: &mut LocalEnd) -> bool {
         let waiting = self.immediates.len();
         while let Some((range, fragment, needs_receive)) = self.immediates.front() {
-            if lane.send_immediate(fragment, needs_receive.then_some(Token::Range(*range))) {
+            if producer.send_immediate(fragment, needs_receive.then_some(Token::Range(*range))) {
                 self.notified.extend((!needs_receive).then_some(*range));
                 self.immediates.pop_front();
-            } else if !lane.grow(&mut local.growth_budget) {
+            } else if !producer.grow(&mut local.growth_budget) {
                 break;
             }
         }
@@ -463,13 +479,15 @@ impl OneSided {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.is_copying().then(|| Instant::now() + RETRY_INTERVAL)
+        // Immediate data that waits for room needs no deadline: the consumer wakes us.
+        (!self.queue.is_empty() || !self.notified.is_empty()).then(|| Instant::now() + RETRY_INTERVAL)
     }
 
     /// Takes our buffer back from a target that is helping. False while that is in the middle of a chunk.
-    pub fn withdraw(&self, lane: &Producer, local: &LocalEnd) -> bool {
-        let copy =
-            |(pos, _): &(u64, Leader)| SharedCopy::new(&lane.lane, *pos, &self.queue[self.ended].fragment);
+    pub fn withdraw(&self, producer: &Producer, local: &LocalEnd) -> bool {
+        let copy = |(pos, _): &(u64, Leader)| {
+            SharedCopy::new(&producer.lane, *pos, &self.queue[self.ended].fragment)
+        };
         self.shared.as_ref().is_none_or(|shared| copy(shared).withdraw(Role::Leader, &local.keys))
     }
 

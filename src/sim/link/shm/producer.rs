@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use super::claims::Role;
 use super::lane::{
-    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, Header, LANE_BYTES, LARGEST_SHARED, LINE,
-    Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING, SHARED_BODY,
+    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES, LARGEST_SHARED,
+    LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING, SHARED_BODY,
     SMALLEST_RING, first_position, kind, next_lap, offset, record_size,
 };
 use super::local::LocalEnd;
@@ -176,7 +176,7 @@ impl Producer {
     #[inline(always)]
     fn commit(&mut self, header: Header) {
         let record = self.lane.record(self.pos);
-        record.put(8, header);
+        record.put(HEADER, header);
         Published(record.atomic(0)).set(self.lane.stamp(self.pos));
         self.pos += record_size(header.len.into()) as u64;
         self.lane.wake(CONSUMER_ASLEEP);
@@ -382,6 +382,7 @@ impl Producer {
     #[inline(always)]
     pub fn take_outcomes(&mut self, mut take: impl FnMut(Outcome)) {
         let cursor = Published(self.lane.word(CURSOR)).get();
+        // It is 0 until the consumer has first published it.
         if cursor == self.cursor || cursor == 0 {
             return;
         }
@@ -422,7 +423,8 @@ impl Producer {
             let pos = self.retired;
             let awaited = self.in_flight.front().is_some_and(|record| record.pos <= pos);
             let record = self.lane.record(pos).view();
-            let (refusal, header) = (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(8));
+            let (refusal, header) =
+                (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(HEADER));
             let size = record_size(header.len.into());
             self.retired = if header.kind == kind::WRAP { next_lap(pos) } else { pos + size as u64 };
             if self.retired > self.cursor || size > record.len() {
@@ -478,7 +480,7 @@ impl Producer {
         {
             take(self.returned(
                 *pos,
-                Header { len: *len, ..self.lane.record(*pos).view().read(8) },
+                Header { len: *len, ..self.lane.record(*pos).view().read(HEADER) },
                 Some(*token),
                 status,
             ));

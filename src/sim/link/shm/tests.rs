@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use proptest::prelude::{ProptestConfig, any, prop, proptest};
 use proptest::test_runner::RngSeed;
 
-use super::lane::{CURSOR, Header, LINE, RING, kind};
+use super::lane::{CURSOR, HEADER, Header, LINE, RING, kind};
 use super::port::Port;
 use super::producer::Producer;
 use crate::os::View;
@@ -206,7 +206,7 @@ fn a_consumer_ends_a_lane_at_a_record_that_makes_no_sense() {
         assert!(lane.send(1, 8, false));
         let pos = lane.producer.position();
         assert!(lane.send(2, 8, false) && lane.send(3, 8, false));
-        lane.producer.lane.record(pos).put(8, Header { kind, flags: 0, len, imm: 2 });
+        lane.producer.lane.record(pos).put(HEADER, Header { kind, flags: 0, len, imm: 2 });
         (0..2).for_each(|_| lane.drain());
         assert_eq!((lane.inbox.taken, lane.inbox.open_streams), (vec![1], 0), "kind {kind}");
     }
