@@ -44,7 +44,7 @@ static void cancel_races_with_sends(void)
 }
 
 /* Replaces whatever is at `at`, if that is not NULL. */
-static uint8_t *map(void *at, int access)
+static uint8_t *map_window(void *at, int access)
 {
 	void *memory = mmap(at, WINDOW, access, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
 
@@ -60,7 +60,7 @@ static void mapped_again_at_the_same_address(void)
 	for (int nth = 1; nth <= 12; nth++) {
 		size_t len = size_classes[nth % COUNT(size_classes)];
 
-		buf = map(buf, PROT_READ | PROT_WRITE);
+		buf = map_window(buf, PROT_READ | PROT_WRITE);
 		if (rank == 0) {
 			fill(buf, len, nth);
 			done(SEND(1, buf, len));
@@ -68,7 +68,7 @@ static void mapped_again_at_the_same_address(void)
 			done(RECV(ANY_RANK, buf, len));
 			verify(buf, len, nth);
 		}
-		buf = map(buf, PROT_READ | PROT_WRITE);
+		buf = map_window(buf, PROT_READ | PROT_WRITE);
 		fill(buf, len, rank ? 100 + nth : BLANK);
 
 		struct window window = expose(1, buf, WINDOW, REMOTE_ACCESS);
@@ -88,7 +88,7 @@ static void expect_refusal(void *context)
 
 static void registered_range_is_unmapped(void)
 {
-	uint8_t *memory = map(NULL, PROT_READ | PROT_WRITE), *buf = buffer(WINDOW, 1);
+	uint8_t *memory = map_window(NULL, PROT_READ | PROT_WRITE), *buf = buffer(WINDOW, 1);
 	uint64_t one = 1, old;
 
 	START(.caps = FI_RMA | (variant == DIRECT ? 0 : FI_ATOMIC));
@@ -99,7 +99,7 @@ static void registered_range_is_unmapped(void)
 		done(WRITE(1, buf, MIB, window));
 	barrier();
 	/* A plain hole might be filled by the next mapping that anyone makes. */
-	map(memory, PROT_NONE);
+	map_window(memory, PROT_NONE);
 	barrier();
 	for (size_t i = 0; rank == 0 && i < COUNT(size_classes); i++) {
 		expect_refusal(WRITE(1, buf, size_classes[i], window));
@@ -121,13 +121,13 @@ static void registered_range_is_unmapped(void)
 /* The target makes no call meanwhile, so it is the adapter's own thread that meets the hole. */
 static void flicker(void)
 {
-	uint8_t *memory = map(NULL, PROT_READ | PROT_WRITE);
+	uint8_t *memory = map_window(NULL, PROT_READ | PROT_WRITE);
 
 	shared->window = window_of(register_memory(memory, WINDOW, REMOTE_ACCESS), memory);
 	for (shared->step = 2; shared->step == 2; usleep(rand() % 200)) {
-		map(memory, PROT_NONE);
+		map_window(memory, PROT_NONE);
 		usleep(rand() % 50);
-		map(memory, PROT_READ | PROT_WRITE);
+		map_window(memory, PROT_READ | PROT_WRITE);
 	}
 }
 
