@@ -104,7 +104,6 @@ static void spin_on_the_burst(void)
 /* Neither side makes a call after the last post. */
 static void a_burst_lands_by_itself(void)
 {
-	needs_one_host("the link between hosts has tests of its own");
 	open_node();
 
 	struct card *guest = invite(GUEST, NULL, spin_on_the_burst);
@@ -162,7 +161,6 @@ static void watch_the_last_words(void)
 
 static void a_block_lands_in_order_if_asked(void)
 {
-	needs_one_host("the link between hosts has tests of its own");
 	open_node();
 	close_endpoint();
 	me.ep = open_endpoint(me.cq);
@@ -348,7 +346,6 @@ static void close_under_a_delayed_read(void)
 
 static void unmapped_in_mid_stream(void)
 {
-	needs_one_host("the link between hosts has tests of its own");
 	open_node();
 	for (int round = 0; round < rounds(20, 500); round++) {
 		struct victim victim = new_victim(lengths[round % COUNT(lengths)]);

@@ -35,9 +35,11 @@ pub fn interfaces() -> io::Result<Vec<(String, Ipv4Addr)>> {
 
 /// The MTU of the path to a peer, as far as the kernel knows it. Nothing is sent.
 pub fn path_mtu(to: SocketAddrV4) -> io::Result<usize> {
-    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    socket.connect(to)?;
-    Ok(sockopt::ip_mtu(&socket)? as usize)
+    super::sys::uncancellable(|| {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        socket.connect(to)?;
+        Ok(sockopt::ip_mtu(&socket)? as usize)
+    })
 }
 
 fn from_c(addr: &libc::sockaddr_in) -> SocketAddrV4 {

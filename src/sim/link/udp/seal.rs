@@ -14,7 +14,9 @@ use zerocopy::FromBytes;
 use super::wire::{Header, Salt, TAG_SIZE, VERSION, packet};
 
 pub fn random_salt() -> Salt {
-    ring::rand::generate(&SystemRandom::new()).expect("the kernel gives random bytes").expose()
+    crate::os::sys::uncancellable(|| ring::rand::generate(&SystemRandom::new()))
+        .expect("the kernel gives random bytes")
+        .expose()
 }
 
 /// The secret that the hosts of a job share. With `None`, packets go in clear text.
