@@ -357,8 +357,8 @@ static inline long worker_naps(void)
 			fclose(status);
 	}
 	closedir(dir);
-	CHECK(naps >= 0);
-	return naps;
+	/* A thread names itself once it runs. */
+	return naps >= 0 ? naps : (usleep(1000), worker_naps());
 }
 
 /* Never returns if the worker keeps waking. */

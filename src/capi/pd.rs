@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::boundary::{Handle, Out, destroy, guard, guard_count, object, publish};
 use super::device::{OpenContext, efa_context};
-use crate::efa::shared::Background;
+
 use crate::efa::{Access, Ah, Gid, Mr, Pd};
 use crate::os::Span;
 
@@ -101,12 +101,7 @@ pub unsafe extern "C" fn efa_mr_key(mr: *mut efa_mr, key: *mut u32) -> c_int {
 /// key fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn efa_dereg_mr(mr: *mut efa_mr) -> c_int {
-    guard(|| {
-        let context = object(mr)?.1.context.clone();
-        destroy(mr)?;
-        context.background.get().into_iter().for_each(Background::wait_for_launches);
-        Ok(())
-    })
+    guard(|| destroy(mr))
 }
 
 /// Makes a handle for the device with this 16-byte GID. A target needs one for each initiator of

@@ -40,11 +40,6 @@ impl Background {
         }
         Ok(())
     }
-
-    /// Waits for every launch of a send that has begun: one may be copying from an MR just closed.
-    pub fn wait_for_launches(&self) {
-        self.events.queue_pairs().iter().for_each(|qp| qp.wait_for_call());
-    }
 }
 
 impl Drop for Background {

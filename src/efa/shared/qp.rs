@@ -208,10 +208,6 @@ impl AnyQp for SharedQp {
         self.completions.flag(&self.completions.fatal);
     }
 
-    fn wait_for_call(&self) {
-        drop(self.state.lock());
-    }
-
     fn progress(&self) {
         let _ = self.with(|open| {
             open.advance();

@@ -17,8 +17,6 @@ pub trait AnyQp: Send + Sync {
     fn service(&self) -> bool;
     /// Moves it to ERR soon, with an event. Any lock may be held.
     fn fail(&self);
-    /// Waits until no other thread is in a call on the queue pair.
-    fn wait_for_call(&self);
 }
 
 /// The pause between rounds grows from the first of these to the second while nothing new comes.
