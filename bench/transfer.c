@@ -130,12 +130,15 @@ int main(int argc, char **argv)
 	size = atol(argv[3]) - spin;
 	window = lat ? 1 : size <= 65536 ? WINDOW : 8;
 	split(2 + atoi(getenv("IDLE") ? getenv("IDLE") : "0"), true);
-	join(wish(argv[1], rma || spin ? FI_RMA : FI_TAGGED));
+	join(wish(argv[1], spin ? FI_RMA | FI_TAGGED : rma ? FI_RMA : FI_TAGGED));
 	out = region(size * window + spin);
 	in = region(size * window + spin);
 	board->of[rank].region = read ? out : in;
 	greet_idlers();
 	far = board->of[!rank].region;
+	/* shm connects only while both sides poll. */
+	if (spin)
+		ping_pong();
 
 	long steps = 1 + 2000 / window / (1 + size / 1024), rounds = 0;
 	double start = now();
