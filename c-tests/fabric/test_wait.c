@@ -3,6 +3,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 
 static struct fid_cntr *counter;
 
@@ -268,6 +269,30 @@ static void blocked_target_serves_peers(void)
 	}
 }
 
+static volatile sig_atomic_t alarms;
+
+static void count_alarm(int number)
+{
+	alarms += number == SIGALRM;
+}
+
+/* The timer repeats, since a signal that comes before the thread sleeps is missed, as with poll. */
+static void a_handled_signal_ends_a_wait(void)
+{
+	struct fi_cq_tagged_entry entry;
+	struct fid_eq *eq;
+
+	START(.wait = FI_WAIT_UNSPEC);
+	OK(fi_eq_open(me.fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &eq, NULL));
+	OK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_alarm, .sa_flags = SA_RESTART}, NULL));
+	ualarm(20000, 20000);
+	EQUAL(fi_cq_sread(me.cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+	CHECK(alarms);
+	EQUAL(fi_eq_sread(eq, &(uint32_t){0}, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+	ualarm(0, 0);
+	OK(fi_close(&eq->fid));
+}
+
 const struct test_case cases[] = {
 	BOTH_FABRICS(sread_ping_pong, 2),
 	BOTH_FABRICS(descriptor_ping_pong, 2),
@@ -280,6 +305,7 @@ const struct test_case cases[] = {
 	CASE(trywait_sees_unread_entries, 1),
 	CASE(no_wait_object, 1),
 	BOTH_FABRICS(signal_wakes_a_reader, 1),
+	CASE(a_handled_signal_ends_a_wait, 1),
 	CASE(another_threads_send_wakes_a_reader, 2),
 	CASE(blocked_target_serves_peers, 2),
 	{0},

@@ -76,6 +76,8 @@ static void handlers_and_timers(void)
 	static const int numbers[] = {SIGALRM, SIGPIPE, SIGSEGV, SIGBUS, SIGINT, SIGTERM, SIGUSR1, SIGIO};
 	struct sigaction action = {.sa_handler = on_signal};
 	struct itimerval timer = {{0, 200}, {0, 200}};
+	struct fi_cq_tagged_entry entry;
+	ssize_t count;
 	sigset_t mask;
 
 	is_ours = true;
@@ -91,7 +93,9 @@ static void handlers_and_timers(void)
 		void *recv = RECV(ANY_RANK, own.memory + WINDOW, MIB, .tag = ECHO_TAG);
 
 		SEND(GUEST, own.memory, 8, .tag = ECHO_TAG, .form = INJECT);
-		sleep_for(recv);
+		while ((count = fi_cq_sread(me.cq, &entry, 1, NULL, -1)) == -FI_EAGAIN)
+			;
+		CHECK(count == 1 && entry.op_context == recv);
 		exercise(GUEST, guest);
 		OK(kill(guest->pid, SIGKILL));
 		CHECK(await(SEND(GUEST, own.memory, MIB)).err);

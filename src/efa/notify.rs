@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::thread::futex;
 
 use crate::error::Result;
 use crate::os::Signal;
@@ -18,18 +20,14 @@ pub struct Owner {
     pub user_data: u64,
 }
 
-#[derive(Default)]
-struct Fired {
-    /// The owners of the notifiers whose events are unread, each once.
-    unread: VecDeque<Owner>,
-    /// How many events there have ever been.
-    count: u64,
-}
-
 /// Any number of notifiers may share one.
 pub struct Channel {
-    fired: Mutex<Fired>,
-    changed: Condvar,
+    /// The owners of the notifiers whose events are unread, each once.
+    unread: Mutex<VecDeque<Owner>>,
+    /// How many events there have been, as a futex. It changes only under `unread`.
+    count: AtomicU32,
+    /// Threads in `wait`, without whom an event needs no system call.
+    waiters: AtomicU32,
     /// Readable while an event is unread.
     descriptor: Option<Signal>,
 }
@@ -37,31 +35,33 @@ pub struct Channel {
 impl Channel {
     pub fn new(has_descriptor: bool) -> Result<Arc<Self>> {
         let descriptor = has_descriptor.then(Signal::new).transpose()?;
-        Ok(Arc::new(Self { fired: Mutex::default(), changed: Condvar::new(), descriptor }))
+        Ok(Arc::new(Self { unread: Mutex::default(), count: 0.into(), waiters: 0.into(), descriptor }))
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.descriptor.as_ref().map(Signal::as_fd)
     }
 
-    pub fn event_count(&self) -> u64 {
-        self.fired.lock().count
+    pub fn event_count(&self) -> u32 {
+        self.count.load(Ordering::SeqCst)
     }
 
-    /// Waits until there have been more than `seen` events, or the deadline. It takes none, so that all
-    /// waiters wake.
-    pub fn wait(&self, seen: u64, deadline: Option<Instant>) {
-        let (mut fired, is_quiet) = (self.fired.lock(), |fired: &mut Fired| fired.count == seen);
-        match deadline {
-            Some(at) => drop(self.changed.wait_while_until(&mut fired, is_quiet, at)),
-            None => self.changed.wait_while(&mut fired, is_quiet),
-        }
+    /// Waits until the count is no longer `seen`, or the deadline, and may return early. It takes no event, so that
+    /// all waiters wake. False if a signal handler ended the wait.
+    pub fn wait(&self, seen: u32, deadline: Option<Instant>) -> bool {
+        // Under SA_RESTART the kernel would restart a wait that has no timeout.
+        let left =
+            deadline.map_or(Duration::from_secs(86_400), |at| at.saturating_duration_since(Instant::now()));
+        self.waiters.fetch_add(1, Ordering::SeqCst);
+        let woken = futex::wait(&self.count, futex::Flags::PRIVATE, seen, left.try_into().ok().as_ref());
+        self.waiters.fetch_sub(1, Ordering::SeqCst);
+        woken != Err(Errno::INTR)
     }
 
     /// The oldest unread event. Signal handlers do not end the wait for one.
     pub fn take(&self, deadline: Option<Instant>) -> Result<Owner> {
         loop {
-            let (owner, seen) = self.change(|fired| (fired.unread.pop_front(), fired.count));
+            let (owner, seen) = self.change(|unread| (unread.pop_front(), self.event_count()));
             if let Some(owner) = owner {
                 return Ok(owner);
             }
@@ -70,10 +70,10 @@ impl Channel {
         }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Fired) -> T) -> T {
-        let mut fired = self.fired.lock();
-        let result = change(&mut fired);
-        self.descriptor.iter().for_each(if fired.unread.is_empty() { Signal::clear } else { Signal::raise });
+    fn change<T>(&self, change: impl FnOnce(&mut VecDeque<Owner>) -> T) -> T {
+        let mut unread = self.unread.lock();
+        let result = change(&mut unread);
+        self.descriptor.iter().for_each(if unread.is_empty() { Signal::clear } else { Signal::raise });
         result
     }
 }
@@ -91,10 +91,10 @@ impl Notifier {
     }
 
     /// Gives the count for `Channel::wait`.
-    pub fn arm(&self) -> u64 {
-        let fired = self.channel.fired.lock();
+    pub fn arm(&self) -> u32 {
+        let _unread = self.channel.unread.lock();
         self.armed.store(true, Ordering::SeqCst);
-        fired.count
+        self.channel.event_count()
     }
 
     #[inline(always)]
@@ -111,18 +111,21 @@ impl Notifier {
 
     #[cold]
     fn fire(&self) {
-        self.channel.change(|fired| {
+        let Channel { count, waiters, .. } = &*self.channel;
+        self.channel.change(|unread| {
             self.armed.store(false, Ordering::SeqCst);
-            fired.count += 1;
-            if fired.unread.iter().all(|owner| owner.handle != self.owner.handle) {
-                fired.unread.push_back(self.owner);
+            count.fetch_add(1, Ordering::SeqCst);
+            if unread.iter().all(|owner| owner.handle != self.owner.handle) {
+                unread.push_back(self.owner);
             }
         });
-        self.channel.changed.notify_all();
+        if waiters.load(Ordering::SeqCst) > 0 {
+            let _ = futex::wake(count, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
     }
 
     /// Takes back its unread event.
     pub fn withdraw(&self) {
-        self.channel.change(|fired| fired.unread.retain(|owner| owner.handle != self.owner.handle));
+        self.channel.change(|unread| unread.retain(|owner| owner.handle != self.owner.handle));
     }
 }

@@ -153,7 +153,7 @@ impl State {
         of: Waitable,
         wait: &WaitObject,
         is_ready: impl FnOnce(&Objects) -> bool,
-    ) -> Option<u64> {
+    ) -> Option<u32> {
         let Self { eps, objects, .. } = self;
         for ep in objects.eps(of).to_vec() {
             eps[ep].progress(objects);

@@ -26,7 +26,7 @@ impl Eq {
     }
 
     /// Arms the wait object. `None` if an event is waiting.
-    pub fn arm(&self) -> Option<u64> {
+    pub fn arm(&self) -> Option<u32> {
         Some(self.wait.arm()).filter(|_| self.events.lock().is_empty())
     }
 
@@ -40,7 +40,8 @@ impl Eq {
             }
             drop(events);
             ensure!(!wait::has_passed(deadline), libc::EAGAIN, "no event is waiting");
-            self.arm().inspect(|ticket| self.wait.sleep(*ticket, deadline));
+            let was_interrupted = self.arm().is_some_and(|seen| !self.wait.sleep(seen, deadline));
+            ensure!(!was_interrupted, libc::EAGAIN, "a signal ended the wait");
         }
     }
 }

@@ -47,18 +47,19 @@ impl WaitObject {
     }
 
     /// Gives the count of events so far, for `sleep`. Poll once more in between, or an event could be missed.
-    pub fn arm(&self) -> u64 {
+    pub fn arm(&self) -> u32 {
         self.notifier.withdraw();
         self.notifier.arm()
     }
 
-    pub fn has_fired(&self, seen: u64) -> bool {
+    pub fn has_fired(&self, seen: u32) -> bool {
         self.notifier.channel.event_count() != seen
     }
 
     /// Sleeps until it has fired since `arm` gave `seen`, or until the deadline.
-    pub fn sleep(&self, seen: u64, deadline: Option<Instant>) {
-        self.notifier.channel.wait(seen, deadline);
+    /// False if a signal handler ran.
+    pub fn sleep(&self, seen: u32, deadline: Option<Instant>) -> bool {
+        self.notifier.channel.wait(seen, deadline)
     }
 }
 

@@ -115,7 +115,9 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
                 let event_count = cntr.child.data(|state| {
                     state.arm(Waitable::Cntr(index), &cntr.cntr.wait, |_| cntr.cntr.read() != seen)
                 });
-                event_count.inspect(|count| cntr.cntr.wait.sleep(*count, deadline));
+                if let Some(count) = event_count {
+                    cntr.cntr.wait.sleep(count, deadline);
+                }
             }
         }
     })

@@ -230,9 +230,10 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
                 let is_ready = |objects: &Objects| {
                     !objects.cqs[index].queue.is_empty() || cq.signalled.load(Ordering::SeqCst)
                 };
-                cq.child
-                    .data(|state| state.arm(Waitable::Cq(index), &cq.wait, is_ready))
-                    .inspect(|seen| cq.wait.sleep(*seen, deadline));
+                let seen = cq.child.data(|state| state.arm(Waitable::Cq(index), &cq.wait, is_ready));
+                if seen.is_some_and(|seen| !cq.wait.sleep(seen, deadline)) {
+                    return Ok(readfrom::<TRACKED>(fid, buf, count, sources));
+                }
             }
         }
     })
