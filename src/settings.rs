@@ -168,6 +168,11 @@ pub const TABLE: &[Setting] = &[
 
 impl Settings {
     pub fn from_env() -> Result<Self> {
+        static WARNED: std::sync::Once = std::sync::Once::new();
+        WARNED.call_once(|| {
+            let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+            names.filter_map(|name| misspelling(&name)).for_each(crate::logging::print);
+        });
         match Self::read(environment) {
             (settings, None) => Ok(settings),
             (_, Some(error)) => Err(error),
@@ -193,6 +198,16 @@ impl Settings {
         }
         (settings, first_error)
     }
+}
+
+/// A warning, if a variable seems meant for us and is not ours. Without one, a job would pass with no faults.
+fn misspelling(variable: &str) -> Option<String> {
+    let upper = variable.to_ascii_uppercase();
+    let name = upper.strip_prefix("FI_SOFTEFA_")?;
+    let nearest = TABLE.iter().min_by_key(|setting| strsim::damerau_levenshtein(name, setting.name))?;
+    let nearest = format!("FI_SOFTEFA_{}", nearest.name);
+    (variable != nearest)
+        .then(|| format!("{variable:?} is no setting, and is ignored; did you mean {nearest}?"))
 }
 
 fn environment(variable: &str) -> Option<String> {

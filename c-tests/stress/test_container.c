@@ -155,6 +155,28 @@ static void limit_descriptors(void)
 	OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
 }
 
+static void use_up_queue_pairs(void)
+{
+	struct fid_ep *ep;
+
+	do {
+		ep = open_endpoint(me.cq);
+		close_later(&ep->fid);
+	} while (!fi_enable(ep));
+}
+
+static void running_out_of_queue_pairs_is_explained(void)
+{
+	isolate("");
+	limit_descriptors();
+	open_node();
+
+	const char *said = stderr_of(use_up_queue_pairs);
+
+	SAYS(said, "all 256 queue pairs of efa_0 are in use");
+	SAYS(said, "FI_SOFTEFA_DEVICES");
+}
+
 /* Each talks to the guest, and it is the host's queue pairs that run out. */
 static void all_endpoints_in_1024_descriptors(void)
 {
@@ -263,6 +285,7 @@ const struct test_case cases[] = {
 	CASE(read_only_shm, 1),
 	CASE(not_root, 2),
 	CASE(all_endpoints_in_1024_descriptors, 1),
+	CASE(running_out_of_queue_pairs_is_explained, 1),
 	CASE(short_of_descriptors_for_a_while, 1),
 	CASE(no_descriptor_for_a_send, 1),
 	{0},

@@ -19,6 +19,7 @@ mod time;
 mod top;
 mod trace;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -73,7 +74,9 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
         Ok(cli) => cli,
         // clap would echo a bad argument to the terminal as it is.
         Err(error) if error.use_stderr() => {
-            error.to_string().lines().for_each(|line| eprintln!("{}", output::escape(line)));
+            for line in error.to_string().lines() {
+                let _ = writeln!(std::io::stderr(), "{}", output::escape(line));
+            }
             return ExitCode::from(2);
         }
         Err(help) => help.exit(),

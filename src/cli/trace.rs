@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::efa::check_trace_file;
 use crate::error::{Context, Result};
 
 /// Empties the file, and returns a path to it that holds in any directory.
@@ -15,7 +16,10 @@ pub fn start(path: &Path) -> Result<PathBuf> {
         libc::EINVAL,
         "a trace needs a regular file, and {path:?} is not one"
     );
-    fs::write(path, "[\n").and_then(|()| path.canonicalize()).context(format_args!("cannot write {path:?}"))
+    check_trace_file(path)
+        .and_then(|()| fs::write(path, "[\n"))
+        .and_then(|()| path.canonicalize())
+        .context(format_args!("cannot write {path:?}"))
 }
 
 /// Skips a line that was cut short.

@@ -25,5 +25,5 @@ pub use var::{Doorbells, MAX_VAR, Var};
 pub use crate::sim::{
     Access, Addr, Chaos, Faults, Gid, MAX_LARGE_SEND, MAX_PACKET, MAX_QPN, Message, Misuse, Op, PeerTrace,
     Placement, Profile, QpConfig, QpState, QpTrace, QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink,
-    Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags,
+    Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags, check_trace_file,
 };

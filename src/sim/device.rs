@@ -12,6 +12,7 @@ use super::misuse::Checker;
 use super::trace::TraceFile;
 use super::work::Gid;
 use crate::error::Result;
+use crate::logging::error_once;
 use crate::os::{sys, thread};
 use crate::settings::Settings;
 
@@ -92,12 +93,15 @@ impl Device {
         };
         self.command(failure, || {
             self.check_allowance(self.table.held(resource), allowed, things)?;
-            ensure!(
-                self.table.take(resource, limit),
-                libc::ENOMEM,
-                "all {limit} {things} of {} are in use on this host",
-                self.name()
-            );
+            if !self.table.take(resource, limit) {
+                let error =
+                    err!(libc::ENOMEM, "all {limit} {things} of {} are in use on this host", self.name());
+                error_once!(
+                    "{error}. Open fewer, spread them \
+                     over more devices with FI_SOFTEFA_DEVICES, or give each job a network namespace"
+                );
+                return Err(error);
+            }
             Ok(Quota(self.table.clone(), resource))
         })
     }

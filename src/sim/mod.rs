@@ -23,7 +23,7 @@ pub use keys::{Pd, Region};
 #[cfg(fuzzing)]
 pub use link::fuzz;
 pub use misuse::Misuse;
-pub use trace::TraceEvent;
+pub use trace::{TraceEvent, check_trace_file};
 pub use work::{
     Access, Addr, Gid, MAX_LARGE_SEND, MAX_PACKET, Message, Op, Placement, QpConfig, QpState, QpType,
     RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, UD_PREFIX, Wc, WcKind, WrFlags,

@@ -4,7 +4,7 @@
 //! allows the array to be left open.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use rustix::fs::{FlockOperation, flock};
@@ -32,9 +32,24 @@ pub struct TraceFile {
     pid: u32,
 }
 
+/// Refuses a file that holds anything but a trace, open or finished, so that a slip of the hand loses nothing.
+pub fn check_trace_file(path: &Path) -> io::Result<()> {
+    const STARTS: [&[u8]; 2] = [b"[\n{\"ph\":", b"[\n]\n"];
+    if !path.is_file() {
+        return Ok(());
+    }
+    let mut start = Vec::new();
+    File::open(path)?.take(STARTS[0].len() as u64).read_to_end(&mut start)?;
+    let is_trace = STARTS.iter().any(|whole| whole.starts_with(&start));
+    is_trace
+        .then_some(())
+        .ok_or_else(|| io::Error::other("it is neither a trace nor empty, so it is left as it is"))
+}
+
 impl TraceFile {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
+            check_trace_file(path)?;
             let mut file = OpenOptions::new().append(true).create(true).open(path)?;
             rustix::io::retry_on_intr(|| flock(&file, FlockOperation::LockExclusive))?;
             if file.metadata()?.len() == 0 {

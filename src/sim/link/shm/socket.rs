@@ -17,6 +17,7 @@ use rustix::net::{
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::error::{Context, Result};
+use crate::logging::error_once;
 use crate::os::fork::Fd;
 use crate::os::sys;
 use crate::sim::work::Gid;
@@ -67,7 +68,12 @@ impl Listener {
                 }
             }
         }
-        Err(err!(libc::ENOMEM, "all {max_qp} queue pairs of {device_name} are in use on this host"))
+        let error = err!(libc::ENOMEM, "all {max_qp} queue pairs of {device_name} are in use on this host");
+        error_once!(
+            "{error}. Each endpoint takes one: `softefa qps` shows whose they are. Open fewer, \
+             spread them over more devices with FI_SOFTEFA_DEVICES, or give each job a network namespace"
+        );
+        Err(error)
     }
 
     /// The next connection from our own user, if any.
