@@ -101,12 +101,13 @@ bench: all $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/mpich/.ready $(CONDA)/
 
 NEW_LIBFABRIC := LD_LIBRARY_PATH=$(CONDA)/mpich/lib
 
-test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters checked-ompi5 checked-mpich)
+test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters checked-ompi5 checked-mpich) \
+		$(CONDA)/impi/.ready
 	@$(RUN_TESTS) '$(NEW_LIBFABRIC) scripts/check-fi-info 2.6' $(call c_tests,$(NEW_LIBFABRIC)) \
-		$(call mpi_tests,ompi5-mtl ompi5-btl ompi5-run mpich mpich-run)
+		$(call mpi_tests,ompi5-mtl ompi5-btl ompi5-run mpich mpich-run impi)
 
 # The slow steps of all the above, which `make -j` can overlap.
-prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
+prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/impi/.ready
 
 debug-builds:
 	cargo clippy --all-targets -- -D warnings
@@ -185,6 +186,10 @@ $(CONDA)/ompi5/.ready:
 
 $(CONDA)/mpich/.ready: | $(CONDA)/ompi5/.ready
 	scripts/conda-env $(@D) libfabric=2.6 mpich=5
+	@touch $@
+
+$(CONDA)/impi/.ready: | $(CONDA)/mpich/.ready
+	scripts/conda-env $(@D) impi_rt=2021
 	@touch $@
 
 include packaging/install.mk

@@ -1,4 +1,4 @@
-//! What makes Open MPI and MPICH use softefa.
+//! What makes Open MPI, MPICH and Intel MPI use softefa.
 //!
 //! A script may hide the launcher, so one set of variables serves every MPI, and each ignores the rest.
 
@@ -32,7 +32,10 @@ pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
     let open_mpi = open_mpi.into_iter().filter(|(name, _)| users_parameter(name).is_none());
     let mpich = mpich.into_iter().filter(|(name, _)| !is_set(name));
     let open_mpi = open_mpi.map(|(name, value)| (format!("OMPI_MCA_{name}"), value.into()));
-    open_mpi.chain(mpich.map(|(name, value)| (format!("MPIR_CVAR_{name}"), value.into()))).collect()
+    let mpich = mpich.map(|(name, value)| (format!("MPIR_CVAR_{name}"), value.into()));
+    // Intel MPI would keep ranks on one node in its own shared memory.
+    let intel = env::var_os("I_MPI_FABRICS").is_none().then(|| ("I_MPI_FABRICS".into(), "ofi".into()));
+    open_mpi.chain(mpich).chain(intel).collect()
 }
 
 /// One of Open MPI's, from the environment or the user's own file.
