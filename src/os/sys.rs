@@ -121,6 +121,20 @@ pub fn ready(poller: BorrowedFd) -> impl ExactSizeIterator<Item = u64> + use<> {
 }
 
 /// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.
+/// Names this thread's network namespace. Unlike its inode number, it is never reused. It needs Linux 5.14.
+pub fn netns_cookie() -> Option<u64> {
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket =
+        Fd::open(|| socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)).ok()?;
+    let (fd, mut cookie, mut len) = (socket.as_fd().as_raw_fd(), 0u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the buffer and its length agree.
+    let result = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut len)
+    };
+    (result == 0).then_some(cookie)
+}
+
 pub fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (into, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);

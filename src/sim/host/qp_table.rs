@@ -9,15 +9,15 @@ use static_assertions::const_assert;
 
 use super::counters::{COUNTERS, Source, source_of};
 use super::profile::MAX_QPN;
-use super::table::{FAULTS_WORDS, QP_WORDS, SharedText, Slot, Table};
+use super::table::{FAULTS_WORDS, QP_COUNTER_WORDS, QP_WORDS, SharedText, Slot, Table};
 use crate::error::Result;
 use crate::sim::work::{Addr, Gid, QpState, QpType};
 
 // The words of a queue pair's slot, after its counters.
 /// The counters' values when it was created.
-const BASELINE: usize = 24;
+const BASELINE: usize = QP_COUNTER_WORDS / 2;
 /// Its process's slot plus one, or 0 once it is destroyed.
-const OWNER: usize = 48;
+const OWNER: usize = QP_COUNTER_WORDS;
 const CREATED: usize = 49;
 const IS_UD: usize = 50;
 const STATE: usize = 51;

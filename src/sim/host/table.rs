@@ -17,17 +17,21 @@ use super::profile::MAX_QPN;
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
 use crate::os::mapping::{Access, Mapping, Mode, Options};
-use crate::os::sys::ByteLock;
+use crate::os::sys::{self, ByteLock};
 use crate::os::{Mmap, Span};
 
 // Offsets and sizes, in 64-bit words. A change needs a new layout number in `HostId::state_name`.
 const CONTEXTS_USED: usize = 0;
+/// The network namespace whose counts these are, or 0 if that is not known.
+const NETNS_COOKIE: usize = 1;
 const ADMIN: usize = 8;
 const CONTEXTS: usize = 512;
 const CONTEXT_WORDS: usize = 40;
 const MAX_CONTEXTS: usize = 1024;
 const QPS: usize = CONTEXTS + MAX_CONTEXTS * CONTEXT_WORDS;
 pub const QP_WORDS: usize = 168;
+/// A queue pair's slot starts with its counters, and then their values when it was created.
+pub const QP_COUNTER_WORDS: usize = 48;
 const BYTES: usize = 8 * (QPS + MAX_QPN * QP_WORDS);
 
 // Within a process's slot, after its share of each resource.
@@ -88,6 +92,7 @@ impl Table {
         let context =
             context.ok_or_else(|| err!(libc::ENOMEM, "efa_{device} is open {MAX_CONTEXTS} times already"))?;
         let table = Self { file, map, context };
+        sys::netns_cookie().inspect(|cookie| table.forget_other_namespace(*cookie));
         for resource in Resource::ALL {
             table.share(context, resource).store(0, Ordering::SeqCst);
         }
@@ -96,6 +101,14 @@ impl Table {
         table.own().job().write(job);
         table.word(CONTEXTS_USED).fetch_max(context as u64 + 1, Ordering::SeqCst);
         Ok(table)
+    }
+
+    /// The file is named by an inode number, which a new namespace may get from one that is gone.
+    fn forget_other_namespace(&self, cookie: u64) {
+        if ![0, cookie].contains(&self.word(NETNS_COOKIE).swap(cookie, Ordering::SeqCst)) {
+            let of_qps = (0..MAX_QPN).flat_map(|qpn| (QPS + qpn * QP_WORDS..).take(QP_COUNTER_WORDS));
+            (ADMIN..CONTEXTS).chain(of_qps).for_each(|index| self.word(index).store(0, Ordering::Relaxed));
+        }
     }
 
     #[inline(always)]
