@@ -394,7 +394,36 @@ static void what_survives_keeps_its_order(void)
 	barrier();
 }
 
+/* The first message never arrives, the second overtakes it and completes, and then the route fails. */
+static void a_completed_send_outlives_its_route(void)
+{
+	setting("TIMEOUT", "300ms");
+	START(.caps = FI_TAGGED);
+	swap_messages();
+	if (rank == 0) {
+		set_faults("delay=3s");
+
+		void *lost = SEND(1, buffer(8, 1), 8, .tag = 1);
+
+		set_faults("none");
+		done(SEND(1, buffer(8, 2), 8, .tag = 1, .flags = FI_TRANSMIT_COMPLETE));
+		set_faults("port=down");
+		failed(SEND(1, buffer(8, 3), 8, .tag = 1), FI_ECONNABORTED, STATUS_UNRESPONSIVE);
+		failed(lost, FI_ECONNABORTED, STATUS_UNRESPONSIVE);
+		set_faults("none");
+		done(SEND(1, buffer(8, 4), 8, .tag = 1));
+	} else {
+		for (int seed = 2; seed <= 4; seed += 2) {
+			uint8_t *in = buffer(8, BLANK);
+
+			received(RECV(ANY_RANK, in, 8, .tag = 1), in, 8, seed);
+		}
+	}
+	barrier();
+}
+
 const struct test_case cases[] = {
+	CASE(a_completed_send_outlives_its_route, 2),
 	CASE(what_survives_keeps_its_order, 2),
 	BOTH_FABRICS(chaos_keeps_only_promised_order, 2),
 	BOTH_FABRICS(last_byte_may_come_first, 2),

@@ -111,6 +111,33 @@ static void stopped_past_the_timeout(void)
 	exercise(GUEST, guest);
 }
 
+static void send_stop_and_send(void)
+{
+	for (int round = 0; round < 4; round++) {
+		done(SEND(HOST, own.memory, 8, .tag = 1, .flags = FI_TRANSMIT_COMPLETE));
+		OK(raise(SIGSTOP));
+		/* Either the program or the adapter's thread may be first to run. */
+		usleep(round % 2 * 20000);
+	}
+	done(WRITE(HOST, own.memory, 8, offset(host.window, WINDOW)));
+}
+
+static void stopped_with_nothing_pending(void)
+{
+	setting("TIMEOUT", "300ms");
+	open_node();
+
+	struct card *guest = invite(GUEST, NULL, send_stop_and_send);
+
+	for (int round = 0; round < 4; round++) {
+		done(RECV(ANY_RANK, own.memory + WINDOW, 8, .tag = 1));
+		OK(waitid(P_PID, guest->pid, &(siginfo_t){0}, WSTOPPED));
+		linger(between_hosts() ? 0.6 : 0);
+		OK(kill(guest->pid, SIGCONT));
+	}
+	see_off(guest);
+}
+
 static void *echo_thread(void *unused)
 {
 	echo();
@@ -182,6 +209,7 @@ const struct test_case cases[] = {
 	CASE(killed_while_we_sleep, 1),
 	CASE(stopped_at_random, 1),
 	CASE(stopped_past_the_timeout, 1),
+	CASE(stopped_with_nothing_pending, 1),
 	CASE(main_thread_exits, 1),
 	CASE(restarted, 1),
 	{0},

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::wire::{Header, MAX_GAP, kind};
-use crate::efa::{Message, Stream};
+use crate::efa::{Addr, Message, Stream};
 use crate::os::View;
 
 /// Executes packets in order, and accounts for the memory of those that wait.
@@ -26,6 +26,8 @@ struct Sequence {
     failed: u32,
     /// Packets that overtook others, with their immediate data.
     early: FxHashMap<u32, (Option<u32>, Vec<u8>)>,
+    /// Whose they are.
+    src: Addr,
 }
 
 /// The state of each sender, by its `Stream`.
@@ -43,7 +45,7 @@ impl Ordering {
     /// The common case by itself: if it is this packet's turn, none is waiting and `take` takes it, moves on.
     #[inline(always)]
     pub fn try_next(&mut self, stream: Stream, psn: u32, take: impl FnOnce() -> bool) -> bool {
-        let Some(Sequence { next_psn, failed: 0, early }) = self.0.get_mut(stream) else { return false };
+        let Some(Sequence { next_psn, failed: 0, early, .. }) = self.0.get_mut(stream) else { return false };
         let is_taken = psn == *next_psn && early.is_empty() && take();
         *next_psn = next_psn.wrapping_add(is_taken.into());
         is_taken
@@ -83,7 +85,9 @@ impl Ordering {
     fn keep(&mut self, psn: u32, packet: &Message, handler: &mut impl Handler, is_gap: bool) -> bool {
         let has_room = !packet.refusable || handler.has_room(is_gap);
         if has_room {
-            self.get(packet.stream).early.insert(psn, (packet.imm, packet.data.to_vec()));
+            let sequence = self.get(packet.stream);
+            sequence.src = packet.src;
+            sequence.early.insert(psn, (packet.imm, packet.data.to_vec()));
             handler.hold(packet.data.len());
         }
         has_room
@@ -91,7 +95,7 @@ impl Ordering {
 
     /// A `GAP` may name packets that did arrive. Those are still executed.
     fn gap_arrived(&mut self, header: Header, packet: &Message, handler: &mut impl Handler) -> bool {
-        let (Sequence { next_psn, failed, early }, count) =
+        let (Sequence { next_psn, failed, early, .. }, count) =
             (self.get(packet.stream), header.tag.min(MAX_GAP.into()) as u32);
         let is_missing = |psn: &u32| psn.wrapping_sub(*next_psn) as i32 >= 0 && !early.contains_key(psn);
         let Some(psn) = (0..count).map(|nth| header.psn.wrapping_add(nth)).find(is_missing) else {
@@ -130,10 +134,19 @@ impl Ordering {
         }
     }
 
+    /// What is missing will never come. The packets that waited for it may have completed at their sender, so they
+    /// take their turns now. A long message has not, and can no longer be read.
     pub fn close(&mut self, stream: Stream, handler: &mut impl Handler) {
-        std::mem::take(self.get(stream))
-            .early
-            .into_values()
-            .for_each(|(_, bytes)| handler.release(bytes.len()));
+        let Sequence { next_psn, early, src, .. } = std::mem::take(self.get(stream));
+        let mut early = Vec::from_iter(early);
+        early.sort_unstable_by_key(|(psn, _)| psn.wrapping_sub(next_psn));
+        for (_, (imm, bytes)) in early {
+            handler.release(bytes.len());
+            let packet = Message { stream, src, imm, data: bytes.as_slice().into(), refusable: false };
+            match packet.data.split::<Header>() {
+                None | Some((Header { kind: kind::GAP | kind::RENDEZVOUS, .. }, _)) => {}
+                Some((header, body)) => drop(handler.execute(header, body, &packet)),
+            }
+        }
     }
 }

@@ -105,13 +105,13 @@ fn a_full_receiver_takes_only_what_unblocks_it() {
 }
 
 #[test]
-fn streams_are_apart_and_a_closed_one_starts_afresh() {
+fn a_closed_stream_gives_up_what_it_held_and_starts_afresh() {
     let mut receiver = Receiver::default();
-    assert!(receiver.send(0) && receiver.send(2));
+    assert!(receiver.send(0) && receiver.send(5) && receiver.send(2) && receiver.gap(3, 1));
     receiver.stream = 3;
     assert!(receiver.send(0) && receiver.send(1));
     receiver.ordering.close(0, &mut receiver.log);
-    assert_eq!((&receiver.log.executed[..], receiver.log.held_bytes), (&[0, 0, 1][..], 0));
+    assert_eq!((&receiver.log.executed[..], receiver.log.held_bytes), (&[0, 0, 1, 2, 5][..], 0));
     assert!(receiver.ordering.is_next(0, 0) && receiver.ordering.is_next(3, 2));
 }
 

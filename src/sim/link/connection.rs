@@ -172,6 +172,12 @@ impl Link {
         }
     }
 
+    /// Whether the peer may have forgotten it, so that new work needs a new link.
+    #[inline(always)]
+    pub fn has_lapsed(&self, ports: &Ports) -> bool {
+        matches!((self, &ports.udp), (Self::Udp(flow), Some(port)) if port.has_lapsed(*flow))
+    }
+
     /// Whether the peer has taken all that was started.
     pub fn is_delivered(&self, ports: &Ports) -> bool {
         match (self, &ports.udp) {

@@ -92,7 +92,11 @@ impl Requester {
     #[inline(always)]
     pub fn route(&mut self, dest: Addr) -> Route {
         match self.peers.get(self.last_used as usize) {
-            Some(peer) if peer.dest == dest && peer.failure.is_none() => peer.route,
+            Some(peer)
+                if peer.dest == dest && peer.failure.is_none() && !peer.link.has_lapsed(&self.ports) =>
+            {
+                peer.route
+            }
             _ => self.find_route(dest.gid, dest.qpn, dest.qkey),
         }
     }
@@ -101,6 +105,12 @@ impl Requester {
     #[inline(never)]
     fn find_route(&mut self, gid: Gid, qpn: u16, qkey: u32) -> Route {
         let dest = Addr { gid, qpn, qkey };
+        if let Some(peer) = self.by_dest.get(&dest).map(|index| &mut self.peers[*index as usize])
+            && peer.link.has_lapsed(&self.ports)
+        {
+            peer.failure.get_or_insert(Status::Unresponsive);
+            mark_busy(peer, &mut self.busy);
+        }
         self.last_used = match self.by_dest.get(&dest) {
             Some(index) if self.peers[*index as usize].failure.is_none() => *index,
             _ => {

@@ -31,6 +31,8 @@ pub struct Inflow {
     pub id: u64,
     pub salt: Salt,
     pub origin: Origin,
+    /// When it began, by its sender's clock.
+    pub hello_time: u64,
     pub session: Session,
     floor: u32,
     /// One for each frame, from the floor up.
@@ -48,6 +50,11 @@ pub struct Inflow {
     idle_timeout: Duration,
 }
 
+/// How long a sender that has this timeout may be silent before its flow is forgotten.
+pub fn idle_timeout(timeout: Duration) -> Duration {
+    timeout * 5 / 4 + Duration::from_millis(100)
+}
+
 impl Inflow {
     pub fn new(
         id: u64,
@@ -60,6 +67,7 @@ impl Inflow {
     ) -> Self {
         Self {
             id,
+            hello_time: 0,
             salt,
             origin,
             session,
@@ -72,7 +80,7 @@ impl Inflow {
             unacked: 0,
             ack_every: Window::most(capacity) / 4,
             newest_at: now,
-            idle_timeout: timeout * 5 / 4 + Duration::from_millis(100),
+            idle_timeout: idle_timeout(timeout),
         }
     }
 

@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::congestion::{Rtt, Window};
 use super::inflow::LAZY_DELAY;
+use super::inflow::idle_timeout;
 use super::outbox::{MAX_RUN, Outbox, Session, Wire};
 use super::wire::{
     FragmentHeader, Frame, Head, MAX_FRAGMENTS, MAX_READS, NO_STATUS, Rdma, Reads, Run, Salt, WINDOW, frame,
@@ -168,6 +169,13 @@ impl Outflow {
     /// Whether somebody waits for a status.
     pub fn is_awaited(&self) -> bool {
         self.asked
+    }
+
+    /// Whether it has nothing to send, and has been silent for so long that the receiver forgets it. That happens when
+    /// this process is stopped.
+    pub fn has_lapsed(&self, now: Instant) -> bool {
+        const MARGIN: Duration = Duration::from_millis(50);
+        self.entries.is_empty() && now + MARGIN >= self.sent_at + idle_timeout(self.timeout)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -502,6 +510,9 @@ impl Outflow {
     /// Acts on the timers that are due. It may leave a packet open in the outbox.
     pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
         self.quiet_until = None;
+        if self.has_lapsed(now) {
+            self.failure.get_or_insert(Status::Unresponsive);
+        }
         if let Some((pn, _)) = self.loss_timer.take_if(|(_, at)| *at <= now) {
             self.declare_lost(pn);
         }

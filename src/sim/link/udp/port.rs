@@ -97,6 +97,11 @@ impl Port {
         self.transport.open(dest, Instant::now())
     }
 
+    #[inline(never)]
+    pub fn has_lapsed(&self, flow: usize) -> bool {
+        self.transport.outflows[flow].has_lapsed(Instant::now())
+    }
+
     /// As `Transport::send_at_once`.
     #[inline]
     pub fn send_at_once(

@@ -268,3 +268,16 @@ fn reads_asked_for_before_the_mtu_shrank_are_still_served() {
     pair.finish();
     assert_eq!((pair.hosts[0].initiator.moved[&1], pair.hosts[0].initiator.corrupt), (50_000, false));
 }
+
+#[test]
+fn a_new_flow_ends_its_senders_last_one() {
+    let mut pair = used(true);
+    pair.now += Duration::from_millis(1);
+    let (dest, now) = (pair.hosts[1].transport.addr, pair.now);
+    let old = pair.hosts[1].transport.inflows.iter().next().unwrap().1.id;
+    pair.hosts[0].transport.open(dest, now);
+    let hello = pair.hosts[0].transport.outbox.wire.packets.pop().unwrap();
+    pair.hosts[1].receive(&hello, now).unwrap();
+    assert_eq!(pair.hosts[1].executor.streams, 1);
+    assert!(pair.hosts[1].transport.inflows.iter().all(|(_, inflow)| inflow.id != old));
+}

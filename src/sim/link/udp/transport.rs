@@ -339,6 +339,14 @@ impl<W: Wire> Transport<W> {
             return Err(Reject::Stale);
         }
         self.salts.add(salt)?;
+        let hello_time = handshake.time.get();
+        // A sender has one flow to us at a time. What the last one brought must come before anything of this one.
+        let is_superseded = |inflow: &Inflow| {
+            known.is_none() && is_for_us && inflow.origin.src == src && inflow.hello_time < hello_time
+        };
+        while let Some((flow, _)) = self.inflows.iter().find(|(_, inflow)| is_superseded(inflow)) {
+            self.end_inflow(flow, executor);
+        }
         let flow = known.or_else(|| {
             is_for_us.then(|| {
                 let (flow, salt) = (self.inflows.vacant_key(), random_salt());
@@ -360,7 +368,9 @@ impl<W: Wire> Transport<W> {
                 );
                 let timeout = Duration::from_millis(handshake.timeout_ms.get().into());
                 executor.opened(&origin);
-                self.inflows.insert(Inflow::new(name(flow), salt, origin, session, capacity, timeout, now))
+                let mut inflow = Inflow::new(name(flow), salt, origin, session, capacity, timeout, now);
+                inflow.hello_time = hello_time;
+                self.inflows.insert(inflow)
             })
         });
         match flow.map(|flow| &self.inflows[flow]) {
