@@ -1,6 +1,7 @@
 # make               the library and the command, under build; needs only cargo and a C compiler
 # make demo          libfabric's fi_pingpong over softefa
 # make test          the Rust, C and Open MPI 4 tests, on the system's libfabric
+# make test-user     the C tests as a user with no privileges and 1024 descriptors
 # make test-network  the C and MPI tests between network namespaces, with and without loss; WIDE=1 runs more
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
@@ -27,6 +28,8 @@ FABRIC_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/fabric/test
 COMMAND_TESTS := $(wildcard c-tests/command/test_*)
 EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 STRESS_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/stress/test_*.c))
+SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan
+SANITIZERS := valgrind tsan
 SOAK := $(TESTS)/stress/soak
 LINK_TEST := $(TESTS)/network/test_link
 BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale)
@@ -50,7 +53,7 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all prepare debug-builds demo bench soak test test-network test-chaos test-conda test-packages check-header lint clean
+.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -67,10 +70,11 @@ demo: all
 	@$(BUILD)/bin/softefa demo
 
 test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(EXAMPLES) $(TESTS)/mpi/counters \
-		$(TESTS)/mpi/checked-ompi4
+		$(TESTS)/mpi/checked-ompi4 $(SANITIZED)
 	cargo test
 	@$(RUN_TESTS) scripts/check-fi-info $(call c_tests) $(STRESS_TESTS) $(COMMAND_TESTS) \
 		$(foreach test,$(API_TESTS),'$(VALGRIND) $(test)') \
+		$(foreach tool,$(SANITIZERS),'c-tests/sanitizers/run $(tool)') \
 		$(foreach example,$(EXAMPLES),'c-tests/example $(example)') \
 		$(call mpi_tests,ompi4-mtl ompi4-btl ompi4-run hpcc netpipe)
 
@@ -78,8 +82,9 @@ test: all check-header $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(EXAMPLES) 
 # test_huge then moves 4 GiB under loss, which on a slow machine needs a longer TEST_CASE_TIMEOUT.
 LINK_TESTS := $(if $(WIDE),$(filter-out %_dgram,$(FABRIC_TESTS)),$(TRAFFIC_TESTS))
 CALM_LINK_TESTS := $(LINK_TESTS) $(TESTS)/fabric/test_dgram
-test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4
+test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4 $(SANITIZED)
 	@$(RUN_TESTS) $(call between_hosts,,$(LINK_TEST) c-tests/network/test_jobs $(FABRIC_TESTS) $(STRESS_TESTS)) \
+		$(foreach tool,$(SANITIZERS),$(foreach key,FI_SOFTEFA_KEY= $(CLEAR),'$(key) c-tests/hosts c-tests/sanitizers/run $(tool)')) \
 		$(call between_hosts,$(CLEAR),$(CALM_LINK_TESTS)) $(call between_hosts,MTU=1500,$(CALM_LINK_TESTS)) \
 		$(call between_hosts,MTU=1500 $(CLEAR),$(CALM_LINK_TESTS)) \
 		$(foreach loss,1 10,$(foreach mtu,9001 1500, \
@@ -91,6 +96,9 @@ test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi
 	@$(RUN_TESTS) $(foreach seed,$(SEEDS),$(foreach test,$(TRAFFIC_TESTS),'$(CHAOS) $(test)') \
 		$(call between_hosts,$(CHAOS),$(TRAFFIC_TESTS)) \
 		$(foreach suite,ompi4-mtl ompi4-btl hpcc,'$(CHAOS) FI_SOFTEFA_CHECK=abort c-tests/mpi/run $(suite)'))
+
+test-user: all $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS)
+	@$(RUN_TESTS) $(foreach test,$(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS),'c-tests/as-user $(test)')
 
 soak: all $(SOAK)
 	$(PRODUCT) $(SOAK) 600
@@ -141,10 +149,14 @@ $(HARNESS): $(TESTS)/%.o: c-tests/%.c c-tests/fabric/harness.h c-tests/fabric/ha
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -c $< -o $@
 
-$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(SOAK): $(TESTS)/%: c-tests/%.c $(HARNESS) \
+$(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(SOAK) $(TESTS)/sanitizers/program: $(TESTS)/%: c-tests/%.c $(HARNESS) \
 		$(wildcard c-tests/fabric/*.h c-tests/stress/*.h) include/softefa.h
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) $< $(HARNESS) -o $@ -lfabric -lpthread -ldl -lm
+
+$(TESTS)/sanitizers/program-tsan: c-tests/sanitizers/program.c $(HARNESS)
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -fsanitize=thread $< c-tests/fabric/harness/*.c -o $@ -lfabric -lpthread -ldl -lm
 
 # Every function of the header, for the tests to look up with dlsym.
 $(TESTS)/functions.h: include/softefa.h

@@ -1032,8 +1032,8 @@ int efa_create_qp(struct efa_pd *pd,
                   struct efa_qp **qp);
 
 /**
- * Cancels the QP's work and removes its completions and unread events. It waits for a handler that
- * is running for the QP, and for the flush, as a move to RESET does.
+ * Lets each posted request leave once, cancels what is left, and removes the QP's completions and unread events. It
+ * waits for a handler that is running for the QP, and for the flush, as a move to RESET does.
  */
 int efa_destroy_qp(struct efa_qp *qp);
 

@@ -254,6 +254,25 @@ static void a_device_without_rdma(void)
 	close_both(&a, &b);
 }
 
+static void destroying_a_qp_does_not_cancel_what_a_fault_delays(void)
+{
+	static const char *const faults[] = { "delay=1h", "chaos", "efa-timing" };
+
+	for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) {
+		struct node a = OPEN_NODE(), b = OPEN_NODE();
+
+		OK(api.efa_set_faults(a.context, faults[i]));
+		for (int n = 0; n < 8; n++)
+			OK(post_recv(&b, n, 0, 8));
+		usleep(1000 * QUIET_MS);
+		for (int n = 0; n < 8; n++)
+			OK(post_op(&a, b.at, EFA_WR_SEND, n, 8));
+		drop_qp(&a);
+		expect_all(&b, 0, 8, EFA_STATUS_OK);
+		close_both(&a, &b);
+	}
+}
+
 static void a_batch_is_all_or_nothing(void)
 {
 	struct node a = OPEN_NODE(.depth = 4), b = OPEN_NODE(.depth = 4);
@@ -451,6 +470,7 @@ int main(int argc, char **argv)
 		CASE(errors_leave_an_srd_qp_usable),
 		CASE(a_key_keeps_to_its_rights_and_its_life),
 		CASE(a_device_without_rdma),
+		CASE(destroying_a_qp_does_not_cancel_what_a_fault_delays),
 		CASE(a_batch_is_all_or_nothing),
 		CASE(polling_frees_the_place_and_the_ah),
 		CASE(a_channel_fires_once_for_each_arming),

@@ -23,6 +23,8 @@ equal() {
 # exits STATUS COMMAND...: leaves its output in the files out and err.
 exits() {
 	local status=0
+	# The note that a job carried no traffic comes just after its end, and must not land in the next one's file.
+	command -p rm -f err
 	"${@:2}" >out 2>err || status=$?
 	[ $status = "$1" ] || fail "exit status $status, not $1: $(cat out err | tail -n 5 | cat -v)"
 }

@@ -138,6 +138,72 @@ static void stopped_with_nothing_pending(void)
 	see_off(guest);
 }
 
+
+static void close_once_added_to(void)
+{
+	uint64_t *word = calloc(1, sizeof *word);
+	struct fid_mr *word_mr = register_memory(word, sizeof *word, REMOTE_ACCESS);
+
+	shared->window = window_of(word_mr, word);
+	shared->step = 2;
+	while (!*(volatile uint64_t *)word)
+		progress();
+	OK(fi_close(&word_mr->fid));
+	if (getpid() % 2)
+		reach(shared, 3);
+	close_endpoint();
+}
+
+static void an_applied_atomic_succeeds_though_its_target_closes(void)
+{
+	static const uint64_t one = 1;
+
+	setting("FAULTS", "reorder");
+	setting("SEED", "1");
+	open_node();
+	for (int round = 0; round < rounds(40, 1000); round++) {
+		struct card *guest = invite(GUEST, NULL, close_once_added_to);
+		void *add = new_context();
+
+		reach(guest, 2);
+		POST(fi_atomic(me.ep, &one, 1, NULL, me.peer[GUEST], guest->window.addr, guest->window.key,
+			       FI_UINT64, FI_SUM, add));
+		done(add);
+		guest->step = 3;
+		see_off(guest);
+	}
+}
+
+static void receive_in_an_outage(void)
+{
+	uint8_t *in = buffer(MIB, BLANK);
+
+	for (int tag = 1; tag <= 2; tag++)
+		while (await(RECV(ANY_RANK, NULL, 0, .tag = tag, .flags = FI_PEEK)).err)
+			;
+	set_faults("port=down");
+	received(RECV(ANY_RANK, in, 8, .tag = 1), in, 8, WINDOW_SEED);
+	CHECK(await(RECV(ANY_RANK, in, MIB, .tag = 2)).err);
+	/* The replies time out meanwhile, and the program does not hear of that. */
+	usleep(1000000);
+	OK(ADAPTER(efa_set_faults)(adapter(), "none"));
+	pause();
+}
+
+static void sends_end_though_their_replies_timed_out(void)
+{
+	setting("TIMEOUT", "300ms");
+	open_node();
+
+	struct card *guest = invite(GUEST, NULL, receive_in_an_outage);
+	void *small = SEND(GUEST, own.memory, 8, .tag = 1, .flags = FI_DELIVERY_COMPLETE);
+	void *large = SEND(GUEST, own.memory, MIB, .tag = 2);
+
+	done(small);
+	CHECK(await(large).err);
+	dismiss(GUEST, guest);
+}
+
 static void *echo_thread(void *unused)
 {
 	echo();
@@ -210,6 +276,8 @@ const struct test_case cases[] = {
 	CASE(stopped_at_random, 1),
 	CASE(stopped_past_the_timeout, 1),
 	CASE(stopped_with_nothing_pending, 1),
+	CASE(an_applied_atomic_succeeds_though_its_target_closes, 1),
+	CASE(sends_end_though_their_replies_timed_out, 1),
 	CASE(main_thread_exits, 1),
 	CASE(restarted, 1),
 	{0},

@@ -112,12 +112,13 @@ static void handlers_and_timers(void)
 	EQUAL(timer.it_interval.tv_usec, 200);
 }
 
+enum { INJECT_LEN = 1000 };
 /* More than a lane holds, and less than the send queue. */
-enum { INJECTS = 3000, INJECT_LEN = 1000 };
+static int injects = 3000;
 
 static void burst(int peer)
 {
-	for (int i = 0; i < INJECTS; i++)
+	for (int i = 0; i < injects; i++)
 		SEND(peer, own.memory, INJECT_LEN, .form = INJECT, .tag = 1 + i);
 }
 
@@ -154,7 +155,7 @@ static void take_burst(void sender(void))
 	open_node();
 	for (int round = 0; round < rounds(4, 40); round++) {
 		EQUAL(reap(invite(GUEST, NULL, sender)->pid), 0);
-		for (int i = 0; i < INJECTS; i++) {
+		for (int i = 0; i < injects; i++) {
 			note("round %d, message %d", round, i);
 			EQUAL(received(RECV(ANY_RANK, in, INJECT_LEN, .tag = 1, .ignore = ~0ull), in, INJECT_LEN,
 				       WINDOW_SEED).tag, 1 + i);
@@ -175,6 +176,52 @@ static void injects_then_exit(void)
 static void injects_then_exit_while_a_thread_polls(void)
 {
 	take_burst(burst_and_exit_while_polling);
+}
+
+/* The receiver keeps 8192, and the rest wait in the send queue. */
+static void more_injects_than_are_kept_then_close(void)
+{
+	injects = 11000;
+	take_burst(burst_and_close);
+}
+
+static void more_injects_than_are_kept_then_exit(void)
+{
+	injects = 11000;
+	take_burst(burst_and_exit);
+}
+
+static void delayed_injects_then_close(void)
+{
+	setting("FAULTS", "delay=1h");
+	take_burst(burst_and_close);
+}
+
+static void exit_now(int number)
+{
+	exit(number != SIGSEGV);
+}
+
+/* The buffer faults, so that the handler runs in the middle of the call. */
+static void send_and_exit_from_a_handler(void)
+{
+	done(SEND(HOST, own.memory, 8));
+	signal(SIGSEGV, exit_now);
+	OK(mprotect(own.memory, WINDOW, PROT_NONE));
+	fi_inject(me.ep, own.memory, 8, me.peer[HOST]);
+	fail("no signal came");
+}
+
+static void invite_to_exit(void)
+{
+	open_node();
+	see_off(invite(GUEST, NULL, send_and_exit_from_a_handler));
+}
+
+static void exit_from_a_handler_waits_for_nothing(void)
+{
+	OK(setenv("FI_LOG_LEVEL", "warn", 1));
+	CHECK(!strstr(stderr_of(invite_to_exit), "closing with sends"));
 }
 
 static void close_after_burst_to(int signal)
@@ -250,6 +297,10 @@ const struct test_case cases[] = {
 	CASE(injects_then_close, 1),
 	CASE(injects_then_exit, 1),
 	CASE(injects_then_exit_while_a_thread_polls, 1),
+	CASE(more_injects_than_are_kept_then_close, 1),
+	CASE(more_injects_than_are_kept_then_exit, 1),
+	CASE(delayed_injects_then_close, 1),
+	CASE(exit_from_a_handler_waits_for_nothing, 1),
 	CASE(close_with_the_peer_dead, 1),
 	CASE(close_with_the_peer_stopped, 1),
 	CASE(threads_change_objects, 1),

@@ -13,6 +13,7 @@ use parking_lot::RwLock;
 use crate::error::{Result, contain};
 use crate::os::fork::PerProcess;
 use crate::os::sys::uncancellable;
+use crate::os::tsan::Ignoring;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -25,7 +26,9 @@ pub extern "C" fn efa_last_error() -> *const c_char {
 }
 
 pub fn guard_count(call: impl FnOnce() -> Result<usize>) -> c_int {
-    uncancellable(|| contain(call)).map_or_else(
+    let ignoring = Ignoring::begin();
+    ignoring.release();
+    uncancellable(|| contain(call)).inspect(|_| ignoring.acquire()).map_or_else(
         |error| {
             let _ = LAST_ERROR.try_with(|why| why.replace(CString::new(&*error.why).unwrap_or_default()));
             -error.errno

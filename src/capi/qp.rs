@@ -124,8 +124,8 @@ pub unsafe extern "C" fn efa_create_qp(
     })
 }
 
-/// Cancels the QP's work and removes its completions and unread events. It waits for a handler that
-/// is running for the QP, and for the flush, as a move to RESET does.
+/// Lets each posted request leave once, cancels what is left, and removes the QP's completions and unread events. It
+/// waits for a handler that is running for the QP, and for the flush, as a move to RESET does.
 #[unsafe(no_mangle)]
 pub extern "C" fn efa_destroy_qp(qp: *mut efa_qp) -> c_int {
     guard(|| {

@@ -160,8 +160,7 @@ impl Launcher {
             Check::Report => "1",
             Check::Abort => "abort",
         };
-        let job =
-            if settings.job.is_empty() { unique_job(program[0].as_ref()) } else { settings.job.clone() };
+
         let variables = [
             ("AS_EFA", settings.as_efa.then(|| "1".into())),
             ("DEVICES", text(&settings.devices.to_string())),
@@ -172,7 +171,7 @@ impl Launcher {
             ("SEED", settings.seed.map(|seed| seed.to_string().into())),
             ("CHECK", text(check)),
             ("TRACE", settings.trace.clone().map(Into::into)),
-            ("JOB", text(&job)),
+            ("JOB", text(&job_name(settings, program[0].as_ref()))),
             ("LAUNCHER", text(&std::process::id().to_string())),
         ];
         let mut command = Command::new(&program[0]);
@@ -203,7 +202,11 @@ fn provider_list(provider: &str) -> String {
     provider.into()
 }
 
-fn unique_job(program: &OsStr) -> String {
+/// The one in the settings, or else a new one.
+pub fn job_name(settings: &Settings, program: &OsStr) -> String {
+    if !settings.job.is_empty() {
+        return settings.job.clone();
+    }
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
     let plain = name.chars().filter(|c| c.is_ascii_alphanumeric() || "._".contains(*c)).take(16);
     let name = Some(plain.collect::<String>()).filter(|name| !name.is_empty());

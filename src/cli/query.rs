@@ -90,9 +90,10 @@ impl Origin {
         let Some((from, last)) = from.zip(Which::default().open()?.last().map(index)) else {
             return Err(err!(libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0"));
         };
-        // Unlike a mere look at the host, requests are subject to the faults in our own settings.
+        // Unlike a mere look at the host, requests are subject to the faults in our own settings, and to others' outages.
         let settings = Settings::from_env()?;
-        let devices = (0..=last).map(|index| Context::open(index, &settings).map(Arc::new));
+        let devices = (0..=last)
+            .map(|index| Context::open(index, &settings).inspect(Context::share_outages).map(Arc::new));
         let options =
             Options { timeout: self.timeout, tries: self.tries, trace: self.debug.into(), ..options };
         Channel::open(&devices.collect::<Result<Vec<_>>>()?, from.into(), options)

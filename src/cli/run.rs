@@ -1,14 +1,17 @@
 //! `softefa run`: a program over softefa, with its own signals and exit status.
 
 use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal};
 
 use super::launch::{self, Launcher, Options};
 use super::{output, trace};
+use crate::efa::JobTraffic;
 use crate::error::{Context, Error, Result};
 use crate::os::process::{self, Signals};
 use crate::os::sys;
@@ -41,13 +44,23 @@ pub fn run(args: Args) -> ExitCode {
     if let Err(error) = launch::find_program(&args.program[0]) {
         return cannot_start(error);
     }
-    let (mut command, trace) = match prepare(&args) {
+    let (mut command, trace, job) = match prepare(&args) {
         Ok(prepared) => prepared,
         Err(error) => return fail(125, error),
     };
     let status = match &trace {
-        None => Err(command.exec()),
-        Some(path) => attend(command).inspect(|_| trace::finish(path).unwrap_or_else(output::note)),
+        None => {
+            // The program takes this process, so another has to see it end. Without one, only the note is lost.
+            let _ = process::leave_watcher(|| JobTraffic::count(&job), await_traffic);
+            Err(command.exec())
+        }
+        Some(path) => {
+            let traffic = JobTraffic::count(&job);
+            attend(command).inspect(|_| {
+                trace::finish(path).unwrap_or_else(output::note);
+                traffic.iter().for_each(note_if_none);
+            })
+        }
     };
     match status.context(format_args!("cannot run {:?}", args.program[0])) {
         Ok(status) if let Some(signal) = status.signal() => process::die_of(signal),
@@ -56,7 +69,7 @@ pub fn run(args: Args) -> ExitCode {
     }
 }
 
-fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>)> {
+fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, String)> {
     let mut settings = args.options.settings()?;
     let launcher = Launcher::new(&settings)?;
     let trace = args.trace.as_deref().map(trace::start).transpose()?;
@@ -65,7 +78,22 @@ fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>)> {
         let seed = *settings.seed.insert(sys::random() % 1_000_000);
         output::note(format_args!("to replay these faults, add --seed {seed}"));
     }
-    Ok((launcher.command(&settings, &args.program), trace))
+    settings.job = launch::job_name(&settings, &args.program[0]);
+    Ok((launcher.command(&settings, &args.program), trace, settings.job))
+}
+
+fn await_traffic(program_ended: BorrowedFd, traffic: JobTraffic) {
+    let mut either = [program_ended, traffic.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    let _ = rustix::io::retry_on_intr(|| poll(&mut either, None));
+    note_if_none(&traffic);
+}
+
+fn note_if_none(traffic: &JobTraffic) {
+    if !traffic.has_any() {
+        output::note(
+            "nothing went through softefa on this host; if something should have, try `softefa doctor`",
+        );
+    }
 }
 
 /// Waits for the program, and hands it the signals that are sent to us.

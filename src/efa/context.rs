@@ -63,6 +63,11 @@ impl Context {
         self.device.faults.condition()
     }
 
+    /// For a tool that looks at the host: the port is down here while any process has `port=down`.
+    pub fn share_outages(&self) {
+        self.device.faults.share_outages();
+    }
+
     pub fn check_alive(&self) -> Result<()> {
         self.device.check_alive()
     }
@@ -124,6 +129,7 @@ impl Devices {
     /// Settings are read when nobody holds the devices yet.
     pub fn open() -> Result<Arc<Self>> {
         crate::logging::init();
+        crate::os::tsan::init();
         let mut open = OPEN.get().lock();
         if let Some(devices) = open.upgrade() {
             return Ok(devices);

@@ -11,6 +11,8 @@ mod pd;
 mod qp;
 mod qp_state;
 pub mod shared;
+#[cfg(test)]
+pub mod testing;
 mod var;
 
 pub use context::{Context, Devices};
@@ -23,7 +25,8 @@ pub use var::{Doorbells, MAX_VAR, Var};
 
 // Plain values, which hold nothing of the adapter, and the trait through which a poll hands them to a front.
 pub use crate::sim::{
-    Access, Addr, Chaos, Faults, Gid, MAX_LARGE_SEND, MAX_PACKET, MAX_QPN, Message, Misuse, Op, PeerTrace,
-    Placement, Profile, QpConfig, QpState, QpTrace, QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink,
-    Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags, check_trace_file,
+    Access, Addr, Chaos, Faults, Gid, JobTraffic, MAX_LARGE_SEND, MAX_PACKET, MAX_QPN, Message, Misuse, Op,
+    PeerTrace, Placement, Profile, QpConfig, QpState, QpTrace, QpType, RNR_FOREVER, Remote, Route, SendWr,
+    Sgl, Sink, Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags, WriteCheck,
+    check_trace_file,
 };

@@ -8,8 +8,8 @@ use super::qp_state::QpAttr;
 use crate::error::Result;
 use crate::os::Span;
 use crate::sim::{
-    self, Access, Addr, Events, Listener, Op, Posting, Profile, QpConfig, QpState, QpType, RNR_FOREVER,
-    Route, SendWr, Sgl, Sink, Status, WrFlags,
+    self, Access, Addr, Delivery, Events, Listener, Op, Posting, Profile, QpConfig, QpState, QpType,
+    RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
 };
 
 /// The sizes of the work queues.
@@ -194,7 +194,12 @@ impl Qp {
     /// Call before dropping, to give peers a bounded time to take what was posted.
     pub fn linger(&mut self) {
         self.adapter.hold_sends(true);
-        self.adapter.linger();
+        self.adapter.linger(Delivery::Taken);
+    }
+
+    /// Call before dropping, so that what hardware would have sent by now still leaves.
+    pub fn finish_sending(&mut self) {
+        self.adapter.linger(Delivery::Sent);
     }
 }
 

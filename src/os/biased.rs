@@ -9,10 +9,12 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::sync::{AtomicBool, Mutex, MutexGuard, fence, yield_now};
+use super::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, fence, yield_now};
+use crate::os::sys::this_thread;
 
 pub struct Lock<T: ?Sized> {
-    owner_inside: AtomicBool,
+    /// The `this_thread` of the owner while it is inside, and otherwise 0.
+    owner_inside: AtomicU64,
     /// While set, `value` belongs to whoever holds `turn`. Changed only under `turn`.
     lent: AtomicBool,
     turn: Mutex<()>,
@@ -52,7 +54,7 @@ impl<T> Owner<T> {
 impl<T> Lock<T> {
     /// The value starts out lent.
     pub fn new(value: T) -> Self {
-        let (owner_inside, lent) = (AtomicBool::new(false), AtomicBool::new(true));
+        let (owner_inside, lent) = (AtomicU64::new(0), AtomicBool::new(true));
         Self { owner_inside, lent, turn: Mutex::new(()), value: UnsafeCell::new(value) }
     }
 
@@ -60,7 +62,7 @@ impl<T> Lock<T> {
     /// No other guard of this lock may exist meanwhile.
     #[inline(always)]
     pub unsafe fn own(&self, reclaimed: impl FnOnce(&mut T)) -> Guard<'_, T> {
-        self.owner_inside.store(true, Ordering::Relaxed);
+        self.owner_inside.store(this_thread(), Ordering::Relaxed);
         fence::light();
         let mut guard = Guard(self, None, PhantomData);
         if self.lent.load(Ordering::Relaxed) {
@@ -72,10 +74,10 @@ impl<T> Lock<T> {
 
     #[cold]
     fn reclaim(&self) {
-        self.owner_inside.store(false, Ordering::Release);
+        self.owner_inside.store(0, Ordering::Release);
         let _turn = self.turn.lock();
         self.lent.store(false, Ordering::SeqCst);
-        self.owner_inside.store(true, Ordering::Relaxed);
+        self.owner_inside.store(this_thread(), Ordering::Relaxed);
     }
 
     /// Enters as a guest, once the owner is out.
@@ -92,6 +94,16 @@ impl<T: ?Sized> Lock<T> {
         self.lent.load(Ordering::SeqCst)
     }
 
+    /// Whether this thread is inside as the owner, as it may be when a signal handler asks.
+    pub fn is_owner_this_thread(&self) -> bool {
+        self.owner_inside.load(Ordering::Relaxed) == this_thread()
+    }
+
+    /// Whether a guest is inside, or the owner is taking the value back.
+    pub fn has_guest(&self) -> bool {
+        self.turn.is_locked()
+    }
+
     /// Under `turn`: takes the bias. False if the owner is inside and we will not wait.
     #[inline(always)]
     fn borrow(&self, waits: bool) -> bool {
@@ -101,7 +113,7 @@ impl<T: ?Sized> Lock<T> {
         self.lent.store(true, Ordering::SeqCst);
         fence::heavy();
         // Acquire: "the owner leaves".
-        while self.owner_inside.load(Ordering::Acquire) {
+        while self.owner_inside.load(Ordering::Acquire) != 0 {
             if !waits {
                 self.lent.store(false, Ordering::SeqCst);
                 return false;
@@ -143,7 +155,7 @@ impl<T> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         if self.1.is_none() {
             // Release: "the owner leaves".
-            self.0.owner_inside.store(false, Ordering::Release);
+            self.0.owner_inside.store(0, Ordering::Release);
         }
     }
 }

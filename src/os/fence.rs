@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::sys;
+use super::clock;
 
 static REGISTERED: AtomicBool = AtomicBool::new(false);
 
@@ -41,6 +41,6 @@ fn barrier(kind: MembarrierCommand) {
     if membarrier(kind).is_err() {
         // A sandbox refuses the call. The other side may not be fencing in full, so wait out its store buffer.
         fence(Ordering::SeqCst);
-        sys::sleep(Duration::from_micros(20));
+        clock::sleep(Duration::from_micros(20));
     }
 }

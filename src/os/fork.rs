@@ -81,6 +81,17 @@ impl Fd {
         open.insert(fd.as_raw_fd());
         Ok(Self { fd: ManuallyDrop::new(fd), made_by })
     }
+
+    /// Whether descriptors were plentiful when it was opened. One that only adds speed is kept only then.
+    pub fn is_affordable(&self) -> bool {
+        (self.fd.as_raw_fd() as usize) < descriptor_limit() / 4
+    }
+}
+
+pub fn descriptor_limit() -> usize {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile)
+        .current
+        .map_or(usize::MAX, |most| most as usize)
 }
 
 impl AsFd for Fd {

@@ -4,6 +4,7 @@
 pub mod attach;
 #[allow(unsafe_code)]
 pub mod biased;
+pub mod clock;
 pub mod fence;
 #[allow(unsafe_code)]
 pub mod fork;
@@ -26,7 +27,11 @@ pub mod sync;
 pub mod sys;
 pub mod thread;
 #[allow(unsafe_code)]
+pub mod tsan;
+#[allow(unsafe_code)]
 pub mod udp;
+#[allow(unsafe_code)]
+pub mod valgrind;
 
 pub use memory::{Buffer, Mmap, Span, View};
 pub use signal::{Signal, Timer};

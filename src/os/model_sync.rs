@@ -108,6 +108,10 @@ impl<T> Mutex<T> {
         Self(loom::sync::Mutex::new(value))
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.0.try_lock().is_err()
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, T> {
         MutexGuard { _held: self.0.lock().unwrap() }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::model_sync::{self as sync, AtomicU32, Safeguard, check};
 
-#[allow(unsafe_code, clippy::duplicate_mod)]
+#[allow(unsafe_code, dead_code, clippy::duplicate_mod)]
 #[path = "biased.rs"]
 pub mod biased;
 

@@ -1,7 +1,7 @@
 //! Signals and child processes, for the command, which has one thread.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
@@ -70,6 +70,44 @@ impl Signals {
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+/// Runs `watch` in a process of its own, which is nobody's child and keeps only standard error. It is given a
+/// descriptor that becomes readable when this process ends, and the result of `prepare`, which runs before this returns.
+pub fn leave_watcher<T>(
+    prepare: impl FnOnce() -> Option<T>,
+    watch: impl FnOnce(BorrowedFd, T),
+) -> io::Result<()> {
+    // Such a process would get the orphan back, as a child that the program does not expect.
+    if process::getpid().is_init() || process::child_subreaper()?.is_some() {
+        return Ok(());
+    }
+    let ended = process::pidfd_open(process::getpid(), process::PidfdFlags::empty())?;
+    // SAFETY: the command has one thread, so a child may do anything. Neither child returns, or uses a closed descriptor.
+    unsafe {
+        match libc::fork() {
+            -1 => Err(io::Error::last_os_error()),
+            0 => {
+                // It must hold none of the program's pipes open, and get none of the terminal's signals.
+                libc::dup2(ended.as_raw_fd(), 0);
+                libc::close(1);
+                libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
+                libc::setsid();
+                libc::chdir(c"/".as_ptr());
+                // Not `fork`, whose handlers would close what has been prepared.
+                if let Some(prepared) =
+                    prepare().filter(|_| libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0)
+                {
+                    watch(BorrowedFd::borrow_raw(0), prepared);
+                }
+                libc::_exit(0)
+            }
+            child => {
+                libc::waitpid(child, std::ptr::null_mut(), 0);
+                Ok(())
+            }
+        }
     }
 }
 

@@ -59,9 +59,10 @@ pub fn wait_readable(fd: BorrowedFd, deadline: Option<Instant>) -> bool {
 pub struct Timer(Fd);
 
 impl Timer {
-    pub fn new() -> Result<Self> {
+    /// `None` if descriptors are scarce.
+    pub fn new() -> Option<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        Fd::open(|| timerfd_create(TimerfdClockId::Monotonic, flags)).map(Self).context("cannot make a timer")
+        Fd::open(|| timerfd_create(TimerfdClockId::Monotonic, flags)).ok().filter(Fd::is_affordable).map(Self)
     }
 
     /// Replaces the time that was set. Zero sets none.

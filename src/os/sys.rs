@@ -5,14 +5,15 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
 use super::fork::{Fd, PerProcess};
 use super::memory::{Span, View};
+use super::tsan::Ignoring;
+use super::valgrind;
 use crate::error::{Context, Result};
 
 /// Which way bytes go, seen from the span.
@@ -59,6 +60,29 @@ pub fn copy_file(span: Span, flow: Flow, file: BorrowedFd, offset: u64) -> io::R
     copy_all(span, |rest, done| transfer_file(&[rest], flow, file, offset + done))
 }
 
+/// As `Span::write`, but it survives either side being unmapped, and needs no cross-memory attach.
+pub struct Bounce(parking_lot::Mutex<Fd>);
+
+impl Bounce {
+    /// The process's one, which is made on first use.
+    pub fn shared() -> Result<Arc<Self>> {
+        static SHARED: PerProcess<parking_lot::Mutex<Weak<Bounce>>> = PerProcess::new();
+        let mut shared = SHARED.get().lock();
+        let make = || {
+            Fd::open(|| fs::memfd_create("softefa-bounce", MemfdFlags::CLOEXEC))
+                .context("cannot make a memfd")
+        };
+        let bounce = shared.upgrade().map_or_else(|| make().map(|file| Arc::new(Self(file.into()))), Ok)?;
+        *shared = Arc::downgrade(&bounce);
+        Ok(bounce)
+    }
+
+    pub fn copy(&self, into: Span, from: Span) -> io::Result<()> {
+        let file = self.0.lock();
+        copy_file(from, Flow::Out, file.as_fd(), 0).and_then(|()| copy_file(into, Flow::In, file.as_fd(), 0))
+    }
+}
+
 /// As `copy_file`, for several spans that lie end to end in the file. False unless all of it moved.
 pub fn copy_file_vectored(spans: &[Span], flow: Flow, file: BorrowedFd, offset: u64) -> bool {
     transfer_file(spans, flow, file, offset) as usize == spans.iter().map(|span| span.len()).sum::<usize>()
@@ -67,7 +91,11 @@ pub fn copy_file_vectored(spans: &[Span], flow: Flow, file: BorrowedFd, offset: 
 fn transfer_file(spans: &[Span], flow: Flow, file: BorrowedFd, offset: u64) -> isize {
     let call = if flow == Flow::In { libc::SYS_preadv } else { libc::SYS_pwritev };
     // SAFETY: a span is laid out as an iovec, and the kernel checks each range.
-    unsafe { libc::syscall(call, file.as_raw_fd(), spans.as_ptr(), spans.len(), offset, 0usize) as isize }
+    let transfer = || unsafe {
+        libc::syscall(call, file.as_raw_fd(), spans.as_ptr(), spans.len(), offset, 0usize) as isize
+    };
+    // A peer may read memory that was never initialised.
+    if flow == Flow::In { transfer() } else { valgrind::quietly(transfer) }
 }
 
 /// Faults the pages in, as pinning them would, and fails if any is missing or lacks the right.
@@ -120,7 +148,6 @@ pub fn ready(poller: BorrowedFd) -> impl ExactSizeIterator<Item = u64> + use<> {
     events.into_iter().take(count.max(0) as usize).map(|event| event.u64)
 }
 
-/// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.
 /// Names this thread's network namespace. Unlike its inode number, it is never reused. It needs Linux 5.14.
 pub fn netns_cookie() -> Option<u64> {
     use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -135,6 +162,7 @@ pub fn netns_cookie() -> Option<u64> {
     (result == 0).then_some(cookie)
 }
 
+/// The process and user at the other end of a Unix socket. The PID is 0 across PID namespaces.
 pub fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (into, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
@@ -216,29 +244,18 @@ pub fn uncancellable<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
 
-pub fn sleep(time: Duration) {
-    uncancellable(|| std::thread::sleep(time));
-}
-
-/// Whether Valgrind is running this process.
-pub fn under_valgrind() -> bool {
-    // A client request: instructions that change nothing, unless Valgrind recognises them.
-    const RUNNING_ON_VALGRIND: [usize; 6] = [0x1001, 0, 0, 0, 0, 0];
-    let (request, mut answer) = (&RUNNING_ON_VALGRIND, 0usize);
-    // SAFETY: the rotations add up to whole turns, and the request is only read.
+/// A number other than 0 that no other living thread of the process has. It takes one instruction.
+#[inline(always)]
+pub fn this_thread() -> u64 {
+    let pointer: u64;
+    // SAFETY: it only reads the thread pointer, where each processor's ABI keeps it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::asm!(
-            "rol rdi, 3", "rol rdi, 13", "rol rdi, 61", "rol rdi, 51", "xchg rbx, rbx",
-            in("rax") request, inout("rdx") answer, options(nostack),
-        );
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!(
-            "ror x12, x12, #3", "ror x12, x12, #13", "ror x12, x12, #51", "ror x12, x12, #61", "orr x10, x10, x10",
-            in("x4") request, inout("x3") answer, options(nostack),
-        );
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, pure, nomem, preserves_flags));
     }
-    answer != 0
+    pointer
 }
 
 /// Starts a thread with all signals blocked, so that the program's own threads get them.
@@ -248,22 +265,25 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+            let _ignoring = Ignoring::begin();
+            body();
+        });
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         thread.context("cannot start a thread")
     }
 }
 
-/// Reads a file on a thread whose table of descriptors is its own, and empty. `None` if there can be no such thread.
-pub fn read_with_own_descriptors(path: String) -> Option<io::Result<Vec<u8>>> {
+/// Makes a call on a thread whose table of descriptors is its own, and empty. `None` if there can be no such thread.
+pub fn with_own_descriptors<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (report, reported) = std::sync::mpsc::channel();
-    let thread = spawn("softefa-read", move || {
+    let thread = spawn("softefa-spare", move || {
         // SAFETY: the table is unshared first, so the descriptors close for this thread alone, which uses none of them.
         if unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) } == 0 {
-            let _ = report.send(std::fs::read(path));
+            let _ = report.send(call());
         }
     });
-    thread.ok()?.join().ok()?;
+    uncancellable(|| thread.ok()?.join().ok())?;
     reported.recv().ok()
 }
 

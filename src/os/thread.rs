@@ -35,7 +35,7 @@ fn read(number: u32, file: &str) -> io::Result<Vec<u8>> {
     let path = format!("/proc/{number}/task/{number}/{file}");
     uncancellable(|| match std::fs::read(&path) {
         Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
-            sys::read_with_own_descriptors(path).unwrap_or(Err(error))
+            sys::with_own_descriptors(move || std::fs::read(path)).unwrap_or(Err(error))
         }
         read => read,
     })

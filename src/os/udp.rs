@@ -85,9 +85,10 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Opens a socket that sends to that peer when no other is named.
+    /// Opens a socket that sends to that peer when no other is named, unless descriptors are scarce.
     pub fn connect(from: Ipv4Addr, to: SocketAddrV4) -> io::Result<Self> {
         let socket = Self::bind(SocketAddrV4::new(from, 0))?;
+        socket.0.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
         net::connect(&socket, &to)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;

@@ -9,7 +9,6 @@ mod check;
 mod cntr;
 mod completion;
 mod cq;
-
 mod domain;
 mod ep;
 mod eq;
@@ -17,8 +16,9 @@ mod eq;
 mod ffi;
 mod hints;
 mod info;
+#[cfg(test)]
+mod model;
 mod options;
-
 mod rdm;
 mod request;
 mod wait;

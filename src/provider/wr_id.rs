@@ -18,13 +18,13 @@ pub enum WrId {
         tagged: bool,
         psn: u32,
     },
-    /// The packet of an operation that takes more than one work request, or waits for a reply. `op` is the protocol's.
+    /// The packet of an operation that may wait for a reply. `op` is the protocol's.
     Packet {
         op: u32,
         psn: u32,
     },
-    /// A check of such an operation's keys.
-    Probe {
+    /// Such an operation, which failed before it had a packet.
+    Rejected {
         op: u32,
     },
     /// A read of a long message that we are receiving.
@@ -45,7 +45,7 @@ impl WrId {
             Self::Message { index, psn } => (1, index, psn),
             Self::Inject { tagged, psn } => (2, tagged.into(), psn),
             Self::Packet { op, psn } => (3, op, psn),
-            Self::Probe { op } => (4, op, 0),
+            Self::Rejected { op } => (4, op, 0),
             Self::Rendezvous { receive } => (5, receive, 0),
             Self::Gap => (6, 0, 0),
             Self::Reply => (7, 0, 0),
@@ -62,7 +62,7 @@ impl WrId {
             1 => Self::Message { index, psn },
             2 => Self::Inject { tagged: index != 0, psn },
             3 => Self::Packet { op: index, psn },
-            4 => Self::Probe { op: index },
+            4 => Self::Rejected { op: index },
             5 => Self::Rendezvous { receive: index },
             6 => Self::Gap,
             7 => Self::Reply,

@@ -13,7 +13,7 @@ use super::trace::TraceFile;
 use super::work::Gid;
 use crate::error::Result;
 use crate::logging::error_once;
-use crate::os::{sys, thread};
+use crate::os::{thread, valgrind};
 use crate::settings::Settings;
 
 pub struct Device {
@@ -71,7 +71,7 @@ impl Device {
 
     fn new_key_table(&self) -> KeyTable {
         // Valgrind would not see what peers write, and would call it uninitialised.
-        let allows_attach = self.settings.cma && !sys::under_valgrind();
+        let allows_attach = self.settings.cma && !valgrind::is_running();
         if let Some(launcher) =
             self.settings.launcher.filter(|pid| allows_attach && thread::descends_from(*pid))
         {

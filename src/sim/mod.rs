@@ -16,15 +16,20 @@ mod trace;
 mod work;
 
 pub use adapter::{Events, Listener, Posting, Qp};
+#[cfg(test)]
+pub use adapter::{ServiceByHand, testing::new_host};
 pub use device::{Device, Quota};
 pub use faults::{Chaos, Condition, Faults, Watch};
-pub use host::{HostId, MAX_QPN, PeerTrace, Profile, QpTrace, Resource, User, counter_names, device_counter};
+pub use host::{
+    HostId, JobTraffic, MAX_QPN, PeerTrace, Profile, QpTrace, Resource, User, counter_names, device_counter,
+};
 pub use keys::{Pd, Region};
 #[cfg(fuzzing)]
 pub use link::fuzz;
 pub use misuse::Misuse;
 pub use trace::{TraceEvent, check_trace_file};
 pub use work::{
-    Access, Addr, Gid, MAX_LARGE_SEND, MAX_PACKET, Message, Op, Placement, QpConfig, QpState, QpType,
-    RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, UD_PREFIX, Wc, WcKind, WrFlags,
+    Access, Addr, Delivery, Gid, MAX_LARGE_SEND, MAX_PACKET, Message, Op, Placement, QpConfig, QpState,
+    QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, UD_PREFIX, Wc, WcKind, WrFlags,
+    WriteCheck,
 };

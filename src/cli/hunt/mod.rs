@@ -10,8 +10,8 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::launch::{self, Launcher};
+use super::output;
 use super::supervisor::Supervisor;
-use super::{host, output};
 use crate::efa::Faults;
 use crate::error::Result;
 use crate::settings::{Check, Settings};
@@ -67,7 +67,7 @@ fn hunt(mut args: Args, json: bool) -> Result<u8> {
 impl Trials {
     fn search(&mut self, faults: &[String], seeds: std::ops::RangeInclusive<u64>) -> Result<Option<Finding>> {
         self.progress.set_message("first, with no faults");
-        let (first, before) = (*seeds.start(), host::total("tx_pkts")?);
+        let first = *seeds.start();
         let outcome = self.run(&[], first)?;
         if let Some(kind) = outcome.kind() {
             return Ok(Some(Finding {
@@ -79,9 +79,9 @@ impl Trials {
                 events: vec![],
             }));
         }
-        // The counters miss a program that makes network namespaces of its own.
+        // The count misses a program that makes network namespaces of its own.
         ensure!(
-            host::total("tx_pkts")? != before || self.run_traced(&[], first)?.1.operations > 0,
+            outcome.has_traffic || self.run_traced(&[], first)?.1.operations > 0,
             libc::ENOMSG,
             "the program sent nothing through softefa, so no fault can reach it; does it choose another provider?"
         );

@@ -11,9 +11,10 @@ use indicatif::ProgressBar;
 use serde_json::Value;
 
 use super::faults::list;
-use crate::cli::launch::Launcher;
+use crate::cli::launch::{Launcher, job_name};
 use crate::cli::supervisor::{Run, Supervisor};
 use crate::cli::trace;
+use crate::efa::JobTraffic;
 use crate::error::{Context, Result};
 use crate::os::sys;
 use crate::settings::Settings;
@@ -43,6 +44,8 @@ pub struct Outcome {
     pub misuse: Vec<String>,
     /// The last of its other lines.
     pub output: VecDeque<String>,
+    /// It is known to have used softefa.
+    pub has_traffic: bool,
 }
 
 impl Outcome {
@@ -106,7 +109,10 @@ impl Trials {
     }
 
     fn run_with(&mut self, faults: &[String], seed: u64, trace: Option<PathBuf>) -> Result<Outcome> {
-        let settings = Settings { faults: list(faults), seed: Some(seed), trace, ..self.settings.clone() };
+        let job = job_name(&self.settings, &self.program[0]);
+        let traffic = JobTraffic::count(&job);
+        let settings =
+            Settings { faults: list(faults), seed: Some(seed), trace, job, ..self.settings.clone() };
         self.supervisor.start(self.launcher.command(&settings, &self.program))?;
         let (mut outcome, mut deadline) = (Outcome::default(), Instant::now() + self.timeout);
         while outcome.status.is_none() && Instant::now() < deadline {
@@ -120,6 +126,7 @@ impl Trials {
         }
         let (mut run, before) = (self.supervisor.finish().remove(0), outcome.output.clone());
         outcome.take_lines(&mut run);
+        outcome.has_traffic = traffic.is_some_and(|traffic| traffic.has_any());
         if outcome.status.is_none() {
             // What the program prints on being stopped would crowd out what it was doing.
             outcome.output = before;

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::worker::AnyQp;
 use crate::efa::notify::Owner;
 use crate::error::Result;
-use crate::os::{Signal, sys};
+use crate::os::{Signal, sys, tsan};
 
 /// Past this many unread events, the oldest go.
 const MAX_EVENTS: usize = 4096;
@@ -184,7 +184,7 @@ impl Dispatcher {
         while !state.stop {
             match state.handler.clone().and_then(|handler| Some((handler, state.pop()?))) {
                 Some((handler, (event, entry))) => {
-                    MutexGuard::unlocked(&mut state, || handler(event));
+                    MutexGuard::unlocked(&mut state, || tsan::call_back(|| handler(event)));
                     drop((handler, entry));
                     self.changed.notify_all();
                 }

@@ -91,6 +91,10 @@ impl SharedQp {
     pub fn destroy(self: &Arc<Self>) {
         self.completions.events.remove(Subject::Qp(self.number()), self.owner.handle);
         let mut guard = self.state.lock();
+        if let Some(open) = guard.as_mut() {
+            open.advance();
+            open.qp.finish_sending();
+        }
         let _ = self.modify_locked(&mut guard, &QpAttr { state: Some(QpState::Reset), ..QpAttr::default() });
         // A fatal error during the wait would have turned the move into one to ERR.
         self.completions.purge();

@@ -21,7 +21,7 @@ use super::rdm::Rdm;
 use super::request::UserOp;
 use crate::efa::{Addr, Caps, Pd, Qp, QpConfig, QpType, RNR_FOREVER, Slot};
 use crate::error::Result;
-use crate::os::sys;
+use crate::os::{sys, tsan};
 use queue::{Queue, RX_FLAGS, TX_FLAGS};
 
 /// An operation that is one work request, from its post until that completes.
@@ -47,7 +47,7 @@ pub struct Endpoint {
     manages_resources: bool,
     /// Bytes at the start of every message buffer that are ours, under `FI_MSG_PREFIX`.
     prefix: usize,
-    /// It is an enabled RDM endpoint of fabric `efa`, with no prefix and no tracker.
+    /// It is an enabled RDM endpoint of fabric `efa`, with no prefix, tracker or ThreadSanitizer.
     is_plain: bool,
     pub tx: Queue,
     pub rx: Queue,
@@ -178,7 +178,7 @@ impl Endpoint {
         let rnr_retry = if is_rdm && self.manages_resources { RNR_FOREVER } else { self.options.rnr_retry };
         qp.start((sys::random() as u32 >> 1).max(1), rnr_retry)?;
 
-        self.is_plain = is_rdm && self.prefix == 0 && objects.tracker.is_none();
+        self.is_plain = is_rdm && self.prefix == 0 && objects.tracker.is_none() && !tsan::is_on();
         self.bindings.watched |= if objects.tracker.is_some() { !0 } else { 0 };
         self.bindings.qpn = qp.addr().qpn;
         self.enabled =

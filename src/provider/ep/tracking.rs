@@ -1,8 +1,10 @@
-//! The slow path for calls, taken when the endpoint has a message prefix or its domain a misuse tracker.
+//! The slow path for calls, taken when the endpoint has a message prefix, its domain a misuse tracker, or the
+//! program ThreadSanitizer.
 
 use super::Endpoint;
 use crate::efa::Sgl;
 use crate::error::Result;
+use crate::os::tsan;
 use crate::provider::abi::constants::{FI_INJECT, FI_READ, FI_RECV, FI_RMA};
 use crate::provider::check::{self, Post};
 use crate::provider::completion::Objects;
@@ -26,8 +28,13 @@ impl Endpoint {
     }
 
     /// A call in either direction as the tracker sees it, if there is one and the call gets that far.
+    /// ThreadSanitizer is told of its buffers.
     #[inline(always)]
     pub(super) fn describe(&self, objects: &Objects, tx: &Tx) -> Option<Post> {
+        if tsan::is_on() {
+            let is_written = tx.kind & FI_RECV != 0 || tx.kind == FI_RMA | FI_READ;
+            tx.sgl.entries().for_each(|(buffer, _)| tsan::post(buffer, is_written));
+        }
         objects.tracker.as_ref().filter(|_| self.is_enabled())?;
         let queue = if tx.kind & FI_RECV != 0 { &self.rx } else { &self.tx };
         queue.check(tx.form, &tx.sgl).ok()?;

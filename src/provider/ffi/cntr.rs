@@ -7,6 +7,7 @@ use super::args::{control_wait, read};
 use super::cq;
 use super::object::{Child, Class, Object, body, domain_of, guard, open};
 use crate::error::{Result, contain};
+use crate::os::tsan::Ignoring;
 use crate::provider::abi::constants::{FI_CLASS_CNTR, FI_CNTR_EVENTS_COMP, FI_EAVAIL, FI_EBADFLAGS};
 use crate::provider::abi::structs::{fi_cntr_attr, fi_ops_cntr, fid, fid_cntr};
 use crate::provider::cntr as inner;
@@ -82,8 +83,10 @@ unsafe extern "C" fn control(cntr: *mut fid, command: c_int, arg: *mut u8) -> c_
 }
 
 unsafe extern "C" fn count<const ERRORS: bool>(cntr: *mut fid) -> u64 {
+    let ignoring = Ignoring::begin();
     // SAFETY: the caller's pointer.
     let (value, errors) = contain(|| Ok(unsafe { body::<Cntr>(cntr) }?.poll())).unwrap_or_default();
+    ignoring.acquire();
     if ERRORS { errors } else { value }
 }
 

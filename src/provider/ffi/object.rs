@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::error::{Error, Result, contain};
 use crate::os::fork::Process;
 use crate::os::sys::uncancellable;
+use crate::os::tsan::Ignoring;
 use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_CLASS_EP, FI_CLASS_FABRIC, FI_ETOOSMALL};
 use crate::provider::abi::structs::{fid, fid_domain, fid_ep, fid_fabric};
 use crate::provider::completion::Objects;
@@ -23,14 +24,20 @@ pub extern "C" fn unsupported() -> isize {
     -libc::ENOSYS as isize
 }
 
-/// For data transfer calls, which reach no cancellation point of libc.
+/// For calls that read completions. Like data transfer calls, they reach no cancellation point of libc.
 #[inline(always)]
 pub fn guard_count(call: impl FnOnce() -> Result<isize>) -> isize {
-    contain(call).unwrap_or_else(report)
+    let ignoring = Ignoring::begin();
+    let result = contain(call).unwrap_or_else(report);
+    if result != -libc::EAGAIN as isize {
+        ignoring.acquire();
+    }
+    result
 }
 
 /// For control calls.
 pub fn guard(call: impl FnOnce() -> Result<()>) -> c_int {
+    Ignoring::begin().release();
     uncancellable(|| guard_count(|| call().map(|()| 0))) as c_int
 }
 
@@ -132,7 +139,9 @@ unsafe fn parent<'a, F: 'a, T>(fid: *mut fid, class: usize) -> Result<&'a T> {
 /// `ep` is NULL, or one of our open endpoints.
 #[inline(always)]
 pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objects) -> Result<()>) -> isize {
-    guard_count(
+    let ignoring = Ignoring::begin();
+    ignoring.release();
+    contain(
         #[inline(always)]
         || {
             // SAFETY: the caller's promise. An endpoint's body starts with its `Child`.
@@ -145,6 +154,7 @@ pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objec
                 .map(|()| 0)
         },
     )
+    .unwrap_or_else(report)
 }
 
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {

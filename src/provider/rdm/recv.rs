@@ -130,7 +130,12 @@ impl Receiver {
                     let header = Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 };
                     let head = [header.as_bytes(), Reply { op_id, status: status as u64 }.as_bytes(), &data]
                         .concat();
-                    let wr = SendWr::new(WrId::Reply.pack(), Op::Send, WrFlags::CONTROL, Sgl::NONE);
+                    let wr = SendWr::new(
+                        WrId::Reply.pack(),
+                        Op::Send,
+                        WrFlags::CONTROL | WrFlags::PERSISTENT,
+                        Sgl::NONE,
+                    );
                     qp.send_queue().post(dest, &SendWr { head: &head, ..wr });
                 }
                 Deferred::Read(index) => self.start_reads(&mut qp.send_queue(), index),

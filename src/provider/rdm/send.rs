@@ -7,7 +7,7 @@ use super::gaps::Gaps;
 use super::wire::{
     AtomicHeader, Details, Header, MAX_EAGER, OpId, RemoteBuffer, Reply, TAGGED, WANTS_REPLY, kind,
 };
-use crate::efa::{Addr, Mr, Op, Remote, Route, SendQueue, SendWr, Sgl, Status, Wc, WrFlags};
+use crate::efa::{Addr, Mr, Op, Remote, Route, SendQueue, SendWr, Sgl, Status, Wc, WrFlags, WriteCheck};
 use crate::error::Result;
 use crate::os::{Span, View};
 use crate::provider::abi::constants::{FI_DELIVERY_COMPLETE, FI_INJECT, FI_MSG, FI_SEND, FI_TAGGED};
@@ -18,14 +18,14 @@ use crate::provider::info::RDM_INJECT_SIZE;
 use crate::provider::request::{AtomicTx, Tx, UserOp};
 use crate::provider::wr_id::WrId;
 
-/// A send or an atomic that ends once its work requests have, and any reply that it needs has come.
+/// A send or an atomic that ends once its work request has, and any reply that it needs has come.
 struct Operation {
     user_op: UserOp,
     len: usize,
     dest: Addr,
     route: Route,
     serial: u32,
-    work_requests: u32,
+    is_sending: bool,
     awaits_reply: bool,
     status: Status,
     /// The MRs through which the peer reads a long message.
@@ -157,7 +157,7 @@ impl Sender {
             dest,
             route,
             serial: op_id.serial,
-            work_requests: 1,
+            is_sending: true,
             awaits_reply,
             status: Status::Ok,
             mrs: Vec::new(),
@@ -175,7 +175,7 @@ impl Sender {
             .collect::<Result<_>>()
             .map_err(|why| err!(libc::EAGAIN, "{why}"))?;
         let (op_id, op) = self.begin(&tx, flags, dest, route, true);
-        if rejects_keys(sq, &tx.sgl, dest, WrId::Probe { op: op_id.index }) {
+        if rejects_keys(sq, &tx.sgl, dest, WrId::Rejected { op: op_id.index }) {
             return Ok(());
         }
         let mut details = Details { len: len as u64, op_id }.as_bytes().to_vec();
@@ -217,22 +217,13 @@ impl Sender {
                 .concat();
         tx.sgl.append_to(&mut head);
         request.compare.append_to(&mut head);
-        post_packet(
-            sq,
-            route,
-            WrId::Packet { op: op_id.index, psn },
-            WrFlags::SIGNALED,
-            tx.imm(),
-            &head,
-            Sgl::EMPTY,
-        );
+        let mut wr_flags = WrFlags::SIGNALED;
         if !awaits_reply {
             // It must complete without the target polling, yet a bad key must be heard of.
-            op.work_requests += 1;
-            let flags = WrFlags::SIGNALED | WrFlags::NO_AH_CHECK | WrFlags::FOLLOWS;
-            let wr = SendWr::new(WrId::Probe { op: op_id.index }.pack(), Op::Probe, flags, &tx.sgl);
-            sq.post_on(route, &SendWr { remote: tx.remote, ..wr });
+            head.extend(WriteCheck { addr, rkey, len: request.len as u32 }.as_bytes());
+            wr_flags |= WrFlags::CHECKED;
         }
+        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, tx.imm(), &head, Sgl::EMPTY);
     }
 
     /// A work request has ended. For one that is a whole operation, the endpoint has reported that.
@@ -244,9 +235,9 @@ impl Sender {
             self.is_unfinished = true;
         }
         match id {
-            WrId::Packet { op: index, .. } | WrId::Probe { op: index } => {
+            WrId::Packet { op: index, .. } | WrId::Rejected { op: index } => {
                 let op = &mut self.ops[index as usize];
-                op.work_requests -= 1;
+                op.is_sending = false;
                 op.status.note(wc.status);
                 op.awaits_reply &= wc.status.is_ok();
                 self.end_if_over(index as usize, reporter);
@@ -293,7 +284,7 @@ impl Sender {
 
     fn end_if_over(&mut self, index: usize, reporter: &mut Reporter) {
         let op = &self.ops[index];
-        if op.work_requests > 0 || op.awaits_reply {
+        if op.is_sending || op.awaits_reply {
             return;
         }
         if op.mrs.is_empty() {

@@ -3,7 +3,7 @@
 use static_assertions::{const_assert, const_assert_eq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::efa::{MAX_LARGE_SEND, MAX_PACKET};
+use crate::efa::{MAX_LARGE_SEND, MAX_PACKET, WriteCheck};
 
 /// Starts every packet. With the link's own header, it leaves 32 bytes of a cache line for the payload.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -86,5 +86,6 @@ pub struct Reply {
 pub const MAX_EAGER: usize = 64 << 10;
 const_assert!(size_of::<(Header, Details)>() + MAX_EAGER <= MAX_LARGE_SEND);
 const_assert!(
-    size_of::<(Header, Details, AtomicHeader)>() + crate::provider::atomic::MAX_BYTES <= MAX_PACKET
+    size_of::<(Header, Details, AtomicHeader, WriteCheck)>() + crate::provider::atomic::MAX_BYTES
+        <= MAX_PACKET
 );

@@ -104,11 +104,11 @@ on_each_link! {
             b.pd.deregister(&closed.0);
             let wrong_key = Remote { rkey: good.0.key ^ 1 << 30, ..good.at(0) };
             for remote in [good.at(1), wrong_key, closed.at(0), private.at(0)] {
-                for op in [Op::Write, Op::Read, Op::Probe] {
+                for op in [Op::Write, Op::Read] {
                     assert_eq!(a.run(wr(1, op, &from.sgl(0, len), remote)), Status::BadAddress);
                 }
             }
-            assert_eq!(a.run(wr(2, Op::Probe, &from.sgl(0, len), good.at(0))), Status::Ok);
+            assert_eq!(a.run(wr(2, Op::Read, &a.mr(pattern(len)).sgl(0, len), good.at(0))), Status::Ok);
             assert!([good, closed, private].iter().all(|mr| mr.bytes() == vec![0; len]));
             assert!(from.bytes() == pattern(len));
         }

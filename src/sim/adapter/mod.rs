@@ -16,6 +16,8 @@ pub mod testing;
 
 pub use events::Events;
 pub use qp::{Listener, Posting, Qp};
+#[cfg(test)]
+pub use service::by_hand::ServiceByHand;
 
 use crate::os::biased;
 use crate::os::sync;

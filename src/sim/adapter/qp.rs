@@ -10,12 +10,15 @@ use super::responder::{RecvQueue, Responding};
 use super::service::{self, Client, Served, Service};
 use crate::error::Result;
 use crate::os::biased::{Guard, Owner};
+use crate::os::clock;
 use crate::os::{Span, fence};
 use crate::sim::device::Device;
 use crate::sim::host::{Admin, Counters, QpRecord};
 use crate::sim::keys::{Pd, Pins, wait_for_copies};
 use crate::sim::link::{Ports, Request};
-use crate::sim::work::{Access, Addr, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags};
+use crate::sim::work::{
+    Access, Addr, Delivery, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags,
+};
 
 /// Told, on the service thread, that events wait for a program that is not polling.
 pub trait Listener: Send + Sync {
@@ -132,11 +135,11 @@ impl Qp {
         }
     }
 
-    /// Gives peers a bounded time to take what was posted, serving them meanwhile.
-    pub fn linger(&mut self) {
+    /// Gives what was posted a bounded time to come as far as `goal`, serving peers meanwhile.
+    pub fn linger(&mut self, goal: Delivery) {
         service::linger(|| {
             self.park();
-            self.engine().0.delivering()
+            self.engine().0.requester.delivering(goal)
         });
     }
 
@@ -240,15 +243,24 @@ impl Engine {
     #[inline(never)]
     fn sweep<S: Sink>(&mut self, reasons: u8, mut sink: Option<&mut S>) -> bool {
         self.follow_faults();
-        let mut ready = Vec::new();
-        let (ports, events, mut buffers) = self.requester.for_responder();
-        let responder = &mut Responding { queue: &mut self.recv, events, sink: sink.as_deref_mut() };
-        if reasons & SOCKETS != 0 {
-            ready = ports.serve_sockets(responder);
+        // A peer that has hung up may have connected just before, and its lane must be read before its route ends.
+        let mut has_news = reasons & SOCKETS != 0;
+        while has_news {
+            let (ports, events, _) = self.requester.for_responder();
+            let news = ports.serve_sockets(&mut Responding {
+                queue: &mut self.recv,
+                events,
+                sink: sink.as_deref_mut(),
+            });
+            has_news = self.requester.take_news(&news);
         }
-        let worked = ports.sweep(responder, &mut buffers);
+        let (ports, events, mut buffers) = self.requester.for_responder();
+        let worked = ports.sweep(
+            &mut Responding { queue: &mut self.recv, events, sink: sink.as_deref_mut() },
+            &mut buffers,
+        );
         drop(buffers);
-        self.requester.sweep(&ready, sink) | worked
+        self.requester.sweep(sink) | worked
     }
 
     fn flush(&mut self) -> bool {
@@ -269,11 +281,11 @@ impl Served for Engine {
         if !self.requester.events().is_empty() {
             self.listener.notify(self.requester.events());
         }
-        if worked { Some(Instant::now()) } else { self.requester.prepare_to_sleep() }
+        if worked { Some(clock::now()) } else { self.requester.prepare_to_sleep() }
     }
 
     fn delivering(&mut self) -> Option<u64> {
-        self.requester.delivering()
+        self.requester.delivering(Delivery::Taken)
     }
 
     fn fail(&mut self) {

@@ -11,8 +11,8 @@ use crate::sim::keys::{KeyCache, Pd, QpEntry};
 use crate::sim::link::{Fragment, FragmentFlags, Origin, Pinned, Recipient, Responder};
 use crate::sim::mad;
 use crate::sim::work::{
-    Access, Addr, MAX_SEND_HEADER, Message, Op, Placement, QpConfig, QpState, QpType, Sgl, Sink, Status,
-    Stream, UD_PREFIX, Wc, WcKind,
+    Access, Addr, MAX_SEND_HEADER, Message, Op, Placement, QpConfig, QpState, QpType, Remote, Sgl, Sink,
+    Status, Stream, UD_PREFIX, Wc, WcKind, WriteCheck,
 };
 
 /// The most packets kept for a program that is not polling. It stands for the receive buffers that AWS's
@@ -166,9 +166,29 @@ pub struct Responding<'a, S> {
     pub sink: Option<&'a mut S>,
 }
 
+impl<S: Sink> Responding<'_, S> {
+    /// Makes the check at the end of a send, and gives the rest of it.
+    #[inline(never)]
+    fn check_write<'d>(&mut self, from: &Origin, data: View<'d>) -> Result<View<'d>, Status> {
+        let rest = data.len().checked_sub(size_of::<WriteCheck>()).ok_or(Status::BadResponse)?;
+        let WriteCheck { addr, rkey, len } = data.read(rest);
+        let write = Fragment::send(FragmentFlags::NO_AH_CHECK, 0, len as usize);
+        let pinned = self.open(from, &Fragment { op: Op::Write, remote: Remote { addr, rkey }, ..write })?;
+        // No byte moves, so no copy would find out that the memory is unmapped.
+        sys::populate(pinned.span, true).map_err(|_| Status::BadAddress)?;
+        Ok(data.slice(0, rest))
+    }
+}
+
 impl<S: Sink> Recipient for Responding<'_, S> {
     #[inline]
-    fn send(&mut self, from: &Origin, send: &Fragment, data: View) -> Status {
+    fn send(&mut self, from: &Origin, send: &Fragment, mut data: View) -> Status {
+        if self.queue.config.offloads && send.flags.contains(FragmentFlags::CHECKED) {
+            match self.check_write(from, data) {
+                Ok(rest) => data = rest,
+                Err(status) => return status,
+            }
+        }
         let (Self { queue, events, sink }, stream, src, imm) = (self, from.stream, from.src, send.imm());
         let status = if !queue.is_for_us(from) {
             queue.refusal()
@@ -176,9 +196,9 @@ impl<S: Sink> Recipient for Responding<'_, S> {
             queue.fill_receive(from, send, data, events)
         } else if let Some(sink) = sink {
             events.deliver(*sink);
-            let taken = sink.message(Message { stream, src, imm, data, refusable: !from.gone });
+            let taken = sink.message(Message { stream, src, imm, data, refusable: !from.is_closing });
             if taken { Status::Ok } else { Status::Rnr }
-        } else if (!queue.holds_sends || events.held_packets() >= MAX_HELD) && !from.gone {
+        } else if (!queue.holds_sends || events.held_packets() >= MAX_HELD) && !from.is_closing {
             Status::Rnr
         } else {
             events.hold(stream, src, imm, data, queue.counters.profile.packets(data.len()));
@@ -279,10 +299,7 @@ impl<S: Sink> Responder for Responding<'_, S> {
         let opened =
             region.and_then(|region| region.open(rdma.remote.addr, rdma.total, rdma.op.remote_right()));
         let (whole, pin) = opened.ok_or(Status::BadAddress)?;
-        if rdma.op == Op::Probe {
-            // A probe moves no byte, so no copy would find out that the memory is unmapped.
-            sys::populate(whole, true).map_err(|_| Status::BadAddress)?;
-        }
+
         Ok(Pinned { span: whole.slice(rdma.offset, rdma.len), pin: Some(pin) })
     }
 

@@ -17,8 +17,10 @@ use slab::Slab;
 use super::attention::{Attention, SOCKETS, SWEEP, UNANSWERED};
 use crate::error::{Context, Result, contain};
 use crate::os::biased::Lock;
+use crate::os::clock;
 use crate::os::fork::{Fd, PerProcess};
 use crate::os::signal::wait_readable;
+use crate::os::tsan::Ignoring;
 use crate::os::{Signal, fence, sys};
 
 const TICK: Duration = Duration::from_millis(1);
@@ -60,6 +62,14 @@ struct Shared {
     stop: AtomicBool,
 }
 
+#[derive(Default)]
+struct Schedule {
+    /// When the thread has to run, should no descriptor have news before.
+    deadline: Option<Instant>,
+    next_tick: Option<Instant>,
+    spare_ticks: u32,
+}
+
 /// Lives as long as the process has a queue pair.
 pub struct Service {
     shared: Arc<Shared>,
@@ -68,22 +78,17 @@ pub struct Service {
 
 impl Service {
     pub fn get() -> Result<Arc<Self>> {
+        #[cfg(test)]
+        if let Some(service) = by_hand::NEXT.take() {
+            return Ok(service);
+        }
         let mut current = CURRENT.get().lock();
         if let Some(service) = current.upgrade() {
             return Ok(service);
         }
         static EXIT_HOOK: Once = Once::new();
         EXIT_HOOK.call_once(|| sys::at_exit(linger_at_exit));
-        fence::register();
-        let shared = Arc::new(Shared {
-            clients: Mutex::default(),
-            poller: Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
-                .context("cannot make an epoll")?,
-            wake: Signal::new()?,
-            ticking: AtomicBool::new(false),
-            stop: AtomicBool::new(false),
-        });
-        shared.watch(&shared.wake, WAKE_TOKEN)?;
+        let shared = Shared::new()?;
         let theirs = shared.clone();
         let service = Arc::new(Self { shared, thread: Some(sys::spawn("softefa", move || theirs.run())?) });
         *current = Arc::downgrade(&service);
@@ -123,6 +128,20 @@ impl Drop for Service {
 }
 
 impl Shared {
+    fn new() -> Result<Arc<Self>> {
+        fence::register();
+        let shared = Self {
+            clients: Mutex::default(),
+            poller: Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
+                .context("cannot make an epoll")?,
+            wake: Signal::new()?,
+            ticking: AtomicBool::new(false),
+            stop: AtomicBool::new(false),
+        };
+        shared.watch(&shared.wake, WAKE_TOKEN)?;
+        Ok(Arc::new(shared))
+    }
+
     fn watch(&self, fd: impl AsFd, token: u64) -> Result<()> {
         let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
         epoll::add(&self.poller, fd, epoll::EventData::new_u64(token), flags)
@@ -132,37 +151,36 @@ impl Shared {
     fn run(&self) {
         // The default of 50 µs would dwarf `GRACE`.
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
-        let (mut deadline, mut next_tick, mut spare_ticks) = (None, Instant::now(), 0u32);
-
+        let mut schedule = Schedule::default();
         while !self.stop.load(Ordering::SeqCst) {
             // epoll's own timeout counts in milliseconds.
-            let any_ready = wait_readable(self.poller.as_fd(), deadline);
-            let mut clients = self.clients.lock();
-            let now = Instant::now();
-            if any_ready {
-                let ready = sys::ready(self.poller.as_fd());
-                self.wake.clear();
-                for token in ready {
-                    clients.get_mut(token as usize).into_iter().for_each(|client| client.note_news(now));
-                }
-            }
-            let tick = now >= next_tick;
-            if tick {
-                (next_tick, spare_ticks) = (now + TICK, spare_ticks.saturating_sub(1));
-            }
-            // Stored before the queue pairs are looked at, so that a program that resumes meanwhile is seen,
-            // or wakes us.
-            self.ticking.store(spare_ticks > 0, Ordering::SeqCst);
-            for (_, client) in clients.iter_mut() {
-                if client.step(now, tick) {
-                    spare_ticks = SPARE_TICKS;
-                }
-            }
-            self.ticking.store(spare_ticks > 0, Ordering::SeqCst);
-            let due = clients.iter().filter_map(|(_, client)| client.due);
-            deadline = due.chain((spare_ticks > 0).then_some(next_tick)).min();
-            parking_lot::MutexGuard::unlock_fair(clients);
+            self.run_once(wait_readable(self.poller.as_fd(), schedule.deadline), &mut schedule);
         }
+    }
+
+    fn run_once(&self, any_ready: bool, Schedule { deadline, next_tick, spare_ticks }: &mut Schedule) {
+        let ready = any_ready.then(|| sys::ready(self.poller.as_fd())).inspect(|_| self.wake.clear());
+        let mut clients = self.clients.lock();
+        let now = clock::now();
+        for token in ready.into_iter().flatten() {
+            clients.get_mut(token as usize).into_iter().for_each(|client| client.note_news(now));
+        }
+        let tick = next_tick.is_none_or(|at| at <= now);
+        if tick {
+            (*next_tick, *spare_ticks) = (Some(now + TICK), spare_ticks.saturating_sub(1));
+        }
+        // Stored before the queue pairs are looked at, so that a program that resumes meanwhile is seen,
+        // or wakes us.
+        self.ticking.store(*spare_ticks > 0, Ordering::SeqCst);
+        for (_, client) in clients.iter_mut() {
+            if client.step(now, tick) {
+                *spare_ticks = SPARE_TICKS;
+            }
+        }
+        self.ticking.store(*spare_ticks > 0, Ordering::SeqCst);
+        let due = clients.iter().filter_map(|(_, client)| client.due);
+        *deadline = due.chain(next_tick.filter(|_| *spare_ticks > 0)).min();
+        parking_lot::MutexGuard::unlock_fair(clients);
     }
 }
 
@@ -202,36 +220,72 @@ impl Client {
     }
 }
 
-/// Waits, within bounds, until `delivering` gives `None`. A change in its figure is progress.
+/// Waits, within bounds, until `delivering` gives `None`. A change in its figure is progress, unless to 0.
 pub fn linger(mut delivering: impl FnMut() -> Option<u64>) {
-    let started = Instant::now();
+    let started = clock::now();
     let (mut figure, mut changed) = (None, started);
     while let now @ Some(_) = delivering() {
-        if now != figure {
-            (figure, changed) = (now, Instant::now());
+        if now != figure && now != Some(0) {
+            (figure, changed) = (now, clock::now());
         }
-        if changed.elapsed() > LINGER[0] || started.elapsed() > LINGER[1] {
+        if (clock::now() - changed) > LINGER[0] || (clock::now() - started) > LINGER[1] {
             return log::warn!("closing with sends that a peer has not taken");
         }
-        sys::sleep(Duration::from_micros(100));
+        clock::sleep(Duration::from_micros(100));
     }
 }
 
 /// A program may exit straight after an inject that is still queued here.
+///
+/// It may do so from a signal handler that has interrupted one of our calls. So this blocks on no lock that such a
+/// call could hold, and passes over the queue pair that the call is in.
 extern "C" fn linger_at_exit() {
+    let _ignoring = Ignoring::begin();
     let _ = contain(|| {
-        let Some(service) = CURRENT.get().lock().upgrade() else { return Ok(()) };
+        let Some(service) = CURRENT.get().try_lock().and_then(|current| current.upgrade()) else {
+            return Ok(());
+        };
         linger(|| {
-            let clients = service.shared.clients.lock();
-            let figures = clients.iter().filter_map(|(_, client)| {
-                client.attention.raise(SWEEP);
+            let Some(clients) = service.shared.clients.try_lock() else { return Some(0) };
+            let others = clients.iter().filter(|(_, client)| !client.qp.is_owner_this_thread());
+            let figures = others.filter_map(|(_, Client { qp, attention, .. })| {
+                attention.raise(SWEEP);
                 // Another thread may be in it, and then it may have work left.
-                client.qp.try_visit(|qp| qp.delivering()).unwrap_or(Some(0))
+                (!qp.has_guest()).then(|| qp.try_visit(|qp| qp.delivering())).flatten().unwrap_or(Some(0))
             });
-            let figure = figures.reduce(u64::wrapping_add);
-            service.wake();
-            figure
+            figures.reduce(u64::wrapping_add).inspect(|_| service.wake())
         });
         Ok(())
     });
+}
+
+/// A service with no thread, for a test on a virtual clock.
+#[cfg(test)]
+pub mod by_hand {
+    use std::cell::Cell;
+
+    use super::{Arc, AsFd, Instant, Schedule, Service, Shared, clock, wait_readable};
+
+    thread_local! {
+        pub(super) static NEXT: Cell<Option<Arc<Service>>> = const { Cell::new(None) };
+    }
+
+    pub struct ServiceByHand(Arc<Service>, Schedule);
+
+    impl ServiceByHand {
+        /// It serves the next queue pair that this thread creates.
+        pub fn for_next_qp() -> Self {
+            let service = Arc::new(Service { shared: Shared::new().unwrap(), thread: None });
+            NEXT.set(Some(service.clone()));
+            Self(service, Schedule::default())
+        }
+
+        /// Does what the thread would, if it would wake now.
+        pub fn run(&mut self) {
+            let any_ready = wait_readable(self.0.shared.poller.as_fd(), Some(Instant::now()));
+            if any_ready || self.1.deadline.is_some_and(|at| at <= clock::now()) {
+                self.0.shared.run_once(any_ready, &mut self.1);
+            }
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! Simulated hosts and queue pairs, for tests in one process.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use super::events::Events;
@@ -25,15 +25,22 @@ pub enum Link {
     Udp,
 }
 
+/// One that no other test is using.
+pub fn new_host() -> HostId {
+    static MADE: AtomicU16 = AtomicU16::new(0);
+    let mut id = HostId::current().unwrap();
+    id.index =
+        (std::process::id() % 0xffe + 1) << 12 | u32::from(MADE.fetch_add(1, Ordering::Relaxed) & 0xfff);
+    id
+}
+
 /// A host that no other test shares, with one device.
 pub struct Host(pub Arc<Device>);
 
 impl Host {
     pub fn new(link: Link, profile: Profile) -> Arc<Self> {
-        static MADE: AtomicU8 = AtomicU8::new(0);
-        let index = (std::process::id() % 0xfffe + 1) << 8 | u32::from(MADE.fetch_add(1, Ordering::Relaxed));
-        let (mut id, mut settings) = (HostId::current().unwrap(), Settings::default());
-        (id.index, settings.cma) = (index, link != Link::ShmWithoutAttach);
+        let (id, mut settings) =
+            (new_host(), Settings { cma: link != Link::ShmWithoutAttach, ..Settings::default() });
         if link == Link::Udp {
             (settings.iface, settings.key) =
                 (Some("lo".into()), Some(Secret("a secret for the tests".into())));

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::spec::Faults;
 use crate::error::Result;
+use crate::os::clock;
 use crate::os::sys;
 use crate::settings::Settings;
 use crate::sim::host::{SharedText, Table};
@@ -34,7 +35,7 @@ pub struct Condition {
 
 impl Plan {
     fn new(text: &str) -> Result<Arc<Self>, String> {
-        Ok(Arc::new(Self { faults: text.parse()?, text: text.into(), since: Instant::now() }))
+        Ok(Arc::new(Self { faults: text.parse()?, text: text.into(), since: clock::now() }))
     }
 
     fn edges(&self) -> (Instant, Option<Instant>) {
@@ -81,6 +82,9 @@ pub struct ActiveFaults {
     /// The plan, and the value of `changes` when it was read.
     current: Mutex<(u32, Arc<Plan>)>,
     dead: AtomicBool,
+    /// Whether the host's table says that the port is down for this process.
+    said_down: Mutex<bool>,
+    shares_outages: AtomicBool,
     seed: Option<u64>,
 }
 
@@ -89,7 +93,10 @@ impl ActiveFaults {
         let text = &settings.faults;
         let plan = Plan::new(text).map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))?;
         let current = Mutex::new((table.own().changes().load(Ordering::SeqCst), plan));
-        Ok(Self { table, current, dead: AtomicBool::new(false), seed: settings.seed })
+        let (dead, said_down, shares_outages) = Default::default();
+        let faults = Self { table, current, dead, said_down, shares_outages, seed: settings.seed };
+        faults.condition();
+        Ok(faults)
     }
 
     /// Rises when this process, or one of its queue pairs, is given new faults.
@@ -101,16 +108,30 @@ impl ActiveFaults {
         let changes = self.changes();
         let (seen, plan) = &mut *self.current.lock();
         if std::mem::replace(seen, changes) != changes {
-            self.dead.fetch_or(plan.condition(Instant::now()).fatal, Ordering::Relaxed);
+            self.dead.fetch_or(plan.condition(clock::now()).fatal, Ordering::Relaxed);
             *plan = plan.follow(self.table.own().faults()).unwrap_or_else(|| plan.clone());
         }
         plan.clone()
     }
 
-    /// The device's condition, as this process sees it.
+    /// From now on the port is down for this process while it is for any other.
+    pub fn share_outages(&self) {
+        self.shares_outages.store(true, Ordering::Relaxed);
+    }
+
+    /// The device's condition, as this process sees it. Asking also brings the host's table up to date.
     pub fn condition(&self) -> Condition {
-        let condition = self.plan().condition(Instant::now());
-        Condition { fatal: condition.fatal || self.dead.load(Ordering::Relaxed), ..condition }
+        let (mut said_down, lock) = (self.said_down.lock(), self.table.port_down_lock());
+        let Condition { port_down, fatal } = self.plan().condition(clock::now());
+        match (std::mem::replace(&mut *said_down, port_down), port_down) {
+            (false, true) => drop(lock.share()),
+            (true, false) => lock.unlock(),
+            _ => {}
+        }
+        Condition {
+            port_down: port_down || (self.shares_outages.load(Ordering::Relaxed) && lock.held_by_another()),
+            fatal: fatal || self.dead.load(Ordering::Relaxed),
+        }
     }
 
     /// The seed from the settings, or else a random one for the whole process, which is printed when first
@@ -135,7 +156,7 @@ impl ActiveFaults {
         let (faults, stopped) = (self.clone(), stop.clone());
         let thread = sys::spawn("softefa-watch", move || {
             loop {
-                let (seen, now) = (faults.changes(), Instant::now());
+                let (seen, now) = (faults.changes(), clock::now());
                 if stopped.load(Ordering::SeqCst) {
                     return;
                 }

@@ -14,6 +14,7 @@ use rand_xoshiro::rand_core::{RngCore, SeedableRng};
 
 use super::active::{ActiveFaults, Condition, Plan};
 use super::spec::{Chaos, Faults, Victims};
+use crate::os::clock;
 use crate::sim::host::{Profile, SharedText};
 use crate::sim::misuse::{Checker, Misuse};
 use crate::sim::work::{Addr, Op, Status, WrFlags};
@@ -32,9 +33,8 @@ const RETRANSMISSION: Duration = Duration::from_micros(500);
 pub struct OpIndex {
     /// Control traffic is counted apart, since how it mingles with the program's posts is up to the scheduler.
     pub is_control: bool,
-    /// The operation's number, from 1. `request` counts the work requests within it, from 0.
+    /// The operation's number, from 1.
     pub n: u64,
-    pub request: u64,
 }
 
 /// What is to happen to one request.
@@ -150,7 +150,7 @@ impl Injector {
             ordinal: MADE.fetch_add(1, Ordering::Relaxed),
             last: [false, true].map(|is_control| OpIndex { is_control, ..OpIndex::default() }),
             before: 0,
-            busy_until: Instant::now(),
+            busy_until: clock::now(),
             refusal: None,
             backlog: 0,
             is_awaited: false,
@@ -172,7 +172,7 @@ impl Injector {
     pub fn follow(&mut self, own: SharedText) -> Option<Condition> {
         let changes = self.active.changes();
         if self.changes.replace(changes) == Some(changes)
-            && self.next_change.is_none_or(|at| Instant::now() < at)
+            && self.next_change.is_none_or(|at| clock::now() < at)
         {
             return None;
         }
@@ -180,10 +180,10 @@ impl Injector {
         if !Arc::ptr_eq(&plan, &self.plan) {
             (self.plan, self.before, self.refusal) = (plan, self.last[0].n, None);
         }
-        let now = Instant::now();
+        let now = clock::now();
         let condition = self.plan.condition(now);
         self.next_change = self.plan.next_change(now);
-        self.is_dead |= condition.fatal || self.active.condition().fatal;
+        self.is_dead |= self.active.condition().fatal || condition.fatal;
         self.is_active = self.is_tracing || self.is_dead || self.plan.faults != Faults::default();
         if self.plan.faults.is_random() {
             self.seed = self.active.seed();
@@ -195,11 +195,11 @@ impl Injector {
     pub fn blocks(&self, dest: Addr) -> bool {
         let Faults { port_down, unreachable, .. } = self.plan.faults;
         (port_down || unreachable.is_some_and(|peers| peers.include(dest)))
-            && self.plan.in_outage(Instant::now())
+            && self.plan.in_outage(clock::now())
     }
 
     fn dice(&self, index: OpIndex, stream: u64) -> Dice {
-        Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, index.request, stream])
+        Dice::new([self.seed, self.ordinal, index.is_control.into(), index.n, 0, stream])
     }
 
     /// The dice for a kind of chaos, if it is on and picks this request, as it does a `share` of them.
@@ -221,11 +221,11 @@ impl Injector {
             let share = if next.n <= EARLY { 0.25 } else { 0.05 };
             self.refusal = self.strikes(next, Chaos::EAGAIN, share).map(|mut dice| Refusal {
                 left: 1 + dice.below(3),
-                until_poll: (dice.chance(0.5) && needs_polling && !self.is_awaited).then(Instant::now),
+                until_poll: (dice.chance(0.5) && needs_polling && !self.is_awaited).then(clock::now),
             });
         }
         let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
-        if *left == 0 && until_poll.is_some_and(|since| since.elapsed() > Duration::from_secs(2)) {
+        if *left == 0 && until_poll.is_some_and(|since| (clock::now() - since) > Duration::from_secs(2)) {
             checker.report(Misuse {
                 operation: &"a post that gave -FI_EAGAIN",
                 qpn: Some(qpn),
@@ -238,11 +238,7 @@ impl Injector {
 
     pub fn index(&mut self, flags: WrFlags) -> OpIndex {
         let last = &mut self.last[usize::from(flags.contains(WrFlags::CONTROL))];
-        *last = if flags.contains(WrFlags::FOLLOWS) {
-            OpIndex { request: last.request + 1, ..*last }
-        } else {
-            OpIndex { n: last.n + 1, request: 0, ..*last }
-        };
+        last.n += 1;
         if !last.is_control {
             self.refusal = None;
             self.backlog =
@@ -261,7 +257,7 @@ impl Injector {
         total: usize,
         now: Instant,
     ) -> FaultScript {
-        let (faults, total) = (&self.plan.faults, if op == Op::Probe { 0 } else { total });
+        let faults = &self.plan.faults;
         let unit = Duration::from_micros(if index.n <= EARLY { 1000 } else { 100 });
         let mut script = FaultScript {
             gap: 2 * unit,
@@ -269,7 +265,7 @@ impl Injector {
             report_delay: faults.delay,
             ..FaultScript::default()
         };
-        let fails = match faults.fail.filter(|_| !index.is_control && index.request == 0) {
+        let fails = match faults.fail.filter(|_| !index.is_control) {
             Some(Victims::Nth(nth)) => index.n - self.before == nth,
             Some(Victims::Share(share)) => self.dice(index, Dice::FAIL).chance(share),
             None => false,

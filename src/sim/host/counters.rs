@@ -168,7 +168,6 @@ impl Counters {
             Op::Send => self.posted_sends(self.profile.packets(len), len),
             Op::Write => self.add(Counter::WriteWrs, 1),
             Op::Read => self.add(Counter::ReadWrs, 1),
-            Op::Probe => {}
         }
     }
 
@@ -177,7 +176,7 @@ impl Counters {
         let (bytes, pkts, errors) = match op {
             Op::Write => (Counter::WriteBytes, Counter::RdmaTxPkts, Counter::WriteWrErr),
             Op::Read => (Counter::ReadBytes, Counter::RdmaRxPkts, Counter::ReadWrErr),
-            Op::Send | Op::Probe => return,
+            Op::Send => return,
         };
         if status.is_ok() {
             self.add(bytes, len);
@@ -200,7 +199,6 @@ impl Counters {
                 self.add_shared(Counter::RdmaTxPkts, packets);
                 self.add_shared(Counter::ReadRespBytes, len);
             }
-            Op::Probe => {}
         }
     }
 }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use static_assertions::const_assert;
 
 use super::counters::{COUNTERS, Source, source_of};
+use super::job::report_traffic;
 use super::profile::MAX_QPN;
 use super::table::{FAULTS_WORDS, QP_COUNTER_WORDS, QP_WORDS, SharedText, Slot, Table};
 use crate::error::Result;
@@ -121,6 +122,9 @@ impl QpRecord {
 
     pub fn add_peer(&self, peer: Addr) {
         let (count, packed) = (self.get(PEER_COUNT) as usize, peer.gid.pack(peer.qpn));
+        if count == 0 {
+            report_traffic(&self.qps.table.own().job().read().unwrap_or_default());
+        }
         if count <= MAX_PEERS && (0..count).all(|index| self.get(PEERS + index) != packed) {
             if count < MAX_PEERS {
                 self.set(PEERS + count, packed);

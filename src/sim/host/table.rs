@@ -142,6 +142,11 @@ impl Table {
         ByteLock(self.file.as_fd(), MAX_CONTEXTS + usize::from(qpn))
     }
 
+    /// Shared by the processes for which the port is down.
+    pub fn port_down_lock(&self) -> ByteLock<'_> {
+        ByteLock(self.file.as_fd(), MAX_CONTEXTS + MAX_QPN)
+    }
+
     pub fn held(&self, resource: Resource) -> usize {
         self.share(self.context, resource).load(Ordering::SeqCst) as usize
     }

@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -17,6 +17,7 @@ use super::region::Region;
 use super::slot::CopySlot;
 use crate::error::{Context, Result};
 use crate::os::attach::{FutexHolder, GuardedList};
+use crate::os::clock;
 use crate::os::fork::Fd;
 use crate::os::thread::{self, State, ThreadId};
 use crate::os::{Mmap, sys};
@@ -366,11 +367,11 @@ pub fn wait_for_copies(mut have_ended: impl FnMut() -> bool) {
     if have_ended() {
         return;
     }
-    let (started, mut said) = (Instant::now(), false);
+    let (started, mut said) = (clock::now(), false);
     while !have_ended() {
-        if started.elapsed() > Duration::from_secs(5) && !std::mem::replace(&mut said, true) {
+        if (clock::now() - started) > Duration::from_secs(5) && !std::mem::replace(&mut said, true) {
             log::error!("closing waits for a copy that the kernel has not finished");
         }
-        sys::sleep((started.elapsed() / 8).min(Duration::from_millis(10)));
+        clock::sleep(((clock::now() - started) / 8).min(Duration::from_millis(10)));
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::fabric::Fabric;
 use super::fragment::{Fragment, Outcome, Payload, Request, Token, WqeRange};
 use super::interface::{Buffers, Moment};
-use super::ports::Ports;
+use super::ports::{News, Ports};
 use super::shm::{OneSided, Producer};
 use crate::error::Result;
 use crate::os::Span;
@@ -187,16 +187,37 @@ impl Link {
         }
     }
 
+    /// Asks the peer to take our last sends even if it is full.
+    pub fn announce_closing(&self, ports: &mut Ports) {
+        match self {
+            Self::Shm { producer, .. } => producer.announce_closing(),
+            Self::Udp(flow) => udp(ports).transport.outflows[*flow].is_closing = true,
+            Self::Unconnected => {}
+        }
+    }
+
+    /// Whether all that was started would reach the peer even if the link were dropped now.
+    pub fn has_sent_all(&self, ports: &Ports) -> bool {
+        match self {
+            Self::Shm { rdma, .. } => rdma.is_idle(),
+            _ => self.is_delivered(ports),
+        }
+    }
+
     /// Sorts what is started now after all that was started before.
     pub fn position(&self) -> u64 {
         if let Self::Shm { producer, .. } = self { producer.position() } else { 0 }
     }
 
-    /// Call when `Ports::serve_sockets` has named this link's route.
-    pub fn socket_ready(&mut self, ports: &Ports) {
-        if let Self::Shm { producer, .. } = self {
-            producer.socket_ready(&ports.shm.local);
+    /// Call after `Ports::serve_sockets`. True if it finds that the peer has hung up.
+    pub fn take_news(&mut self, ports: &Ports, route: Route, news: &News) -> bool {
+        let Self::Shm { producer: Producer { lane, .. }, .. } = self else { return false };
+        let had_hung_up = lane.hung_up;
+        if news.routes.contains(&(route.index as usize)) {
+            lane.socket_ready(&ports.shm.local.poller);
         }
+        lane.look_for_hang_up(news.has_exit);
+        lane.hung_up && !had_hung_up
     }
 
     /// Asks the peer to wake us when it has an outcome, or to stop doing so. True if that is news.

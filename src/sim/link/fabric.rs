@@ -53,8 +53,8 @@ impl Fabric {
         self.network_to(gid)?.ask(gid, request, timeout)
     }
 
-    /// Makes one of the device's queue pairs run, in whichever process has it, by connecting to it.
+    /// Makes one of the device's queue pairs run, in whichever process has it.
     pub fn wake(&self, qpn: u16) {
-        let _ = Socket::connect(&self.host.device_name(self.gid.device()), qpn);
+        Socket::wake(&self.host.device_name(self.gid.device()), qpn);
     }
 }

@@ -15,7 +15,9 @@ bitflags::bitflags! {
         /// `imm` is valid. On a write, this fragment also tells the target that all has landed.
         const IMM = 1;
         const IN_ORDER = 1 << 1;
+        /// One bit, with the first meaning on RDMA and the second on a send.
         const NO_AH_CHECK = 1 << 2;
+        const CHECKED = 1 << 2;
     }
 }
 
@@ -25,7 +27,10 @@ impl FragmentFlags {
         let mut these = Self::empty();
         these.set(Self::IMM, has_imm);
         these.set(Self::IN_ORDER, flags.contains(WrFlags::IN_ORDER));
-        these.set(Self::NO_AH_CHECK, flags.contains(WrFlags::NO_AH_CHECK));
+        these.set(
+            Self::NO_AH_CHECK | Self::CHECKED,
+            flags.intersects(WrFlags::NO_AH_CHECK | WrFlags::CHECKED),
+        );
         these
     }
 }
@@ -96,8 +101,10 @@ pub struct Origin {
     pub src: Addr,
     pub kind: QpType,
     pub dest_qkey: u32,
-    /// The sender has hung up, so it can no longer be told to try again.
+    /// The sender has hung up.
     pub gone: bool,
+    /// The sender is closing or gone, so it cannot be told to try again later. Its send queue bounds what it has left.
+    pub is_closing: bool,
 }
 
 /// A range of the work request that the requester keeps as WQE number `wqe`.

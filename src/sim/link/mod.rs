@@ -17,6 +17,6 @@ pub use connection::{Link, Started};
 pub use fabric::Fabric;
 pub use fragment::{Fragment, FragmentFlags, Origin, Outcome, Payload, Request, WqeRange};
 pub use interface::{Buffers, Moment, Pinned, Recipient, Responder, Room};
-pub use ports::Ports;
+pub use ports::{News, Ports};
 #[cfg(fuzzing)]
 pub use udp::model::fuzz;

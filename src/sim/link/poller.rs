@@ -20,6 +20,8 @@ pub enum Source {
     Outbound(usize),
     Udp,
     Timer,
+    /// The pidfd of a process at the other end of lanes.
+    Exit,
 }
 
 pub struct Poller(Fd);
@@ -38,6 +40,7 @@ impl Poller {
             Source::Outbound(index) => (3, index),
             Source::Udp => (4, 0),
             Source::Timer => (5, 0),
+            Source::Exit => (6, 0),
         };
         let data = epoll::EventData::new_u64((index as u64) << 8 | kind);
         epoll::add(&self.0, fd, data, epoll::EventFlags::IN | epoll::EventFlags::ET)
@@ -57,7 +60,8 @@ impl Poller {
             (2, index) => Source::Inbound(index),
             (3, index) => Source::Outbound(index),
             (4, _) => Source::Udp,
-            _ => Source::Timer,
+            (5, _) => Source::Timer,
+            _ => Source::Exit,
         })
     }
 }

@@ -9,9 +9,19 @@ use super::interface::{Buffers, Responder};
 use super::poller::{Poller, Source};
 use super::{shm, udp};
 use crate::error::Result;
+use crate::os::clock;
 use crate::sim::host::Counters;
 use crate::sim::keys::KeyTable;
 use crate::sim::work::{Addr, QpType};
+
+/// What `Ports::serve_sockets` has heard that concerns the links to peers.
+#[derive(Default)]
+pub struct News {
+    /// The indices of the routes whose sockets are ready.
+    pub routes: Vec<usize>,
+    /// Some peer's process has ended.
+    pub has_exit: bool,
+}
 
 pub struct Ports {
     pub(super) udp: Option<Box<udp::Port>>,
@@ -86,23 +96,29 @@ impl Ports {
         self.udp.as_mut().is_some_and(|port| port.poll(responder, buffers, true)) | self.shm.sweep(responder)
     }
 
-    /// Sees to new peers, wake-ups and hang-ups. Gives the index of each route whose `Link::socket_ready` has to be
-    /// called. A sweep must follow.
-    pub fn serve_sockets(&mut self, responder: &mut impl Responder) -> Vec<usize> {
-        let mut routes = Vec::new();
+    /// Sees to new peers, wake-ups and hang-ups. A sweep must follow.
+    pub fn serve_sockets(&mut self, responder: &mut impl Responder) -> News {
+        let mut news = News::default();
         loop {
             let ready = self.poller.ready();
             if ready.len() == 0 {
-                return routes;
+                return news;
             }
             for source in ready {
                 match source {
-                    Source::Listener => self.shm.accept(),
+                    Source::Listener => {
+                        self.shm.accept(responder);
+                        self.shm.look_for_hang_ups(false);
+                    }
                     Source::Pending(index) => self.shm.take_lane(index, responder),
                     Source::Inbound(index) => self.shm.lane_ready(index),
-                    Source::Outbound(index) => routes.push(index),
+                    Source::Outbound(index) => news.routes.push(index),
                     Source::Udp => self.udp.iter_mut().for_each(|port| port.socket_ready()),
                     Source::Timer => {}
+                    Source::Exit => {
+                        self.shm.look_for_hang_ups(true);
+                        news.has_exit = true;
+                    }
                 }
             }
         }
@@ -119,6 +135,10 @@ impl Ports {
         self.udp.iter().filter_map(|port| port.transport.deadline()).chain(self.shm.deadline()).min()
     }
 
+    pub fn has_stream_from(&self, src: Addr) -> bool {
+        self.shm.has_stream_from(src) || self.udp.iter().any(|port| port.transport.has_stream_from(src))
+    }
+
     /// Whether a sender may be copying into one of our receives.
     pub fn is_being_written(&self) -> bool {
         self.shm.is_being_written()
@@ -126,6 +146,6 @@ impl Ports {
 
     /// Before closing: asks senders to confirm that they know how their work ended. True while any has yet to.
     pub fn confirm(&mut self) -> bool {
-        self.udp.as_mut().is_some_and(|port| port.transport.confirm(Instant::now()))
+        self.udp.as_mut().is_some_and(|port| port.transport.confirm(clock::now()))
     }
 }

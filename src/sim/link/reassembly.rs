@@ -197,7 +197,14 @@ mod tests {
         id: u32,
         (offset, len, total): (usize, usize, usize),
     ) -> Status {
-        let from = Origin { stream: 0, src: Addr::default(), kind: QpType::Srd, dest_qkey: 0, gone: false };
+        let from = Origin {
+            stream: 0,
+            src: Addr::default(),
+            kind: QpType::Srd,
+            dest_qkey: 0,
+            gone: false,
+            is_closing: false,
+        };
         let fragment = Fragment { offset, total, ..Fragment::send(FragmentFlags::empty(), 0, len) };
         sends.add(id, &from, &fragment, vec![0; len].as_slice().into(), to)
     }

@@ -9,8 +9,8 @@ mod status;
 pub use addr::{Addr, Gid};
 pub use completion::{Message, Placement, Sink, Stream, Wc, WcKind};
 pub use request::{
-    Access, MAX_LARGE_SEND, MAX_PACKET, MAX_SEND_HEADER, Op, QpConfig, QpState, QpType, RNR_FOREVER, Remote,
-    Route, SendWr, UD_PREFIX, WrFlags,
+    Access, Delivery, MAX_LARGE_SEND, MAX_PACKET, MAX_SEND_HEADER, Op, QpConfig, QpState, QpType,
+    RNR_FOREVER, Remote, Route, SendWr, UD_PREFIX, WrFlags, WriteCheck,
 };
 pub use sgl::Sgl;
 pub use status::Status;

@@ -1,5 +1,7 @@
 //! Queue pairs' attributes, and work requests.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::sgl::Sgl;
 
 /// The longest send that the links carry as one packet. A profile's MTU is at most this.
@@ -80,8 +82,6 @@ pub enum Op {
     Send,
     Write,
     Read,
-    /// Checks that a write of this length would be allowed, and moves nothing.
-    Probe,
 }
 
 impl Op {
@@ -110,12 +110,24 @@ bitflags::bitflags! {
         /// A control message of a protocol above. It is retried after RNR whatever the retry count, and
         /// does not count among the program's operations.
         const CONTROL = 1 << 4;
-        /// It belongs to the same operation as the request before it.
-        const FOLLOWS = 1 << 5;
+        /// Under `QpConfig::offloads`: the send ends in a `WriteCheck`, and is refused unless that passes.
+        const CHECKED = 1 << 5;
         /// An unsignalled send of which the adapter need keep nothing once it has left. Should it be refused
         /// after all, it is reported as `Wc::ANONYMOUS`; should its peer die first, not at all.
         const FORGETTABLE = 1 << 6;
+        /// A send, all of it in `head`, that the peer waits for. If it times out, it starts again on a new route for
+        /// as long as that peer has a stream to us. So it may arrive twice.
+        const PERSISTENT = 1 << 7;
     }
+}
+
+/// How far a queue pair's work is to come before it closes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    /// It has left once, as on hardware it would have. What a peer refuses is lost.
+    Sent,
+    /// Peers have taken it.
+    Taken,
 }
 
 /// An address in a peer's memory.
@@ -123,6 +135,15 @@ bitflags::bitflags! {
 pub struct Remote {
     pub addr: u64,
     pub rkey: u32,
+}
+
+/// A range that the target checks as it would for a write. The receiver of the send does not see it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct WriteCheck {
+    pub addr: u64,
+    pub rkey: u32,
+    pub len: u32,
 }
 
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ use super::delays::Delays;
 use super::shared::Shared;
 use super::wqe::WqeBuffers;
 use crate::os::View;
+use crate::os::clock;
 use crate::sim::host::Counter;
 use crate::sim::link::{Buffers, WqeRange};
 use crate::sim::misuse::Misuse;
@@ -35,11 +36,11 @@ pub struct Backlog {
     stalled_since: Option<Instant>,
     pub delays: Option<Box<Delays>>,
     /// Whether the peer has ever taken anything.
-    answered: bool,
+    pub answered: bool,
     /// When an injected outage began to hold work up, and when it last did.
     outage: Option<(Instant, Instant)>,
-    /// Set once the outage has outlasted the timeout.
-    pub failure: Option<Status>,
+    /// The outage has outlasted the timeout, so nothing more starts.
+    pub has_timed_out: bool,
 }
 
 impl Backlog {
@@ -50,6 +51,12 @@ impl Backlog {
             && self.stalled.is_empty()
             && self.probe_at.is_none()
             && self.delays.as_ref().is_none_or(|delays| delays.deadline().is_none())
+    }
+
+    pub fn has_untried(&self, shared: &Shared) -> bool {
+        let delayed = self.delays.iter().flat_map(|delays| delays.waiting());
+        let mut wqes = self.ready.iter().chain(delayed).map(|range| &shared.wqes.slab[range.wqe]);
+        wqes.any(|wqe| wqe.rnr_tries == 0 && !wqe.has_landed())
     }
 
     /// Whether a send may skip the queue. While the peer refuses, none may: the send queue must fill.
@@ -65,12 +72,12 @@ impl Backlog {
 
     /// Notes that a port is down or the peer out of reach, and says when to try again.
     pub fn held_up(&mut self, shared: &Shared) -> Instant {
-        let now = Instant::now();
+        let now = clock::now();
         let goes_on = |(_, last): &(Instant, Instant)| now < *last + 100 * OUTAGE_INTERVAL;
         let since = self.outage.filter(goes_on).map_or(now, |(since, _)| since);
         self.outage = Some((since, now));
-        if now >= since + shared.device.settings.timeout && self.failure.is_none() {
-            self.failure = Some(if self.answered { Status::Unresponsive } else { Status::Unreachable });
+        if now >= since + shared.device.settings.timeout && !std::mem::replace(&mut self.has_timed_out, true)
+        {
             shared.wqes.counters.add(Counter::UnresponsiveRemote, 1);
         }
         now + OUTAGE_INTERVAL
@@ -81,7 +88,7 @@ impl Backlog {
         if self.timed.is_empty() && self.probe_at.is_none() {
             return;
         }
-        let now = Instant::now();
+        let now = clock::now();
         while self.timed.first().is_some_and(|(at, _)| *at <= now) {
             self.ready.extend(self.timed.pop_first().map(|(_, range)| range));
         }
@@ -126,8 +133,7 @@ impl Backlog {
                 wqe.owes_imm &= !wqe.carries_imm(range.len);
                 self.stalled_since.take_if(|_| wqe.rnr_tries > 0 && wqe.ranges == 1);
                 if wqe.rnr_tries > 0 && wqe.ranges == 1 && !self.stalled.is_empty() {
-                    (self.backoff, self.probe_at) =
-                        (STALL_BACKOFF[0], Some(Instant::now() + STALL_BACKOFF[0]));
+                    (self.backoff, self.probe_at) = (STALL_BACKOFF[0], Some(clock::now() + STALL_BACKOFF[0]));
                     (0..2).for_each(|_| self.unstall());
                 }
             }
@@ -162,7 +168,7 @@ impl Backlog {
                 self.backoff = STALL_BACKOFF[0];
             }
             if shared.device.checker.is_on()
-                && self.stalled_since.get_or_insert_with(Instant::now).elapsed() > STUCK
+                && clock::now() - *self.stalled_since.get_or_insert_with(clock::now) > STUCK
             {
                 shared.device.checker.report(Misuse {
                     operation: &format_args!("a {} of {} bytes to {}", wqe.name(), wqe.total, wqe.dest),
@@ -172,9 +178,9 @@ impl Backlog {
                 });
             }
             self.stalled.insert(wqe.order, range);
-            self.probe_at.get_or_insert_with(|| Instant::now() + self.backoff);
+            self.probe_at.get_or_insert_with(|| clock::now() + self.backoff);
         } else if wqe.rnr_tries <= shared.rnr_retry {
-            self.timed.insert((Instant::now() + RNR_INTERVAL, range));
+            self.timed.insert((clock::now() + RNR_INTERVAL, range));
         } else {
             wqe.status.note(Status::Rnr);
             self.range_ended(range.wqe, shared);
@@ -199,10 +205,12 @@ impl Backlog {
     #[inline(never)]
     pub fn end_delays(&mut self, dest: Addr, shared: &mut Shared) -> bool {
         let Some(mut delays) = self.delays.take() else { return false };
-        let (now, mut worked) = (Instant::now(), false);
-        while let Some(range) = delays.next_due(now, &shared.wqes) {
+        let (now, is_blocked, mut worked) = (clock::now(), shared.injector.blocks(dest), false);
+        let is_cut_short = !is_blocked && shared.delays_end.is_some_and(|end| end <= now);
+        while let Some(range) = if is_cut_short { delays.next() } else { delays.next_due(now, &shared.wqes) }
+        {
             let wqe = &shared.wqes.slab[range.wqe];
-            let (serial, is_blocked) = (wqe.order.1, shared.injector.blocks(dest));
+            let serial = wqe.order.1;
             if wqe.has_landed() || !wqe.status.is_ok() || (is_blocked && shared.kind == QpType::Ud) {
                 delays.forget(serial);
                 shared.wqes.end(range.wqe, &mut shared.events);

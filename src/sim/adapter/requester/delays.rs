@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::shared::Shared;
 use super::wqe::{FaultState, Wqe, Wqes};
+use crate::os::clock;
 use crate::sim::faults::{Chaos, FaultScript, OpIndex};
 use crate::sim::host::Counter;
 use crate::sim::link::WqeRange;
@@ -74,7 +75,7 @@ impl Delays {
 
     /// Takes a request just posted, and gives it back if it is to start at once.
     pub fn admit(&mut self, mut range: WqeRange, shared: &mut Shared) -> Option<WqeRange> {
-        let (now, wqe_index, wqes) = (Instant::now(), range.wqe, &mut shared.wqes);
+        let (now, wqe_index, wqes) = (clock::now(), range.wqe, &mut shared.wqes);
         let Wqe { op, flags, remote, total, dest, order: (_, serial), .. } = wqes.slab[wqe_index];
         let index = shared.injector.index(flags);
         let mut script = shared.injector.script(index, op, flags, remote.addr, total, now);
@@ -143,7 +144,7 @@ impl Delays {
     /// or gives a range to start at once.
     #[cold]
     pub fn range_ended(&mut self, wqe_index: usize, shared: &mut Shared) -> Option<WqeRange> {
-        let (now, wqe) = (Instant::now(), &mut shared.wqes.slab[wqe_index]);
+        let (now, wqe) = (clock::now(), &mut shared.wqes.slab[wqe_index]);
         let (serial, immediate, is_ok) = (wqe.order.1, wqe.immediate(wqe_index), wqe.status.is_ok());
         let faults = wqe.faults.as_mut()?;
         if let Some(next) = faults.script.fragments.pop().filter(|_| is_ok) {
@@ -167,6 +168,17 @@ impl Delays {
             shared.wqes.end(wqe_index, &mut shared.events);
         }
         None
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = &WqeRange> {
+        self.timers.values().map(|(range, _)| range)
+    }
+
+    /// The next range, whether or not its wait is over.
+    pub fn next(&mut self) -> Option<WqeRange> {
+        let ((_, serial), (range, _)) = self.timers.pop_first()?;
+        self.untraced.remove(&serial);
+        Some(range)
     }
 
     /// The next range whose wait is over.

@@ -13,27 +13,31 @@ mod tests;
 mod wqe;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::events::{Event, Events};
 use crate::os::Span;
+use crate::os::clock;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
-    Buffers, Fragment, FragmentFlags, Link, Moment, Outcome, Payload, Ports, Request, WqeRange,
+    Buffers, Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
 };
 use crate::sim::work::{
-    Access, Addr, Gid, MAX_PACKET, Op, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, Wc, WcKind,
-    WrFlags,
+    Access, Addr, Delivery, Gid, MAX_PACKET, Op, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, Wc,
+    WcKind, WrFlags,
 };
 use peer::Peer;
 use shared::Shared;
 use wqe::{Wqe, WqeBuffers, Wqes};
+
+/// Injected delays run their course for this long once a queue pair is closing, so that they still reorder.
+const CLOSING_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Requester {
     /// Whether requests may be handed whole to links: it is an SRD queue pair, with no faults and no trace.
@@ -64,6 +68,7 @@ impl Requester {
             wqes: Wqes::new(counters, device.trace.clone()),
             keys: KeyCache::new(pd),
             events: Events::default(),
+            delays_end: None,
             injector: Box::new(Injector::new(device.faults.clone(), device.profile, device.trace.is_some())),
             device,
             record,
@@ -213,7 +218,6 @@ impl Requester {
         let is_taken = match wr.op {
             Op::Send => self.try_send(route, request, wr.imm, payload.len(), |into| payload.gather(0, into)),
             Op::Read | Op::Write => self.try_rdma(route, wr),
-            Op::Probe => false,
         };
         if !is_taken {
             self.post_wqe(route, wr, payload);
@@ -253,7 +257,7 @@ impl Requester {
             }
         }
         wqe.keep(payload);
-        let len = if wr.op == Op::Probe { 0 } else { wqe.total };
+        let len = wqe.total;
         let mut range = Some(WqeRange { wqe: shared.wqes.insert(wqe), offset: 0, len });
         mark_busy(peer, &mut self.busy);
         if has_started {
@@ -287,11 +291,15 @@ impl Requester {
         !self.busy.is_empty() && self.advance_busy(false, Some(sink))
     }
 
-    /// Advances every route, and ends those that have failed. The sockets of those in `ready` have news.
-    pub fn sweep<S: Sink>(&mut self, ready: &[usize], sink: Option<&mut S>) -> bool {
-        for index in ready {
-            self.peers.get_mut(*index).into_iter().for_each(|peer| peer.link.socket_ready(&self.ports));
-        }
+    /// True if a peer has hung up.
+    pub fn take_news(&mut self, news: &News) -> bool {
+        self.peers
+            .iter_mut()
+            .fold(false, |any, (_, peer)| peer.link.take_news(&self.ports, peer.route, news) | any)
+    }
+
+    /// Advances every route, and ends those that have failed.
+    pub fn sweep<S: Sink>(&mut self, sink: Option<&mut S>) -> bool {
         self.peers.iter_mut().for_each(|(_, peer)| mark_busy(peer, &mut self.busy));
         self.advance_busy(true, sink)
     }
@@ -299,6 +307,7 @@ impl Requester {
     fn advance_busy<S: Sink>(&mut self, sweeping: bool, mut sink: Option<&mut S>) -> bool {
         let Self { peers, by_dest, shared, ports, .. } = self;
         let (moment, mut worked) = (if sink.is_some() { Moment::Poll } else { Moment::Away }, false);
+        let mut again = Vec::new();
         self.busy.retain(
             #[inline(always)]
             |index| {
@@ -306,7 +315,7 @@ impl Requester {
                 worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
                 // A peer's last sends lie in its own lane, which only a sweep is sure to have read to the end.
                 let may_end = peer.failure.is_some() && (sweeping || matches!(peer.link, Link::Unconnected));
-                if may_end && peer.try_end(shared, ports) {
+                if may_end && peer.try_end(shared, ports, &mut again) {
                     if by_dest.get(&peer.dest) == Some(index) {
                         by_dest.remove(&peer.dest);
                     }
@@ -318,7 +327,21 @@ impl Requester {
                 peer.busy
             },
         );
+        if !again.is_empty() {
+            self.post_again(again);
+        }
         worked
+    }
+
+    #[cold]
+    fn post_again(&mut self, sends: Vec<Wqe>) {
+        for Wqe { wr_id, flags, imm, dest, copied, .. } in sends {
+            let route = self.route(dest);
+            self.post(
+                route,
+                &SendWr { imm, head: &copied, ..SendWr::new(wr_id, Op::Send, flags, Sgl::NONE) },
+            );
+        }
     }
 
     /// Gives the device's condition, if the faults have changed.
@@ -355,11 +378,19 @@ impl Requester {
         self.peers.is_empty() && !self.ports.is_being_written()
     }
 
-    /// `None` once peers have taken all that was posted; until then, a figure that rises as they do.
-    pub fn delivering(&mut self) -> Option<u64> {
-        let is_delivered = |peer: &Peer| peer.backlog.is_empty() && peer.link.is_delivered(&self.ports);
-        let is_undelivered = !self.peers.iter().all(|(_, peer)| is_delivered(peer));
-        (self.ports.confirm() || is_undelivered).then_some(self.shared.wqes.ended)
+    /// For a queue pair that is closing. `None` once what was posted has come as far as `goal`; until then, a figure
+    /// that rises as it does.
+    pub fn delivering(&mut self, goal: Delivery) -> Option<u64> {
+        self.shared.delays_end.get_or_insert_with(|| clock::now() + CLOSING_DELAY);
+        let Self { peers, ports, shared, .. } = self;
+        let is_unfinished = match goal {
+            Delivery::Taken => {
+                peers.iter().for_each(|(_, peer)| peer.link.announce_closing(ports));
+                peers.iter().any(|(_, peer)| !(peer.backlog.is_empty() && peer.link.is_delivered(ports)))
+            }
+            Delivery::Sent => peers.iter().any(|(_, peer)| peer.has_unsent(shared, ports)),
+        };
+        (ports.confirm() || is_unfinished).then_some(shared.wqes.ended)
     }
 
     /// Asks every peer to wake us when it has something for us, or to stop doing so. True if that is news to any.

@@ -6,6 +6,7 @@ use super::backlog::Backlog;
 use super::shared::Shared;
 use super::wqe::Wqe;
 use crate::logging::error_once;
+use crate::os::clock;
 use crate::sim::adapter::events::Event;
 use crate::sim::link::{Link, Outcome, Ports, Request, Started, WqeRange};
 use crate::sim::work::{Addr, Op, Route, SendWr, Status, Wc, WrFlags};
@@ -34,7 +35,7 @@ impl Peer {
     }
 
     fn connect(&mut self, shared: &Shared, ports: &mut Ports) {
-        let (dest, again) = (self.dest, Some(Instant::now() + CONNECT_INTERVAL));
+        let (dest, again) = (self.dest, Some(clock::now() + CONNECT_INTERVAL));
         let error = match Link::connect(&shared.device.fabric, ports, self.route, dest) {
             Ok(link) => return (self.link, self.connect_at) = (link, None),
             Err(error) => error,
@@ -81,12 +82,18 @@ impl Peer {
     /// Starts the WQEs whose waits are over. True if any moved.
     #[inline(never)]
     pub fn start_due(&mut self, shared: &mut Shared, ports: &mut Ports) -> bool {
-        if self.connect_at.is_some_and(|at| at <= Instant::now()) {
+        if self.connect_at.is_some_and(|at| at <= clock::now()) {
             self.connect(shared, ports);
         }
         self.backlog.release_due();
         let mut worked = self.backlog.end_delays(self.dest, shared);
-        self.failure = self.failure.or(self.backlog.failure);
+        if self.backlog.has_timed_out {
+            // "Unreachable" says that nothing has arrived, so it has to wait for the outcomes of what is in flight.
+            let is_sure = !self.backlog.answered && self.link.is_delivered(ports);
+            if is_sure || self.backlog.answered || shared.injector.blocks(self.dest) {
+                self.failure.get_or_insert(if is_sure { Status::Unreachable } else { Status::Unresponsive });
+            }
+        }
         worked |= self.start(shared, ports);
         if !self.backlog.ready.is_empty() && self.link.grow(ports) {
             worked |= self.start(shared, ports);
@@ -96,7 +103,9 @@ impl Peer {
 
     fn start(&mut self, shared: &mut Shared, ports: &mut Ports) -> bool {
         let mut started = false;
-        while let Some(range) = self.backlog.ready.front_mut().filter(|_| self.failure.is_none()) {
+        while let Some(range) =
+            self.backlog.ready.front_mut().filter(|_| self.failure.is_none() && !self.backlog.has_timed_out)
+        {
             let (index, wqe) = (range.wqe, &mut shared.wqes.slab[range.wqe]);
             let pins = shared.keys.pin(&wqe.local, wqe.op.local_right());
             wqe.status.note(pins.as_ref().err().copied().unwrap_or_default());
@@ -124,7 +133,8 @@ impl Peer {
     }
 
     /// Fails what is left of a route that has failed, once the peer is out of our buffers. True if it did.
-    pub fn try_end(&mut self, shared: &mut Shared, ports: &mut Ports) -> bool {
+    /// What is to start again on a new route goes into `again`.
+    pub fn try_end(&mut self, shared: &mut Shared, ports: &mut Ports, again: &mut Vec<Wqe>) -> bool {
         let Some(status) = self.failure else { return false };
         let (route, dest, backlog) = (self.route, self.dest, &mut self.backlog);
         let was_connected = !matches!(self.link, Link::Unconnected);
@@ -137,8 +147,15 @@ impl Peer {
         let left = shared.wqes.slab.iter().filter(|(_, wqe)| wqe.route == route);
         let mut left = Vec::from_iter(left.map(|(index, wqe)| (wqe.order, index)));
         left.sort_unstable();
+        let persists = matches!(status, Status::Unresponsive | Status::Unreachable)
+            && (was_connected || self.connect_at.is_some())
+            && ports.has_stream_from(dest);
         for (_, index) in left {
             let wqe = &mut shared.wqes.slab[index];
+            if persists && wqe.flags.contains(WrFlags::PERSISTENT) && !wqe.has_landed() {
+                again.push(shared.wqes.take(index, status));
+                continue;
+            }
             if !wqe.has_landed() {
                 wqe.status.note(status);
             }
@@ -148,10 +165,17 @@ impl Peer {
         true
     }
 
+    /// Whether it has work that hardware would have sent by now. Retries, and work behind an outage, do not count.
+    pub fn has_unsent(&self, shared: &Shared, ports: &Ports) -> bool {
+        self.failure.is_none()
+            && !shared.injector.blocks(self.dest)
+            && (self.backlog.has_untried(shared) || !self.link.has_sent_all(ports))
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         match self.failure {
             // A failed route cannot end while the peer is copying our memory, so look again soon.
-            Some(_) => Some(Instant::now() + CONNECT_INTERVAL),
+            Some(_) => Some(clock::now() + CONNECT_INTERVAL),
             None => {
                 [self.connect_at, self.backlog.deadline(), self.link.deadline()].into_iter().flatten().min()
             }

@@ -1,6 +1,7 @@
 //! What all the routes of one queue pair share.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::wqe::Wqes;
 use crate::sim::adapter::events::Events;
@@ -8,7 +9,6 @@ use crate::sim::device::Device;
 use crate::sim::faults::Injector;
 use crate::sim::host::QpRecord;
 use crate::sim::keys::KeyCache;
-
 use crate::sim::work::QpType;
 
 pub struct Shared {
@@ -18,6 +18,8 @@ pub struct Shared {
     pub keys: KeyCache,
     pub events: Events,
     pub injector: Box<Injector>,
+    /// Set when the queue pair begins to close: from this time on, injected delays hold nothing back.
+    pub delays_end: Option<Instant>,
     pub device: Arc<Device>,
     pub record: Arc<QpRecord>,
 }

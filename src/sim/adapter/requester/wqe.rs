@@ -76,7 +76,6 @@ impl Wqe {
     pub fn keep(&mut self, payload: Payload) {
         self.copied = payload.copied.to_vec();
         match self.op {
-            Op::Probe => {}
             Op::Send | Op::Write if self.flags.contains(WrFlags::INLINE) => {
                 payload.local.append_to(&mut self.copied)
             }
@@ -89,7 +88,6 @@ impl Wqe {
             Op::Send => "send",
             Op::Write => "write",
             Op::Read => "read",
-            Op::Probe => "probe",
         }
     }
 
@@ -160,6 +158,12 @@ impl Wqes {
         self.slab.remove(index);
     }
 
+    /// Ends a WQE in the trace only, since its request is to be posted anew.
+    pub fn take(&mut self, index: usize, status: Status) -> Wqe {
+        self.trace(index, 'e', |_, _| json!({"status": status as u8}));
+        self.slab.remove(index)
+    }
+
     #[inline]
     pub fn report(&self, wqe: &Wqe, events: &mut Events) {
         self.counters.completed(wqe.op, self.counters.profile.packets(wqe.total), wqe.total, wqe.status);
@@ -184,9 +188,8 @@ impl Wqes {
             return;
         };
         let (category, id) = match *index {
-            OpIndex { is_control: true, n, .. } => ("upkeep", format!("{qpn}.upkeep{n}")),
-            OpIndex { n, request: 0, .. } => ("op", format!("{qpn}.{n}")),
-            OpIndex { n, request, .. } => ("op", format!("{qpn}.{n}.{request}")),
+            OpIndex { is_control: true, n } => ("upkeep", format!("{qpn}.upkeep{n}")),
+            OpIndex { n, .. } => ("op", format!("{qpn}.{n}")),
         };
         trace.write(TraceEvent { phase, category, name: wqe.name(), qpn, id, args: args(wqe, *index) });
     }

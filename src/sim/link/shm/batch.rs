@@ -1,10 +1,12 @@
 //! RDMA that comes through a lane: records that follow each other, whose bytes the target moves in one system call.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use super::lane::{DATA, HEADER, Header, LINE, Lane, RING_START, offset, record_size};
 use crate::os::Span;
-use crate::os::sys::{self, Flow};
+use crate::os::fork::Fd;
+use crate::os::sys::{self, Bounce, Flow};
 use crate::sim::link::fragment::{Fragment, FragmentFlags};
 use crate::sim::link::interface::Pinned;
 use crate::sim::work::{Op, Status};
@@ -12,6 +14,13 @@ use crate::sim::work::{Op, Status};
 /// A batch's limit in records, and its rough limit in bytes.
 const MOST_RECORDS: usize = 32;
 const MOST_BYTES: usize = 32 << 10;
+
+/// RDMA is copied through a file, and not by `memcpy`, so that unmapped memory is no crash.
+pub enum Through {
+    LaneFile(Fd),
+    /// It costs a second copy, and saves the lane a descriptor.
+    Bounce(Arc<Bounce>),
+}
 
 struct Member {
     pos: u64,
@@ -76,8 +85,21 @@ impl Batch {
         }
     }
 
-    /// Copies through the lane's file, not its mapping, so that unmapped memory is no crash.
-    pub fn copy(&mut self, lane: &Lane, file: BorrowedFd) {
+    pub fn copy(&mut self, lane: &Lane, through: &Through) {
+        match through {
+            Through::LaneFile(file) => self.copy_file(lane, file.as_fd()),
+            Through::Bounce(bounce) => {
+                for Member { pos, fragment, span, refusal, .. } in &mut self.members {
+                    let data = lane.record(*pos).slice(DATA, fragment.len);
+                    let (into, from) = if flow(fragment) == Flow::In { (*span, data) } else { (data, *span) };
+                    *refusal = bounce.copy(into, from).map_or(Status::BadAddress as u64, |()| 0);
+                }
+            }
+        }
+        self.pinned.clear();
+    }
+
+    fn copy_file(&mut self, lane: &Lane, file: BorrowedFd) {
         let (mut spans, mut discard) = (recycle(std::mem::take(&mut self.spans)), [0; LINE + DATA]);
         let (discard, flow) = (Span::from(&mut discard[..]), flow(&self.members[0].fragment));
         let file_offset = |member: &Member| (RING_START + offset(member.pos) + DATA) as u64;
@@ -95,7 +117,6 @@ impl Batch {
             }
         }
         self.spans = recycle(spans);
-        self.pinned.clear();
     }
 }
 

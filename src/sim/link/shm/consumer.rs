@@ -1,27 +1,30 @@
 //! The receiving end of a lane: a ring in shared memory, through which one queue pair sends to another.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
-use super::batch::{self, Batch};
+use super::batch::{self, Batch, Through};
 use super::claims::Role;
+use super::descriptors::Pidfd;
 use super::lane::{
-    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
-    PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, first_position, kind, next_lap, record_size,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH,
+    POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, Socketless, first_position, kind,
+    next_lap, record_size,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
 use super::shared_copy::{CONSUMER_ADDR, Leader, PRODUCER_ADDR, Progress, SMALLEST_SHARED, SharedCopy, TURN};
 use super::socket::{Hello, Socket};
 use crate::error::{Context, Result};
-use crate::os::Mmap;
 use crate::os::fork::Fd;
-use crate::os::sys::{self, Flow};
+use crate::os::sys::{self, Bounce, Flow};
+use crate::os::{Mmap, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin};
 use crate::sim::link::interface::Responder;
+use crate::sim::link::poller::Source;
 use crate::sim::link::reassembly::Reassembly;
-use crate::sim::work::{Addr, Message, Op, QpType, Status, Stream};
+use crate::sim::work::{Addr, Message, Op, QpType, Status};
 
 /// After this many sends in one go, we are far enough behind to prefetch without taking cache lines from the
 /// producer.
@@ -33,8 +36,8 @@ const TRUSTED_AFTER: u32 = 32;
 type Answer = Option<u64>;
 
 pub struct Consumer {
-    lane: Lane,
-    file: Fd,
+    pub lane: Lane,
+    through: Through,
     pub origin: Origin,
     pos: u64,
     published: u64,
@@ -50,17 +53,28 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    pub fn new(socket: Socket, hello: Hello, file: Fd, stream: Stream) -> Result<Self> {
+    /// `index` is the one under which the poller reports the lane's socket.
+    pub fn new(local: &LocalEnd, socket: Socket, hello: Hello, file: Fd, index: usize) -> Result<Self> {
         let src = Addr { gid: hello.gid, qpn: hello.qpn, qkey: hello.qkey };
-        let lane =
-            Lane::new(Mmap::new(file.as_fd()).context("cannot map its lane")?, hello.salt, socket, src);
+        let map = Mmap::new(file.as_fd()).context("cannot map its lane")?;
+        let bounce =
+            (hello.may_close != 0 || !file.is_affordable()).then(Bounce::shared).and_then(Result::ok);
+        let through = bounce.map_or(Through::LaneFile(file), Through::Bounce);
+        let socketless = (hello.may_close != 0).then(|| Pidfd::of(&socket)).flatten();
+        let device_name = local.host.device_name(src.gid.device());
+        let socketless = socketless.map(|pidfd| Socketless { pidfd, device_name, unaccepted: None });
+        let mut lane =
+            Lane::new(map, hello.salt, (socket, socketless), src, (&local.poller, Source::Inbound(index)))?;
+        lane.close_socket(&local.poller);
+        // UDP's streams have the odd numbers.
+        let (stream, gone) = (2 * index, lane.hung_up);
         log::info!("lane from {src}");
         let kind = if hello.is_ud == 0 { QpType::Srd } else { QpType::Ud };
         let pos = first_position(lane.salt);
         Ok(Self {
             lane,
-            file,
-            origin: Origin { stream, src, kind, dest_qkey: hello.dest_qkey, gone: false },
+            through,
+            origin: Origin { stream, src, kind, dest_qkey: hello.dest_qkey, gone, is_closing: false },
             pos,
             published: pos,
             refusals: 0,
@@ -72,9 +86,9 @@ impl Consumer {
         })
     }
 
-    pub fn socket_ready(&mut self) {
-        self.lane.socket.drain();
-        self.origin.gone = self.lane.socket.hung_up;
+    /// Call when the lane may have found that the producer has hung up.
+    pub fn note_hang_up(&mut self) {
+        self.origin.gone |= self.lane.hung_up;
     }
 
     pub fn request_wakeups(&self, wanted: bool) -> bool {
@@ -107,7 +121,7 @@ impl Consumer {
     /// it stopped at another kind of record.
     #[inline(never)]
     fn take_sends(&mut self, responder: &mut impl Responder, most: usize) -> (usize, bool) {
-        let (Origin { stream, src, gone, .. }, start) = (self.origin, self.pos);
+        let (Origin { stream, src, .. }, start) = (self.origin, self.pos);
         let (mut pos, mut sends, mut bytes, mut flags, mut is_stuck) = (start, 0, 0, 0, false);
         while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
             let record = self.lane.record(pos);
@@ -116,14 +130,15 @@ impl Consumer {
             if sends >= BEHIND {
                 record.prefetch_line(2 * LINE);
             }
-            is_stuck = !header.is_whole_send(record.len()) || {
+            let is_checked = header.flags & FragmentFlags::CHECKED.bits() != 0;
+            is_stuck = !header.is_whole_send(record.len()) || is_checked || {
                 let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
                 !responder.take(Message {
                     stream,
                     src,
                     imm,
                     data: record.view().slice(BODY, len),
-                    refusable: !gone,
+                    refusable: true,
                 })
             };
             if is_stuck {
@@ -147,6 +162,7 @@ impl Consumer {
     #[inline(never)]
     fn execute_records(&mut self, local: &LocalEnd, responder: &mut impl Responder, most: usize) -> bool {
         let (mut passed, mut answers, mut copied) = (0, false, false);
+        self.origin.is_closing = self.origin.gone || self.lane.word(CLOSING).load(Ordering::Relaxed) != 0;
         while (passed < most || !self.batch.is_empty())
             && (self.is_copying() || (!self.broken && self.has_work()))
         {
@@ -344,12 +360,16 @@ impl Consumer {
         if batch::joins(&fragment) && !pinned.stays_mapped() {
             let open = |fragment: &Fragment| responder.open(&self.origin, fragment).ok();
             self.batch.plan(&self.lane, (self.pos, header, fragment, pinned), open);
-            self.batch.copy(&self.lane, self.file.as_fd());
+            self.batch.copy(&self.lane, &self.through);
             return None;
         }
         let data = self.lane.record(self.pos).slice(DATA, fragment.len);
         match fragment.op {
-            Op::Read => data.write(pinned.span.view()),
+            Op::Read => {
+                data.write(pinned.span.view());
+                // Valgrind will not see the producer overwrite these bytes.
+                valgrind::mark_defined(data.view());
+            }
             _ if sys::populate(pinned.span, true).is_err() => return Some(Status::BadAddress as u64),
             _ => pinned.span.write_in_order(data.view()),
         }
@@ -365,11 +385,5 @@ impl Consumer {
 impl Drop for Consumer {
     fn drop(&mut self) {
         self.publish();
-    }
-}
-
-impl AsFd for Consumer {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.lane.socket.as_fd()
     }
 }

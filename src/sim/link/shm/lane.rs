@@ -6,17 +6,20 @@
 //! refusal overwrites the record's stamp. Whatever the peer wrote is input, copied once and checked.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use static_assertions::{const_assert, const_assert_eq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::descriptors::{Count, Pidfd};
 use super::local::LocalEnd;
 use super::ring::{Published, WakeupFlag};
 use super::socket::Socket;
+use crate::error::Result;
 use crate::os::{Mmap, Span};
 use crate::sim::keys::PeerProcess;
 use crate::sim::link::fragment::{Fragment, FragmentFlags};
+use crate::sim::link::poller::{Poller, Source};
 use crate::sim::work::{Addr, MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
 
 pub const LINE: usize = 64;
@@ -37,6 +40,12 @@ pub const CONSUMER_ASLEEP: usize = 128;
 pub const PRODUCER_ASLEEP: usize = 256;
 /// By the consumer: set while its program has been polling whenever RDMA came, so that none needs a wake-up.
 pub const POLLS_FOR_RDMA: usize = 384;
+/// By the producer: set once its queue pair is closing.
+pub const CLOSING: usize = 448;
+/// By the consumer: set before it closes the socket of a lane that goes on.
+const SOCKETLESS: usize = 456;
+/// By either end of such a lane, as it leaves.
+const CLOSED: usize = 464;
 pub const RING_START: usize = 512;
 pub const LANE_BYTES: usize = RING_START + RING;
 
@@ -75,7 +84,7 @@ pub mod kind {
     pub const SEND: u8 = 2;
     pub const WRITE: u8 = 3;
     pub const READ: u8 = 4;
-    pub const PROBE: u8 = 5;
+
     /// A fragment of a large send, which the key numbers.
     pub const FRAGMENT: u8 = 6;
     /// The immediate data of a write whose bytes the producer has put in place itself.
@@ -129,18 +138,95 @@ enum Attachment {
     Refused,
 }
 
+/// What does a socket's work once that is closed.
+pub struct Socketless {
+    pub pidfd: Arc<Pidfd>,
+    /// The peer's, for waking it.
+    pub device_name: String,
+    /// At the producer, until the socket is closed.
+    pub unaccepted: Option<Count>,
+}
+
 pub struct Lane {
     map: Mmap<LANE_BYTES>,
     pub salt: u64,
-    pub socket: Socket,
-    /// The queue pair at the other end.
+    /// The other end has left, or died.
+    pub hung_up: bool,
+    /// The queue pair at the other end, and its process.
     pub peer: Addr,
+    pid: i32,
+    socket: Option<Socket>,
+    socketless: Option<Socketless>,
     attachment: Attachment,
 }
 
 impl Lane {
-    pub fn new(map: Mmap<LANE_BYTES>, salt: u64, socket: Socket, peer: Addr) -> Self {
-        Self { map, salt, socket, peer, attachment: Attachment::Untried }
+    /// Has `poller` report the socket as `source`.
+    pub fn new(
+        map: Mmap<LANE_BYTES>,
+        salt: u64,
+        (socket, socketless): (Socket, Option<Socketless>),
+        peer: Addr,
+        (poller, source): (&Poller, Source),
+    ) -> Result<Self> {
+        poller.watch(&socket, source)?;
+        let (pid, socket) = (socket.pid, Some(socket));
+        Ok(Self { map, salt, hung_up: false, peer, pid, socket, socketless, attachment: Attachment::Untried })
+    }
+
+    /// Closes the socket, if both ends can do without it. True if it did.
+    pub fn close_socket(&mut self, poller: &Poller) -> bool {
+        let Some(Socketless { pidfd, unaccepted, .. }) = &mut self.socketless else { return false };
+        // Another lane may have the poller watch it already.
+        if poller.watch(&**pidfd, Source::Exit).is_err_and(|error| error.errno != libc::EEXIST) {
+            return false;
+        }
+        *unaccepted = None;
+        self.word(SOCKETLESS).store(1, Ordering::Release);
+        self.unwatch(poller);
+        self.socket = None;
+        self.look_for_hang_up(true);
+        true
+    }
+
+    pub fn unwatch(&self, poller: &Poller) {
+        self.socket.iter().for_each(|socket| poller.unwatch(socket));
+    }
+
+    pub fn socket_ready(&mut self, poller: &Poller) {
+        let Some(socket) = &mut self.socket else { return };
+        socket.drain();
+        if socket.hung_up
+            && !(self.word(SOCKETLESS).load(Ordering::Acquire) != 0 && self.close_socket(poller))
+        {
+            self.hung_up = true;
+            self.unwatch(poller);
+        }
+    }
+
+    /// Call after a wake-up that came by connecting, or `after_exit` of some process.
+    pub fn look_for_hang_up(&mut self, after_exit: bool) {
+        if let (None, Some(Socketless { pidfd, .. })) = (&self.socket, &self.socketless) {
+            self.hung_up |=
+                self.word(CLOSED).load(Ordering::Acquire) != 0 || (after_exit && pidfd.has_ended());
+        }
+    }
+
+    #[cold]
+    pub fn wake_peer(&self) {
+        if !self.socket.as_ref().is_some_and(Socket::wake_peer) {
+            self.socketless
+                .iter()
+                .for_each(|Socketless { device_name, .. }| Socket::wake(device_name, self.peer.qpn));
+        }
+    }
+
+    /// Whether its PID has not gone to another process.
+    fn peer_lives(&self) -> bool {
+        match &self.socketless {
+            Some(Socketless { pidfd, .. }) => !pidfd.has_ended(),
+            None => self.socket.as_ref().is_some_and(|socket| !socket.is_closed()),
+        }
     }
 
     #[inline(always)]
@@ -173,7 +259,7 @@ impl Lane {
     #[inline(always)]
     pub fn wake(&self, sleeper: usize) {
         if self.flag(sleeper).take() {
-            self.socket.wake_peer();
+            self.wake_peer();
         }
     }
 
@@ -189,7 +275,7 @@ impl Lane {
             kind::WRITE => Op::Write,
             kind::IMMEDIATE if len == 0 => Op::Write,
             kind::READ => Op::Read,
-            kind::PROBE if len == 0 => Op::Probe,
+
             kind::FRAGMENT if total <= MAX_LARGE_SEND as u64 => Op::Send,
             _ => return None,
         };
@@ -207,9 +293,8 @@ impl Lane {
     pub fn attach(&mut self, local: &LocalEnd) -> Option<Arc<PeerProcess>> {
         if matches!(self.attachment, Attachment::Untried) && local.keys.is_published() {
             let (peer, device_name) = (self.peer, local.host.device_name(self.peer.gid.device()));
-            self.attachment = match PeerProcess::open(self.socket.pid, &device_name, peer.qpn) {
-                // While the socket is open, its PID has not gone to another process.
-                Ok(process) if !self.socket.is_closed() => Attachment::Open(process),
+            self.attachment = match PeerProcess::open(self.pid, &device_name, peer.qpn) {
+                Ok(process) if self.peer_lives() => Attachment::Open(process),
                 Ok(_) => Attachment::Refused,
                 Err(why) => {
                     log::info!("no cross-memory attach to {peer}: {why}");
@@ -223,5 +308,15 @@ impl Lane {
     /// Call when a copy has shown that cross-memory attach does not work after all.
     pub fn detach(&mut self) {
         self.attachment = Attachment::Refused;
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        if self.socketless.is_some() && !self.hung_up {
+            self.word(CLOSED).store(1, Ordering::Release);
+            self.socket = None;
+            self.wake_peer();
+        }
     }
 }

@@ -7,6 +7,7 @@
 mod batch;
 mod claims;
 mod consumer;
+mod descriptors;
 mod lane;
 mod local;
 #[cfg(test)]

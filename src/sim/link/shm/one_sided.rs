@@ -16,6 +16,7 @@ use super::producer::Producer;
 use super::shared_copy::{LARGEST_CHUNK, Leader, Progress, SMALLEST_SHARED, SharedCopy, TURN};
 use crate::fifo::Fifo;
 use crate::os::attach::{GuardedList, RemoteRange};
+use crate::os::clock;
 use crate::os::{Buffer, Span};
 use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, Region, RemoteQp};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
@@ -480,7 +481,7 @@ impl OneSided {
 
     pub fn deadline(&self) -> Option<Instant> {
         // Immediate data that waits for room needs no deadline: the consumer wakes us.
-        (!self.queue.is_empty() || !self.notified.is_empty()).then(|| Instant::now() + RETRY_INTERVAL)
+        (!self.queue.is_empty() || !self.notified.is_empty()).then(|| clock::now() + RETRY_INTERVAL)
     }
 
     /// Takes our buffer back from a target that is helping. False while that is in the middle of a chunk.

@@ -12,6 +12,7 @@ use super::local::LocalEnd;
 use super::producer::GROWTH_BUDGET;
 use super::socket::{Listener, Socket};
 use crate::error::{Error, Result};
+use crate::os::clock;
 use crate::sim::host::{Counters, HostId};
 use crate::sim::keys::KeyTable;
 use crate::sim::link::interface::Responder;
@@ -104,11 +105,11 @@ impl Port {
 
     /// Looks at every lane, ends those that are finished, and sorts the active from the idle.
     pub fn sweep(&mut self, responder: &mut impl Responder) -> bool {
-        if let Some(due) = self.accept_again.filter(|at| *at <= Instant::now()) {
+        if let Some(due) = self.accept_again.filter(|at| *at <= clock::now()) {
             // Connections that are accepted already come first for the descriptors that are free.
             let waiting = Vec::from_iter(self.pending.iter().map(|(index, _)| index));
             waiting.into_iter().for_each(|index| self.take_lane(index, responder));
-            self.accept();
+            self.accept(responder);
             self.accept_again.take_if(|at| *at == due);
         }
         let mut worked = false;
@@ -117,10 +118,7 @@ impl Port {
         self.lanes.retain(|index, Inbound { lane, used }| {
             let moved = lane.poll(&self.local, responder, SWEEP_BATCH);
             worked |= moved;
-            if lane.is_finished() {
-                lane.abandon(responder);
-                responder.stream_closed(lane.origin.stream);
-                self.local.poller.unwatch(&*lane);
+            if end_if_finished(lane, &self.local, responder) {
                 return false;
             }
             lane.publish();
@@ -131,11 +129,13 @@ impl Port {
         worked
     }
 
-    pub fn accept(&mut self) {
+    /// Takes each lane as its connection is accepted, so that no more sockets are open than have to be.
+    pub fn accept(&mut self, responder: &mut impl Responder) {
         let mut accept_all = || {
             while let Some(socket) = self.listener.accept()? {
                 self.local.poller.watch(&socket, Source::Pending(self.pending.vacant_key()))?;
-                self.pending.insert(socket);
+                let pending = self.pending.insert(socket);
+                self.take_lane(pending, responder);
             }
             Ok::<_, Error>(())
         };
@@ -145,7 +145,7 @@ impl Port {
     }
 
     fn accept_later(&mut self, error: &Error) {
-        if self.accept_again.replace(Instant::now() + ACCEPT_INTERVAL).is_none() {
+        if self.accept_again.replace(clock::now() + ACCEPT_INTERVAL).is_none() {
             log::error!("{error}; trying again until it works");
         }
     }
@@ -162,27 +162,52 @@ impl Port {
         }
         let (socket, index) = (self.pending.remove(pending), self.lanes.vacant_key());
         self.local.poller.unwatch(&socket);
-        let lane = hello.and_then(|(hello, file)| {
-            // UDP's streams have the odd numbers.
-            let lane = Consumer::new(socket, hello, file, 2 * index)?;
-            self.local.poller.watch(&lane, Source::Inbound(index)).map(|()| lane)
-        });
-        match lane {
+        match hello.and_then(|(hello, file)| Consumer::new(&self.local, socket, hello, file, index)) {
             Ok(lane) => {
-                responder.stream_opened(&lane.origin);
-                self.lanes.insert(Inbound { lane, used: true });
+                let (src, index) = (lane.origin.src, self.lanes.insert(Inbound { lane, used: true }));
+                self.end_older_lanes(src, index, responder);
+                responder.stream_opened(&self.lanes[index].lane.origin);
             }
+
             Err(error) if error.errno == libc::ECONNRESET => {}
             Err(error) => log::error!("turned a peer away: {error}"),
         }
     }
 
+    /// A sender has one lane to us at a time. What the last one brought must come before anything of the `newest`.
+    fn end_older_lanes(&mut self, src: Addr, newest: usize, responder: &mut impl Responder) {
+        let dest_qkey = self.lanes[newest].lane.origin.dest_qkey;
+        self.lanes.retain(|index, Inbound { lane, .. }| {
+            if index == newest || (lane.origin.src, lane.origin.dest_qkey) != (src, dest_qkey) {
+                return true;
+            }
+            lane.origin.gone = true;
+            lane.poll(&self.local, responder, SWEEP_BATCH);
+            !end_if_finished(lane, &self.local, responder)
+        });
+    }
+
     pub fn lane_ready(&mut self, index: usize) {
-        self.lanes.get_mut(index).into_iter().for_each(|inbound| inbound.lane.socket_ready());
+        if let Some(Inbound { lane, .. }) = self.lanes.get_mut(index) {
+            lane.lane.socket_ready(&self.local.poller);
+            lane.note_hang_up();
+        }
+    }
+
+    /// As `Lane::look_for_hang_up`, on every lane.
+    pub fn look_for_hang_ups(&mut self, after_exit: bool) {
+        for (_, Inbound { lane, .. }) in &mut self.lanes {
+            lane.lane.look_for_hang_up(after_exit);
+            lane.note_hang_up();
+        }
     }
 
     pub fn request_wakeups(&self, wanted: bool) -> bool {
         self.lanes.iter().fold(false, |changed, (_, inbound)| inbound.lane.request_wakeups(wanted) | changed)
+    }
+
+    pub fn has_stream_from(&self, src: Addr) -> bool {
+        self.lanes.iter().any(|(_, inbound)| inbound.lane.origin.src == src)
     }
 
     pub fn is_being_written(&self) -> bool {
@@ -190,6 +215,17 @@ impl Port {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.is_being_written().then(|| Instant::now() + COPY_INTERVAL).or(self.accept_again)
+        self.is_being_written().then(|| clock::now() + COPY_INTERVAL).or(self.accept_again)
     }
+}
+
+/// True if the lane is to be dropped.
+fn end_if_finished(lane: &mut Consumer, local: &LocalEnd, responder: &mut impl Responder) -> bool {
+    let is_finished = lane.is_finished();
+    if is_finished {
+        lane.abandon(responder);
+        responder.stream_closed(lane.origin.stream);
+        lane.lane.unwatch(&local.poller);
+    }
+    is_finished
 }

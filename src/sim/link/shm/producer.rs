@@ -5,10 +5,11 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
 use super::claims::Role;
+use super::descriptors::{self, Count, Pidfd};
 use super::lane::{
-    ANSWER, BODY, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES, LARGEST_SHARED,
-    LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING, SHARED_BODY,
-    SMALLEST_RING, first_position, kind, next_lap, offset, record_size,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES,
+    LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING,
+    SHARED_BODY, SMALLEST_RING, Socketless, first_position, kind, next_lap, offset, record_size,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
@@ -17,7 +18,7 @@ use super::socket::{Hello, Socket, VERSION};
 use crate::error::{Context, Result};
 use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
-use crate::os::{Mmap, Span};
+use crate::os::{Mmap, Span, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
 use crate::sim::link::poller::Source;
@@ -66,19 +67,35 @@ pub struct Producer {
     broken: bool,
     /// The length of the last send, until `prefetch_for_next_send` has seen it.
     last_len: usize,
+    _count: Count,
 }
 
 impl Producer {
     /// `route` is the index under which the poller reports the lane's socket.
     pub fn connect(local: &LocalEnd, route: usize, dest: Addr) -> Result<Self> {
-        let socket = Socket::connect(&local.host.device_name(dest.gid.device()), dest.qpn)?;
-        let file = sys::sealed_file("softefa-lane", LANE_BYTES)?;
-        let lane =
-            Lane::new(Mmap::new(file.as_fd()).context("cannot map a lane")?, sys::random(), socket, dest);
+        ensure!(descriptors::may_connect(), libc::EAGAIN, "earlier lanes have yet to be accepted");
+        let device_name = local.host.device_name(dest.gid.device());
+        let socket = Socket::connect(&device_name, dest.qpn)?;
+        let (_count, is_first) = descriptors::count_lane(socket.pid);
+        let socketless = (!is_first).then(|| Pidfd::of(&socket)).flatten();
+        let socketless = socketless.map(|pidfd| Socketless {
+            pidfd,
+            device_name,
+            unaccepted: Some(descriptors::count_unaccepted()),
+        });
+
+        let (file, salt) = (sys::sealed_file("softefa-lane", LANE_BYTES)?, sys::random());
+        let map = Mmap::new(file.as_fd()).context("cannot map a lane")?;
         let (Addr { gid, qpn, qkey }, is_ud) = (local.addr, (local.kind == QpType::Ud).into());
-        let hello = Hello { version: VERSION, qpn, is_ud, gid, qkey, dest_qkey: dest.qkey, salt: lane.salt };
-        lane.socket.send_hello(&hello, file.as_fd())?;
-        local.poller.watch(&lane.socket, Source::Outbound(route))?;
+        let may_close = socketless.is_some().into();
+        let hello = Hello { version: VERSION, qpn, is_ud, may_close, gid, qkey, dest_qkey: dest.qkey, salt };
+        socket.send_hello(&hello, file.as_fd()).inspect_err(|error| {
+            if error.errno == libc::ETOOMANYREFS {
+                descriptors::pause();
+            }
+        })?;
+        let lane =
+            Lane::new(map, salt, (socket, socketless), dest, (&local.poller, Source::Outbound(route)))?;
         let pos = first_position(lane.salt);
         Ok(Self {
             lane,
@@ -96,6 +113,7 @@ impl Producer {
             may_attach: local.keys.is_published(),
             broken: false,
             last_len: 0,
+            _count,
         })
     }
 
@@ -124,15 +142,12 @@ impl Producer {
     /// Why the lane is of no more use.
     #[inline(always)]
     pub fn failure(&self) -> Option<Status> {
-        let hung_up = self.lane.socket.hung_up.then_some(Status::BadDestQpn);
+        let hung_up = self.lane.hung_up.then_some(Status::BadDestQpn);
         hung_up.or(self.broken.then_some(Status::BadResponse))
     }
 
-    pub fn socket_ready(&mut self, local: &LocalEnd) {
-        self.lane.socket.drain();
-        if self.lane.socket.hung_up {
-            local.poller.unwatch(&self.lane.socket);
-        }
+    pub fn announce_closing(&self) {
+        self.lane.word(CLOSING).store(1, Ordering::Relaxed);
     }
 
     pub fn request_wakeups(&self, wanted: bool) -> bool {
@@ -241,7 +256,6 @@ impl Producer {
             Op::Send => kind::FRAGMENT,
             Op::Write => kind::WRITE,
             Op::Read => kind::READ,
-            Op::Probe => kind::PROBE,
         };
         if let Some(span) = self.attachable(fragment, payload) {
             let fragment = fragment.front(span.len());
@@ -261,7 +275,7 @@ impl Producer {
             }
         })?;
         if needs_wakeup {
-            self.lane.socket.wake_peer();
+            self.lane.wake_peer();
         }
         Some(fragment.len)
     }
@@ -408,6 +422,8 @@ impl Producer {
                 Token::Range(range) => {
                     let data =
                         (kind == kind::READ).then(|| self.lane.record(pos).slice(DATA, range.len).view());
+                    // Valgrind has not seen the consumer overwrite what we sent here a lap ago.
+                    data.inspect(|data| valgrind::mark_defined(*data));
                     Outcome::Ended { range, status: Some(Status::Ok), data }
                 }
             });
@@ -474,7 +490,7 @@ impl Producer {
     /// Call after `withdraw`. Gives back the whole sends that have no outcome.
     pub fn close(&mut self, local: &mut LocalEnd, status: Status, mut take: impl FnMut(Outcome)) {
         local.growth_budget += self.size - SMALLEST_RING;
-        local.poller.unwatch(&self.lane.socket);
+        self.lane.unwatch(&local.poller);
         for InFlight { pos, token, len, .. } in
             self.in_flight.iter().filter(|record| matches!(record.token, Token::Whole(_)))
         {

@@ -1,7 +1,8 @@
 //! How two queue pairs connect: through an abstract Unix socket named after the receiver.
 //!
 //! Binding the name allots the QP number, and the kernel frees it. The sender connects and passes
-//! its lane. From then on the socket carries wake-ups, and its hang-up is the news of a death.
+//! its lane. From then on the socket carries wake-ups, and its hang-up is the news of a death, unless it is closed
+//! to save `descriptors`.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -31,7 +32,9 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub struct Hello {
     pub version: u32,
     pub qpn: u16,
-    pub is_ud: u16,
+    pub is_ud: u8,
+    /// The sender can do without the socket.
+    pub may_close: u8,
     pub gid: Gid,
     pub qkey: u32,
     pub dest_qkey: u32,
@@ -161,10 +164,23 @@ impl Socket {
         Ok((hello, file))
     }
 
-    #[cold]
-    pub fn wake_peer(&self) {
+    /// False if the other end has closed.
+    pub fn wake_peer(&self) -> bool {
         // A full socket holds a wake-up already.
-        let _ = net::send(&self.fd, &[0], SendFlags::NOSIGNAL);
+        matches!(net::send(&self.fd, &[0], SendFlags::NOSIGNAL), Ok(_) | Err(Errno::AGAIN))
+    }
+
+    /// Makes a queue pair run, in whichever process has it, by connecting to it.
+    pub fn wake(device_name: &str, qpn: u16) {
+        let Ok(name) = name(device_name, qpn) else { return };
+        match new_socket() {
+            Ok(fd) => drop(net::connect(&fd, &name)),
+            // Without the wake-up, the peer would sleep for ever.
+            Err(_) => drop(sys::with_own_descriptors(move || {
+                net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+                    .and_then(|fd| net::connect(fd, &name))
+            })),
+        }
     }
 
     /// Swallows wake-ups, and notes a hang-up.
@@ -203,7 +219,7 @@ mod tests {
         let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
         let [mut near, far] =
             [near, far].map(|fd| Socket::new(Fd::open(|| Ok::<_, ()>(fd)).unwrap()).unwrap());
-        (0..200).for_each(|_| far.wake_peer());
+        assert!((0..200).all(|_| far.wake_peer()));
         near.drain();
         assert!(!near.hung_up);
         drop(far);

@@ -125,8 +125,7 @@ impl Loop {
             Port::open(device.fabric.host, device.gid, QpType::Srd, 0, &counters, keys, poller).unwrap();
         let mut inbox = Inbox { addr: port.local.addr, ..Inbox::default() };
         let producer = Producer::connect(&port.local, 0, inbox.addr).unwrap();
-        port.accept();
-        port.take_lane(0, &mut inbox);
+        port.accept(&mut inbox);
         assert_eq!(inbox.open_streams, 1);
         Self { producer, port, inbox, completed: Vec::new(), refused: Vec::new() }
     }

@@ -17,7 +17,7 @@ pub trait Executor {
     fn addr(&self) -> Addr;
     fn opened(&mut self, from: &Origin);
     fn closed(&mut self, stream: Stream);
-    /// Executes a write or a probe. The transport has already dropped duplicates.
+    /// Executes a write. The transport has already dropped duplicates.
     fn write(&mut self, from: &Origin, fragment: &Fragment, data: View) -> Status;
     /// Executes a read. `again` says that it is a repeat, because its data was lost.
     fn read(&mut self, from: &Origin, fragment: &Fragment, room: Room, again: bool) -> Status;

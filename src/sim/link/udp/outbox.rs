@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::seal::{Key, Reject, Secret, Seen, random_salt};
 use super::wire::{Frames, Head, Header, IP_AND_UDP, PACKET_SIZES, Salt, TAG_SIZE, packet};
-use crate::os::{Span, View};
+use crate::os::{Span, View, valgrind};
 use crate::sim::host::Counter;
 use crate::sim::link::interface::Room;
 
@@ -186,7 +186,9 @@ impl<W: Wire> Outbox<W> {
         slices.iter().for_each(|slice| self.extend(slice.len()).copy_from_slice(slice));
         self.extend(len);
         let (span, end) = (Span::from(&mut self.bytes[self.end - len..self.end]), &mut self.end);
-        Room { span, gathered: (session.sealing.tag_size() == 0).then_some(&mut self.gathered), end }
+        // Valgrind would report uninitialised bytes that the kernel gathers.
+        let may_gather = session.sealing.tag_size() == 0 && !valgrind::is_running();
+        Room { span, gathered: may_gather.then_some(&mut self.gathered), end }
     }
 
     /// Sends a packet by itself: `head`, `len` bytes that `fill` writes, and `tail`. The outbox must be

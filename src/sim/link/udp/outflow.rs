@@ -85,8 +85,12 @@ pub struct Outflow {
     pub dest: Addr,
     /// `None` until the peer has answered the handshake.
     pub session: Option<Session>,
+    /// When the peer's queue pair was made, by its clock. It tells that from a later one at the same address.
+    pub peer_born: u64,
     pub failure: Option<Status>,
     pub outcomes: VecDeque<Settled>,
+    /// Its queue pair is closing.
+    pub is_closing: bool,
     /// False on UD, where a lost datagram is not sent again.
     reliable: bool,
     floor: u32,
@@ -131,8 +135,10 @@ impl Outflow {
             salt,
             dest,
             session: None,
+            peer_born: 0,
             failure: None,
             outcomes: VecDeque::new(),
+            is_closing: false,
             reliable,
             floor: 0,
             entries: VecDeque::new(),
@@ -271,6 +277,10 @@ impl Outflow {
 
     /// Puts what may go into the outbox, and leaves the last packet open.
     pub fn transmit<W: Wire>(&mut self, now: Instant, buffers: &mut impl Buffers, outbox: &mut Outbox<W>) {
+        if self.is_closing && self.new + self.lost.len() > 0 {
+            // Each time, since it may be lost.
+            self.signal(frame::CLOSING, 0, outbox);
+        }
         let mut run = 0;
         // The peer of a quiet flow can start on one half of a short burst while the other is sent.
         let mut half =
@@ -354,7 +364,6 @@ impl Outflow {
             Op::Send => (frame::FRAGMENT, position.as_bytes()),
             Op::Write => (frame::WRITE, rdma.as_bytes()),
             Op::Read => (frame::READ, reads.as_bytes()),
-            Op::Probe => (frame::PROBE, rdma.as_bytes()),
         };
         // Nothing more can be sent until these frames are acknowledged.
         self.wants_ack |= entry.state == State::Lost || self.is_shut;
@@ -453,7 +462,7 @@ impl Outflow {
                 }
             }
             Frame::Bye => drop(self.failure.get_or_insert(Status::BadDestQpn)),
-            Frame::Fragment { .. } | Frame::Ping { .. } => {}
+            Frame::Fragment { .. } | Frame::Ping { .. } | Frame::Closing => {}
         }
         self.heard(now);
     }

@@ -13,6 +13,7 @@ use super::sender::Sender;
 use super::transport::Transport;
 use super::wire::VERSION;
 use crate::error::{Context, Result};
+use crate::os::clock;
 use crate::os::{Span, udp};
 use crate::sim::host::Counters;
 use crate::sim::link::fragment::Fragment;
@@ -59,12 +60,12 @@ impl Port {
         poller.watch(&socket, Source::Udp)?;
         let (capacity, sender) = (socket.capacity(), Sender::new(socket, network.ip, counters));
         let transport =
-            Transport::new(network.clone(), addr, kind, sender, capacity, (Instant::now(), wall_clock()));
+            Transport::new(network.clone(), addr, kind, sender, capacity, (clock::now(), wall_clock()));
         let buffer = vec![0; 1 << 16].into();
         Ok(Box::new(Self {
             transport,
             number: at.port(),
-            now: Instant::now(),
+            now: clock::now(),
             poller,
             buffer,
             warmth: 0,
@@ -94,12 +95,12 @@ impl Port {
     /// Gives the new flow. `dest` must have an IP address.
     pub fn connect(&mut self, dest: Addr) -> usize {
         self.warm_up();
-        self.transport.open(dest, Instant::now())
+        self.transport.open(dest, clock::now())
     }
 
     #[inline(never)]
     pub fn has_lapsed(&self, flow: usize) -> bool {
-        self.transport.outflows[flow].has_lapsed(Instant::now())
+        self.transport.outflows[flow].has_lapsed(clock::now())
     }
 
     /// As `Transport::send_at_once`.
@@ -113,13 +114,13 @@ impl Port {
         fill: impl FnOnce(Span),
     ) -> bool {
         self.warm_up();
-        self.transport.send_at_once(flow, send, wqe, awaited, fill, Instant::now())
+        self.transport.send_at_once(flow, send, wqe, awaited, fill, clock::now())
     }
 
     /// Sends what a flow has been given. Just after a post, it may wait for more. True if the flow has outcomes, or has failed.
     #[inline(never)]
     pub fn pump(&mut self, flow: usize, buffers: &mut impl Buffers, moment: Moment) -> bool {
-        let now = if moment == Moment::Post || !self.is_warm() { Instant::now() } else { self.now };
+        let now = if moment == Moment::Post || !self.is_warm() { clock::now() } else { self.now };
         let outflow = &mut self.transport.outflows[flow];
         let goes = if moment == Moment::Post { outflow.posted(now) } else { outflow.polled(now) };
         if !outflow.is_idle() {
@@ -161,7 +162,7 @@ impl Port {
     ) -> bool {
         let is_polled = responder.is_polled();
         let executor = &mut Execution::new(responder);
-        let (mut now, mut worked) = (Instant::now(), false);
+        let (mut now, mut worked) = (clock::now(), false);
         for _ in 0..if self.is_warm() { BATCH[usize::from(sweeping)] } else { 0 } {
             let sender = &mut self.transport.outbox.wire;
             let found = match sender.socket.receive(&mut self.buffer) {
@@ -172,7 +173,7 @@ impl Port {
                     continue;
                 }
             };
-            (now, worked) = (if worked { Instant::now() } else { now }, true);
+            (now, worked) = (if worked { clock::now() } else { now }, true);
             // An empty datagram is one packet too.
             for start in (0..found.len.max(1)).step_by(found.segment.max(1)) {
                 let packet = &mut self.buffer[start..found.len.min(start + found.segment)];
@@ -227,7 +228,7 @@ impl Port {
 
 impl Drop for Port {
     fn drop(&mut self) {
-        self.transport.leave(Instant::now());
+        self.transport.leave(clock::now());
         self.poller.unwatch(&self.transport.outbox.wire.socket);
     }
 }

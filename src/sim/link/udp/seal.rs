@@ -12,6 +12,7 @@ use rustc_hash::FxHashSet;
 use zerocopy::FromBytes;
 
 use super::wire::{Header, Salt, TAG_SIZE, VERSION, packet};
+use crate::os::valgrind;
 
 pub fn random_salt() -> Salt {
     crate::os::sys::uncancellable(|| ring::rand::generate(&SystemRandom::new()))
@@ -87,6 +88,7 @@ impl Key {
     #[inline(always)]
     pub fn seal(&self, pn: u64, packet: &mut [u8], clear: usize) {
         self.0.as_ref().inspect(|key| Self::encrypt(key, pn, packet, clear));
+        valgrind::mark_defined((&*packet).into());
     }
 
     fn encrypt(key: &LessSafeKey, pn: u64, packet: &mut [u8], clear: usize) {
@@ -108,7 +110,13 @@ impl Key {
 
     #[inline(never)]
     fn decrypt<'a>(key: &LessSafeKey, pn: u64, head: &[u8], rest: &'a mut [u8]) -> Result<&'a [u8], Reject> {
-        Ok(key.open_in_place(nonce(pn), Aad::from(head), rest).map_err(|_| Reject::Key)?)
+        // Valgrind takes what ring's assembly computes for uninitialised.
+        let body = valgrind::quietly(|| {
+            let body = key.open_in_place(nonce(pn), Aad::from(head), rest).ok()?;
+            valgrind::mark_defined((&*body).into());
+            Some(&*body)
+        });
+        body.ok_or(Reject::Key)
     }
 }
 

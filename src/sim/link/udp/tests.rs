@@ -234,8 +234,8 @@ fn other_keys_and_versions_are_told_apart() {
     assert_eq!(assert_ignored(&mut other, 1, &hello(true)), Reject::Key);
     assert_eq!(assert_ignored(&mut other, 1, &hello(false)), Reject::Key);
     assert_eq!(assert_ignored(&mut calm(false), 1, &hello(true)), Reject::Key);
-    let newer = [&[2, packet::HELLO], &hello(false)[2..]].concat();
-    assert_eq!(assert_ignored(&mut calm(false), 1, &newer), Reject::Version(2));
+    let older = [&[1, packet::HELLO], &hello(false)[2..]].concat();
+    assert_eq!(assert_ignored(&mut calm(false), 1, &older), Reject::Version(1));
 }
 
 #[test]

@@ -130,6 +130,7 @@ impl<W: Wire> Transport<W> {
             flow: flow.into(),
             salt,
             time: (self.born.1 + now.saturating_duration_since(self.born.0).as_nanos() as u64).into(),
+            born: self.born.1.into(),
             src: self.addr.gid.pack(self.addr.qpn).into(),
             dest: dest.gid.pack(dest.qpn).into(),
             src_qkey: self.addr.qkey.into(),
@@ -274,6 +275,7 @@ impl<W: Wire> Transport<W> {
                     }
                 }
                 Frame::Ping { urgent: true } => inflow.hurry(now),
+                Frame::Closing => inflow.origin.is_closing = true,
                 Frame::Bye => ended = true,
                 _ => inflow.frame_arrived(frame, now, executor, &mut self.outbox),
             }
@@ -319,11 +321,18 @@ impl<W: Wire> Transport<W> {
             self.salts.add(salt)?;
             let known = outflow.session.as_ref().map_or(0, |session| session.theirs);
             if header.kind == packet::REFUSE && theirs == known {
-                outflow.failure.get_or_insert(Status::BadDestQpn);
+                // A peer that is still there has forgotten the flow during a long silence, and may have executed its frames.
+                let is_there = known != 0 && handshake.born.get() == outflow.peer_born;
+                outflow.failure.get_or_insert(if is_there {
+                    Status::Unresponsive
+                } else {
+                    Status::BadDestQpn
+                });
             } else if header.kind == packet::WELCOME && known == 0 {
                 let salts = [&outflow.salt, &handshake.salt];
                 let session =
                     Session::new(&secret, packet::DATA, salts, to, theirs, size(&mut self.outbox.wire));
+                outflow.peer_born = handshake.born.get();
                 outflow.welcomed(session, capacity, now);
             }
             return Ok(());
@@ -357,6 +366,7 @@ impl<W: Wire> Transport<W> {
                     kind,
                     dest_qkey: handshake.dest_qkey.get(),
                     gone: false,
+                    is_closing: false,
                 };
                 let session = Session::new(
                     &secret,
@@ -405,6 +415,10 @@ impl<W: Wire> Transport<W> {
         self.outbox.frame(&mut inflow.session, 0, &[&self.acks.frame], 0);
         self.outbox.finish(&inflow.session);
         self.acks.sent(&mut self.inflows, flow, now);
+    }
+
+    pub fn has_stream_from(&self, src: Addr) -> bool {
+        self.inflows.iter().any(|(_, inflow)| inflow.origin.src == src)
     }
 
     /// Whether a peer has said that it is waiting for us.

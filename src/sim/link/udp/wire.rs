@@ -8,7 +8,7 @@ use crate::sim::link::fragment::{Fragment, FragmentFlags};
 use crate::sim::work::{MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
 
 /// The first byte of every packet, in every version.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 /// What a packet may hold at the smallest and the largest MTU that we use: 1280 and 9001.
 pub const PACKET_SIZES: [usize; 2] = [1280 - IP_AND_UDP, 9001 - IP_AND_UDP];
 pub const IP_AND_UDP: usize = 28;
@@ -48,8 +48,9 @@ layouts! {
         /// The sender's id for the flow, and its salt for the flow's keys.
         flow: U64,
         salt: Salt,
-        /// Nanoseconds since 1970.
+        /// Nanoseconds since 1970: now, and when the sender's queue pair was made.
         time: U64,
+        born: U64,
         /// Each a GID packed with a QP number.
         src: U64,
         dest: U64,
@@ -114,7 +115,7 @@ pub mod frame {
     pub const FRAGMENT: u8 = 2;
     pub const WRITE: u8 = 3;
     pub const READ: u8 = 4;
-    pub const PROBE: u8 = 5;
+    pub const CLOSING: u8 = 5;
     pub const ACK: u8 = 6;
     pub const READ_DATA: u8 = 7;
     pub const PING: u8 = 8;
@@ -168,6 +169,7 @@ pub enum Frame<'a> {
     Ping {
         urgent: bool,
     },
+    Closing,
     Bye,
 }
 
@@ -185,7 +187,7 @@ impl<'a> Frames<'a> {
         let (mut trial, is_data) = (frames.clone(), header.kind & !packet::SEALED == packet::DATA);
         while !trial.rest.is_empty() {
             match trial.next()? {
-                Frame::Fragment { .. } | Frame::Ping { .. } if !is_data => return None,
+                Frame::Fragment { .. } | Frame::Ping { .. } | Frame::Closing if !is_data => return None,
                 Frame::ReadData { .. } if is_data => return None,
                 _ => {}
             }
@@ -219,9 +221,9 @@ impl<'a> Iterator for Frames<'a> {
                 (fragment.offset, fragment.total) = (offset.get() as usize, total.get() as usize);
                 first = seq.wrapping_sub(index.into());
             }
-            kind @ (frame::WRITE | frame::READ | frame::PROBE) => {
+            kind @ (frame::WRITE | frame::READ) => {
                 let Rdma { addr, total, offset, rkey } = self.take()?;
-                fragment.op = [Op::Write, Op::Read, Op::Probe][usize::from(kind - frame::WRITE)];
+                fragment.op = if kind == frame::READ { Op::Read } else { Op::Write };
                 fragment.remote = Remote { addr: addr.get(), rkey: rkey.get() };
                 if fragment.op == Op::Read {
                     more = self.take()?;
@@ -236,6 +238,7 @@ impl<'a> Iterator for Frames<'a> {
             }
             frame::READ_DATA => return Some(Frame::ReadData { seq: imm, data: self.rest.split_off(..len)? }),
             frame::PING => return Some(Frame::Ping { urgent }),
+            frame::CLOSING => return Some(Frame::Closing),
             frame::BYE => return Some(Frame::Bye),
             _ => return None,
         }
@@ -244,8 +247,7 @@ impl<'a> Iterator for Frames<'a> {
             && usize::from(more) < MAX_READS
             && fragment.offset.checked_add(len * (1 + usize::from(more)))? <= fragment.total
             && len <= MAX_PACKET
-            && (fragment.op != Op::Send || fragment.total <= MAX_LARGE_SEND)
-            && (fragment.op != Op::Probe || len == 0);
+            && (fragment.op != Op::Send || fragment.total <= MAX_LARGE_SEND);
         sound.then_some(Frame::Fragment { seq, first, more, fragment, urgent, data })
     }
 }
