@@ -5,6 +5,7 @@
 # make test-network  the C and MPI tests between network namespaces, with and without loss; WIDE=1 runs more
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
+# make test-verbs    verbs programs, AWS's provider and UCX under `softefa run --verbs`; needs micromamba
 # make soak          ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
 # make lint          formatting, clippy, header drift and shellcheck
@@ -28,6 +29,7 @@ FABRIC_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/fabric/test
 COMMAND_TESTS := $(wildcard c-tests/command/test_*)
 EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 STRESS_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/stress/test_*.c))
+VERBS_PROGRAMS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/verbs/*.c))
 SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan
 SANITIZERS := valgrind tsan
 SOAK := $(TESTS)/stress/soak
@@ -53,7 +55,7 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-packages check-header lint clean
+.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -114,6 +116,18 @@ test-conda: all $(API_TESTS) $(FABRIC_TESTS) $(addprefix $(TESTS)/mpi/,counters 
 	@$(RUN_TESTS) '$(NEW_LIBFABRIC) scripts/check-fi-info 2.6' $(call c_tests,$(NEW_LIBFABRIC)) \
 		$(call mpi_tests,ompi5-mtl ompi5-btl ompi5-run mpich mpich-run impi)
 
+verbs_tests = $(foreach suite,$(2),'$(strip $(1) c-tests/as-user c-tests/verbs/run $(suite))')
+# Those that move data, with the settings $(1).
+verbs_traffic = $(call verbs_tests,$(1),perftest pyverbs test_traffic test_rings) \
+	$(foreach suite,ompi4-verbs ompi5-verbs ompi5-rings ompi5-ucx mpich-verbs,'$(strip $(1) c-tests/mpi/run $(suite))') \
+	'$(strip $(1) c-tests/hosts c-tests/network/test_jobs verbs verbs_under_mpi)'
+
+test-verbs: all $(VERBS_PROGRAMS) $(addprefix $(TESTS)/mpi/,counters checked-ompi4 checked-ompi5 checked-mpich)
+	@scripts/need-packages ibverbs-utils perftest python3-pyverbs
+	VERBS_HEADERS=$(CONDA)/ompi5/include cargo test --lib verbs::abi
+	@$(RUN_TESTS) $(call verbs_tests,,symbols devinfo tools test_objects test_check) $(call verbs_traffic) \
+		$(foreach seed,$(SEEDS),$(call verbs_traffic,$(CHAOS)))
+
 # The slow steps of all the above, which `make -j` can overlap.
 prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/impi/.ready
 
@@ -122,7 +136,7 @@ debug-builds:
 	cargo test --no-run
 
 test-packages:
-	@scripts/need-packages g++ libfabric-dev libfabric-bin openmpi-bin libopenmpi-dev hpcc \
+	@scripts/need-packages g++ libfabric-dev libfabric-bin libibverbs-dev openmpi-bin libopenmpi-dev hpcc \
 		netpipe-openmpi iproute2 nftables libibmad-dev valgrind jq
 
 check-header: all test-packages
@@ -173,6 +187,12 @@ $(API_TESTS) $(TESTS)/mpi/counters: $(TESTS)/%: c-tests/%.c $(wildcard c-tests/a
 		| test-packages
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) $< -o $@ -lpthread -ldl $(LDLIBS)
+
+# Debian's headers lack the newer calls.
+$(VERBS_PROGRAMS): $(TESTS)/%: c-tests/%.c c-tests/verbs/node.h c-tests/api/api.h $(TESTS)/functions.h $(CONDA)/ompi5/.ready
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -isystem $(CONDA)/ompi5/include $< -o $@ -L$(CONDA)/ompi5/lib \
+		-Wl,-rpath,"$(abspath $(CONDA))/ompi5/lib" -libverbs -lefa -lpthread -ldl
 
 $(TESTS)/mpi/checked-ompi4: c-tests/mpi/checked.c | test-packages
 	@mkdir -p $(@D)

@@ -1,13 +1,18 @@
-//! Generates the C header, and tells the command where its copy of the plugin comes from.
+//! Generates the C header, builds the two verbs libraries, and tells the command where its copy of the plugin comes from.
 
-use std::env;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const SHIMS: &str = "src/verbs/shim";
+/// The number in the private version rises with rdma-core's releases.
+const PRIVATE_VERSIONS: std::ops::Range<u32> = 22..100;
 
 fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
     link_library_with("-Wl,-z,nodelete");
     link_library_with("-Wl,-soname,libsoftefa.so.0");
-    for input in ["src/capi", "cbindgen.toml", "include/softefa.h"] {
+    for input in ["src/capi", SHIMS, "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
 
@@ -22,10 +27,60 @@ fn main() {
             .write_to_file("include/softefa.h");
     }
 
+    build_shim("libibverbs", &["shim.c", "paths.c"]);
+    build_shim("libefa", &["shim.c"]);
+
     let plugin = plugin_to_carry(fetched);
     // `cargo check` links nothing, and still needs a file. An empty one means that none is carried.
-    std::fs::File::options().create(true).append(true).open(&plugin).expect("a writable build directory");
+    fs::File::options().create(true).append(true).open(&plugin).expect("a writable build directory");
     println!("cargo::rustc-env=SOFTEFA_PLUGIN={}", plugin.display());
+}
+
+/// They are C, since a Rust library cannot give its symbols versions.
+fn build_shim(name: &str, sources: &[&str]) {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR")).join(name);
+    let table = fs::read_to_string(format!("{SHIMS}/{name}.txt")).expect("a table of symbols");
+    let (mut calls, mut versions) = (String::new(), BTreeMap::<String, String>::new());
+    for line in table.lines().filter(|line| !line.starts_with('#')) {
+        let [version, call, symbols @ ..] = &Vec::from_iter(line.split_whitespace())[..] else { continue };
+        calls.extend(symbols.iter().map(|symbol| format!("{call}({symbol})\n")));
+        versions
+            .entry((*version).into())
+            .or_default()
+            .extend(symbols.iter().map(|symbol| format!("{symbol}; ")));
+    }
+    // A symbol with no version answers to any that the library defines.
+    if versions.remove("PRIVATE").is_some() {
+        versions.extend(
+            PRIVATE_VERSIONS.map(|number| {
+                (format!("IBVERBS_PRIVATE_{number}"), format!("verbs_register_driver_{number};"))
+            }),
+        );
+        calls.extend(PRIVATE_VERSIONS.map(|number| format!("DO_NOTHING(verbs_register_driver_{number})\n")));
+        calls += "_Bool verbs_allow_disassociate_destroy;\n";
+    }
+    let script =
+        String::from_iter(versions.iter().map(|(version, symbols)| format!("{version} {{ {symbols} }};\n")));
+    fs::create_dir_all(&out)
+        .and_then(|()| fs::write(out.join("symbols.h"), calls))
+        .and_then(|()| fs::write(out.join("versions"), script))
+        .expect("a writable build directory");
+    let mut cc = cc::Build::new().opt_level(2).debug(false).get_compiler().to_command();
+    cc.args([
+        "-shared",
+        "-s",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-D_GNU_SOURCE",
+        "-I.",
+        "-Wl,--version-script=versions",
+    ]);
+    cc.args(
+        sources.iter().map(|source| std::path::absolute(Path::new(SHIMS).join(source)).expect("a directory")),
+    );
+    cc.args([format!("-Wl,-soname,{name}.so.1"), format!("-o../{name}.so.1"), "-ldl".into()]);
+    assert!(cc.current_dir(out).status().expect("a C compiler").success(), "{name} did not build");
 }
 
 fn link_library_with(argument: &str) {

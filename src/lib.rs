@@ -1,9 +1,9 @@
 //! softefa: a software Elastic Fabric Adapter.
 //!
-//! Programs reach it through libfabric, which loads this library as a provider, or through the
-//! C API in `include/softefa.h`. It has no Rust API.
+//! Programs reach it through libfabric, which loads this library as a provider, through the
+//! C API in `include/softefa.h`, or through the libibverbs that `softefa run --verbs` preloads. It has no Rust API.
 //!
-//! Imports point down only: the fronts `provider` (libfabric), `capi` and `cli` (the command), then `efa`
+//! Imports point down only: the fronts `provider` (libfabric), `verbs`, `capi` and `cli` (the command), then `efa`
 //! (the driver), then `sim` (the adapter and its links), and under them `os`, `fifo`, `settings`, `logging` and `error`.
 
 #[macro_use]
@@ -20,6 +20,7 @@ mod os;
 mod provider;
 mod settings;
 mod sim;
+mod verbs;
 
 #[cfg(fuzzing)]
 pub use sim::fuzz;

@@ -36,6 +36,7 @@ pub struct Settings {
     pub devices: u8,
     pub cma: bool,
     pub as_efa: bool,
+    pub verbs: bool,
     pub iface: Option<String>,
     pub port: u16,
     pub key: Option<Secret>,
@@ -56,6 +57,7 @@ impl Default for Settings {
             devices: 1,
             cma: true,
             as_efa: false,
+            verbs: false,
             iface: None,
             port: 23000,
             key: None,
@@ -96,6 +98,11 @@ pub const TABLE: &[Setting] = &[
         help: "Register under the provider name efa, in place of libfabric's own, for programs that \
                hard-code that name (default: 0)",
         apply: |settings, text| switch(text).map(|on| settings.as_efa = on),
+    },
+    Setting {
+        name: "VERBS",
+        help: "Have softefa run, hunt and doctor use AWS's own software, over softefa's libibverbs (default: 0)",
+        apply: |settings, text| switch(text).map(|on| settings.verbs = on),
     },
     Setting {
         name: "IFACE",
@@ -240,7 +247,7 @@ pub fn check(text: &str) -> Result<Check, String> {
     }
 }
 
-fn switch(text: &str) -> Result<bool, String> {
+pub fn switch(text: &str) -> Result<bool, String> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "on" | "yes" | "true" => Ok(true),
         "0" | "off" | "no" | "false" => Ok(false),

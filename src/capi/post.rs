@@ -114,14 +114,12 @@ unsafe fn request(open: &OpenQp, wr: efa_send_wr) -> Result<Request> {
         std::mem::replace(&mut local, Sgl::EMPTY).append_to(&mut inline);
     }
     Ok(Request {
-        wr_id: wr.wr_id,
-        op,
-        imm: has_imm.then_some(wr.imm_data),
         dest: Addr { gid: ah.0.gid, qpn, qkey: wr.remote_qkey },
         remote: Remote { addr: wr.remote_addr, rkey: wr.rkey },
         inline,
         local,
         ah: Some(ah),
+        ..Request::new(wr.wr_id, op, has_imm.then_some(wr.imm_data))
     })
 }
 

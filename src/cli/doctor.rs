@@ -21,6 +21,9 @@ pub struct Args {
     /// Be the child, which has a program's environment. This is the address of the parent's specimen.
     #[arg(long, hide = true)]
     probe: Option<u64>,
+    /// Check what `softefa run --verbs` needs
+    #[arg(long)]
+    verbs: bool,
 }
 
 fn ok(check: &str, found: String) -> Value {
@@ -44,7 +47,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         }
         Err(error) => failed("devices", error, "correct the FI_SOFTEFA_ setting, or make room in /dev/shm"),
     }];
-    checks.extend(ask_child()?);
+    checks.extend(ask_child(args.verbs)?);
 
     let failures = checks.iter().filter(|check| check["status"] == "failed").count();
     if json {
@@ -64,16 +67,21 @@ pub fn run(args: Args, json: bool) -> Result<()> {
 }
 
 /// Loading happens in a child, so that a crash is a finding too.
-fn ask_child() -> Result<Vec<Value>> {
+fn ask_child(verbs: bool) -> Result<Vec<Value>> {
     let us = std::env::current_exe().context("cannot find the softefa command itself")?;
     let words =
         [us.into_os_string(), "doctor".into(), format!("--probe={}", SPECIMEN.as_ptr() as u64).into()];
-    let settings = Settings { trace: None, ..Settings::from_env_lossy() };
+    let inherited = Settings::from_env_lossy();
+    let verbs = verbs || inherited.verbs;
+    let settings = Settings { trace: None, verbs, as_efa: inherited.as_efa && !verbs, ..inherited };
     let mut command = match Launcher::new(&settings) {
         Ok(launcher) => {
             let mut command = launcher.command(&settings, &words);
             command.env("FI_PROVIDER", launcher.provider);
             command
+        }
+        Err(error) if verbs && plugin::find().is_ok() => {
+            return Ok(vec![failed("verbs", error, "see the message")]);
         }
         // The child will say that the plugin is missing, and can still check the rest.
         Err(_) => {
@@ -108,7 +116,24 @@ fn probe(specimen: u64) -> Result<()> {
         }
         Err(why) => failed("libfabric", why, install),
     })?;
-    output::print_json(&plugin(library.ok()))
+    output::print_json(&if Settings::from_env_lossy().verbs {
+        verbs(library.ok())
+    } else {
+        plugin(library.ok())
+    })
+}
+
+fn verbs(library: Option<Libfabric>) -> Value {
+    match library.and_then(|library| library.first_info()) {
+        Some(info) if info.contains("prov_name: efa\n") => {
+            ok("verbs", "AWS's provider finds the devices".into())
+        }
+        _ => failed(
+            "verbs",
+            "libfabric offers no provider efa; programs that use verbs themselves may still run",
+            "install a libfabric that has it, as Debian's and conda-forge's do; `FI_LOG_LEVEL=warn softefa doctor --verbs` shows more",
+        ),
+    }
 }
 
 fn plugin(library: Option<Libfabric>) -> Value {

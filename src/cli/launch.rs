@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{host, mpi, output, plugin};
+use super::{host, mpi, output, plugin, verbs};
 use crate::efa::Faults;
 use crate::error::{Context, Result};
 use crate::os::sys;
@@ -17,6 +17,9 @@ pub struct Options {
     /// Take the provider name efa, for programs that hard-code it
     #[arg(long)]
     pub as_efa: bool,
+    /// Run AWS's own provider, UCX or any verbs program, over softefa's libibverbs
+    #[arg(long, conflicts_with = "as_efa")]
+    pub verbs: bool,
     /// Number of devices, up to 32
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
     pub devices: Option<u8>,
@@ -60,6 +63,7 @@ impl Options {
             flag("--seed", self.seed.map(|seed| seed.to_string().into())),
             check.map(|word| vec![word.into()]),
             self.as_efa.then(|| vec!["--as-efa".into()]),
+            self.verbs.then(|| vec!["--verbs".into()]),
             flag("--devices", self.devices.map(|count| count.to_string().into())),
             flag("--iface", self.iface.clone().map(Into::into)),
             flag("--key-file", self.key_file.clone().map(Into::into)),
@@ -72,8 +76,10 @@ impl Options {
     pub fn settings(&self) -> Result<Settings> {
         let inherited = Settings::from_env()?;
         let key_file = self.key_file.as_ref().or(inherited.key_file.as_ref());
+        let verbs = self.verbs || (inherited.verbs && !self.as_efa);
         let settings = Settings {
-            as_efa: self.as_efa || inherited.as_efa,
+            as_efa: !verbs && (self.as_efa || inherited.as_efa),
+            verbs,
             devices: self.devices.unwrap_or(inherited.devices),
             iface: self.iface.as_ref().map(|name| name.trim().into()).or(inherited.iface),
             key: inherited.key.filter(|_| self.key_file.is_none()),
@@ -127,11 +133,12 @@ pub fn find_program(name: &OsStr) -> Result<()> {
 pub struct Launcher {
     pub provider: &'static str,
     selection: BTreeMap<String, OsString>,
+    for_verbs: BTreeMap<String, OsString>,
 }
 
 impl Launcher {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let provider = if settings.as_efa { "efa" } else { "softefa" };
+        let provider = if settings.as_efa || settings.verbs { "efa" } else { "softefa" };
         let plugin = plugin::find()?;
         let mut search = OsString::from(plugin.parent().unwrap_or(&plugin));
         ensure!(
@@ -149,7 +156,9 @@ impl Launcher {
         let mut selection = mpi::selection(provider);
         selection.insert("FI_PROVIDER_PATH".into(), search);
         selection.insert("FI_PROVIDER".into(), provider_list(provider).into());
-        Ok(Self { provider, selection })
+        let for_verbs =
+            if settings.verbs { verbs::selection(&plugin, settings.devices)? } else { BTreeMap::new() };
+        Ok(Self { provider, selection, for_verbs })
     }
 
     /// `program` is not empty.
@@ -163,6 +172,7 @@ impl Launcher {
 
         let variables = [
             ("AS_EFA", settings.as_efa.then(|| "1".into())),
+            ("VERBS", settings.verbs.then(|| "1".into())),
             ("DEVICES", text(&settings.devices.to_string())),
             ("IFACE", settings.iface.as_deref().and_then(text)),
             ("KEY", settings.key.as_ref().and_then(|key| text(&key.0))),
@@ -175,7 +185,7 @@ impl Launcher {
             ("LAUNCHER", text(&std::process::id().to_string())),
         ];
         let mut command = Command::new(&program[0]);
-        command.envs(&self.selection);
+        command.envs(&self.selection).envs(&self.for_verbs);
         for (name, value) in variables {
             match value {
                 Some(value) => command.env(format!("FI_SOFTEFA_{name}"), value),
@@ -183,7 +193,7 @@ impl Launcher {
             };
         }
         let mut args: Vec<OsString> = program[1..].iter().map(Into::into).collect();
-        mpi::forward(&mut command, &mut args);
+        mpi::forward(&mut command, &mut args, |name| self.for_verbs.contains_key(name));
         command.args(args);
         command
     }

@@ -14,10 +14,13 @@ mod output;
 mod plugin;
 mod query;
 mod run;
+mod store;
 mod supervisor;
+mod sysfs;
 mod time;
 mod top;
 mod trace;
+mod verbs;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -49,14 +49,16 @@ fn users_parameter(name: &str) -> Option<String> {
     })
 }
 
-/// Has Open MPI pass the command's variables to ranks on other hosts. MPICH does so by itself.
-pub fn forward(command: &mut Command, args: &mut [OsString]) {
+/// Has Open MPI pass softefa's variables, and `others`, to ranks on other hosts. MPICH does so by itself.
+pub fn forward(command: &mut Command, args: &mut [OsString], others: impl Fn(&str) -> bool + Copy) {
     let mut variables: BTreeMap<_, _> = env::vars_os().map(|(name, value)| (name, Some(value))).collect();
     variables.extend(command.get_envs().map(|(name, value)| (name.into(), value.map(Into::into))));
     let ours = variables
         .iter()
         .filter_map(|(name, value)| Some((name.to_str()?, value.as_ref()?.to_string_lossy())))
-        .filter(|(name, _)| name.starts_with("FI_SOFTEFA_") || name.starts_with("FI_PROVIDER"));
+        .filter(|(name, _)| {
+            name.starts_with("FI_SOFTEFA_") || name.starts_with("FI_PROVIDER") || others(name)
+        });
 
     // Version 4 has two lists, and refuses to mix them. -x fills the internal one.
     const LIST: &str = "mca_base_env_list";

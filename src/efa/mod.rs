@@ -1,4 +1,4 @@
-//! The driver, and the only way to the adapter from a front: the provider, the C API or the command.
+//! The driver, and the only way to the adapter from a front: the provider, verbs, the C API or the command.
 //!
 //! Every front uses the same `Context`, `Pd`, `Mr`, `Ah`, `Cq` and `Qp`. A `Cq` or a `Qp` belongs to one thread at
 //! a time. `shared` puts them behind locks, for a front whose objects any thread may use.
@@ -10,10 +10,12 @@ mod notify;
 mod pd;
 mod qp;
 mod qp_state;
+mod sample;
 pub mod shared;
 #[cfg(test)]
 pub mod testing;
 mod var;
+mod yielding;
 
 pub use context::{Context, Devices};
 pub use cq::Cq;
@@ -21,7 +23,9 @@ pub use notify::{Channel, Notifier, Owner};
 pub use pd::{Ah, Mr, Pd};
 pub use qp::{Caps, Qp, SendQueue, Slot};
 pub use qp_state::QpAttr;
+pub use sample::Sample;
 pub use var::{Doorbells, MAX_VAR, Var};
+pub use yielding::Yielding;
 
 // Plain values, which hold nothing of the adapter, and the trait through which a poll hands them to a front.
 pub use crate::sim::{

@@ -21,6 +21,7 @@ pub struct Owner {
 }
 
 /// Any number of notifiers may share one.
+#[derive(Default)]
 pub struct Channel {
     /// The owners of the notifiers whose events are unread, each once.
     unread: Mutex<VecDeque<Owner>>,
@@ -30,12 +31,19 @@ pub struct Channel {
     waiters: AtomicU32,
     /// Readable while an event is unread.
     descriptor: Option<Signal>,
+    /// If set, it gets each event in place of `unread`.
+    pass_on: Option<Box<dyn Fn(Owner) + Send + Sync>>,
 }
 
 impl Channel {
     pub fn new(has_descriptor: bool) -> Result<Arc<Self>> {
         let descriptor = has_descriptor.then(Signal::new).transpose()?;
-        Ok(Arc::new(Self { unread: Mutex::default(), count: 0.into(), waiters: 0.into(), descriptor }))
+        Ok(Arc::new(Self { descriptor, ..Self::default() }))
+    }
+
+    /// For a front that queues events in a format of its own.
+    pub fn passing_on(take: impl Fn(Owner) + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { pass_on: Some(Box::new(take)), ..Self::default() })
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -111,7 +119,13 @@ impl Notifier {
 
     #[cold]
     fn fire(&self) {
-        let Channel { count, waiters, .. } = &*self.channel;
+        let Channel { count, waiters, pass_on, .. } = &*self.channel;
+        if let Some(take) = pass_on {
+            if self.armed.swap(false, Ordering::SeqCst) {
+                take(self.owner);
+            }
+            return;
+        }
         self.channel.change(|unread| {
             self.armed.store(false, Ordering::SeqCst);
             count.fetch_add(1, Ordering::SeqCst);

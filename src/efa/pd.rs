@@ -90,6 +90,10 @@ impl Pd {
         self.ahs.lock().iter().find(|(_, (known, _))| *known == gid).map(|(ahn, _)| ahn as u16)
     }
 
+    pub fn gid_of(&self, ahn: u16) -> Option<Gid> {
+        self.ahs.lock().get(ahn.into()).map(|(gid, _)| *gid)
+    }
+
     /// Carries out an access on a peer's behalf, if its key allows that and the memory is still mapped.
     pub fn access<T>(
         &self,

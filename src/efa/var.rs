@@ -173,6 +173,10 @@ impl Var {
         self.label.is_tlp != 0
     }
 
+    pub fn page(&self) -> Span<'_> {
+        self.doorbells.page(self.page_id)
+    }
+
     /// Where it lies in the command descriptor, and its length.
     pub fn offset_and_len(&self) -> (usize, usize) {
         (offset(self.page_id), page_size())

@@ -1,5 +1,6 @@
 //! Raw memory, threads and system calls, behind safe types.
 
+pub mod abi;
 #[allow(unsafe_code)]
 pub mod attach;
 #[allow(unsafe_code)]

@@ -287,6 +287,11 @@ pub fn with_own_descriptors<T: Send + 'static>(call: impl FnOnce() -> T + Send +
     reported.recv().ok()
 }
 
+pub fn set_errno(errno: i32) {
+    // SAFETY: this thread's own.
+    unsafe { libc::__errno_location().write(errno) }
+}
+
 pub fn at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler stays loaded, since the library is linked with nodelete.
     unsafe { libc::atexit(handler) };

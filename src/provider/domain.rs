@@ -13,8 +13,8 @@ use super::check::{self, Tracker};
 use super::completion::Objects;
 use super::ep::Endpoint;
 use super::info::{Attrs, Flavor, Info};
-use super::wait::{WaitObject, Yielding};
-use crate::efa::{Access, Devices, Pd};
+use super::wait::WaitObject;
+use crate::efa::{Access, Devices, Pd, Yielding};
 use crate::error::Result;
 use crate::os::biased::Lock;
 

@@ -1,6 +1,5 @@
 //! Waiting: asleep until something happens, or spinning and now and then yielding the core.
 
-use std::cell::Cell;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -82,46 +81,5 @@ impl Spin {
 
     pub fn is_over(&self) -> bool {
         has_passed(Some(self.0))
-    }
-}
-
-/// Gives up the core after a run of empty polls: a long run while nobody else wants the core, and a
-/// short one once a yield has shown that somebody does.
-pub struct Yielding {
-    left: Cell<u32>,
-    polls: Cell<u32>,
-}
-
-impl Default for Yielding {
-    fn default() -> Self {
-        Self { left: Cell::new(Self::MOST), polls: Cell::new(Self::MOST) }
-    }
-}
-
-impl Yielding {
-    const MOST: u32 = 2048;
-    /// A yield that took longer than this ran another thread.
-    const HANDED_OVER: Duration = Duration::from_micros(3);
-
-    /// True if it is time to `yield_core`.
-    #[inline(always)]
-    pub fn note(&self, worked: bool) -> bool {
-        let left = if worked { self.polls.get() } else { self.left.get().saturating_sub(1) };
-        self.left.set(left);
-        left == 0
-    }
-
-    /// Call with no lock held, and pass the result to `learn`.
-    #[cold]
-    pub fn yield_core() -> bool {
-        let started = Instant::now();
-        std::thread::yield_now();
-        started.elapsed() > Self::HANDED_OVER
-    }
-
-    pub fn learn(&self, handed_over: bool) {
-        let polls = if handed_over { self.polls.get() / 8 } else { self.polls.get() * 2 };
-        self.polls.set(polls.clamp(2, Self::MOST));
-        self.left.set(self.polls.get());
     }
 }

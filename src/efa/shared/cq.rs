@@ -121,6 +121,16 @@ impl SharedCq {
         Ok(())
     }
 
+    /// Asks for one event, for the next completion that is added.
+    pub fn arm_for_next(&self) -> Result<()> {
+        let qps = self.state()?.qps.clone();
+        // What has ended already would be in a device's CQ by now.
+        qps.iter().for_each(|qp| qp.progress());
+        self.notifier.arm();
+        qps.iter().for_each(|qp| qp.progress());
+        Ok(())
+    }
+
     pub(super) fn is_armed(&self) -> bool {
         self.notifier.is_armed()
     }

@@ -23,6 +23,17 @@ pub struct Request {
     pub local: Sgl,
     /// The AH, until the request has a place in the queue.
     pub ah: Option<Hold>,
+    /// Each aligned 128 bytes land in order.
+    pub in_order: bool,
+    /// It is to end with this status, and do nothing.
+    pub refusal: Option<Status>,
+}
+
+impl Request {
+    pub fn new(wr_id: u64, op: Op, imm: Option<u32>) -> Self {
+        let (dest, remote, inline, ah, in_order, refusal) = Default::default();
+        Self { wr_id, op, imm, dest, remote, inline, local: Sgl::EMPTY, ah, in_order, refusal }
+    }
 }
 
 pub struct OpenQp {
@@ -144,15 +155,18 @@ impl OpenQp {
     pub fn launch(&mut self) -> bool {
         let mut any = false;
         while self.qp.state() == QpState::Rts
-            && let Some((Request { op, imm, dest, remote, inline, local, .. }, work)) = self.held.pop_front()
+            && let Some((Request { op, imm, dest, remote, inline, local, in_order, refusal, .. }, work)) =
+                self.held.pop_front()
         {
             let id = self.completions.start(work);
-            let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, WrFlags::SIGNALED, &local) };
-
-            if op == Op::Send || self.qp.pd.context.rights().contains(op.remote_right()) {
-                self.qp.send_queue().post_pinned(dest, &wr);
-            } else {
-                self.qp.send_queue().reject(dest, &wr, Status::UnsupportedOp);
+            let mut flags = WrFlags::SIGNALED;
+            flags.set(WrFlags::INLINE, !inline.is_empty());
+            flags.set(WrFlags::IN_ORDER, in_order);
+            let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, flags, &local) };
+            let is_offered = op == Op::Send || self.qp.pd.context.rights().contains(op.remote_right());
+            match refusal.or((!is_offered).then_some(Status::UnsupportedOp)) {
+                None => self.qp.send_queue().post_pinned(dest, &wr),
+                Some(status) => self.qp.send_queue().reject(dest, &wr, status),
             }
             if self.qp.config.kind == QpType::Ud {
                 // Nothing may follow a datagram that failed.

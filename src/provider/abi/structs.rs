@@ -4,26 +4,10 @@ use std::ffi::{c_char, c_void};
 
 use static_assertions::const_assert_eq;
 
-/// The address of an `extern "C"` function, or of a table of them.
-pub type Entry = *const ();
+pub use crate::os::abi::Entry;
+use crate::os::abi::c_structs;
 
-macro_rules! structs {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty,)+ })+) => {
-        $(
-            $(#[$doc])*
-            #[derive(Clone, Copy, Default)]
-            #[repr(C)]
-            pub struct $name { $(pub $field: $type,)+ }
-        )+
-
-        /// Struct, field, offset and size.
-        #[cfg(test)]
-        pub const FIELDS: &[(&str, &str, usize, usize)] =
-            &[$($((stringify!($name), stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>()),)+)+];
-    };
-}
-
-structs! {
+c_structs! {
     fid { fclass: usize, context: *mut c_void, ops: *const fi_ops, }
     fid_fabric { fid: fid, ops: *const fi_ops_fabric, api_version: u32, }
     fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr, }

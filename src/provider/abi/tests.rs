@@ -1,6 +1,4 @@
 use std::fmt::Write as _;
-use std::io::Write as _;
-use std::process::{Command, Stdio};
 
 use super::constants::{CONSTANTS, version};
 use super::structs::{
@@ -38,8 +36,5 @@ fn the_abi_matches_the_installed_headers() {
     ] {
         check(since, format!("offsetof(struct {field}) == {offset}"));
     }
-    let mut cc =
-        Command::new("cc").args(["-w", "-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(cc.wait().unwrap().success());
+    assert!(crate::os::abi::compiles(&source, None));
 }

@@ -5,8 +5,8 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use super::sample::Sample;
 use super::ticket::Ticket;
+use crate::efa::Sample;
 use crate::efa::Sgl;
 use crate::provider::abi::constants::{
     FI_ATOMIC, FI_COMPLETION, FI_INJECT, FI_READ, FI_RECV, FI_TAGGED, FI_WRITE,

@@ -11,7 +11,6 @@ mod batch;
 mod flight;
 mod regions;
 mod rules;
-mod sample;
 mod ticket;
 mod trace;
 

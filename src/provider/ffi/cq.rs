@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::args::{control_wait, copy_text, read};
 use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open};
-use crate::efa::{self, Status};
+use crate::efa::{self, Status, Yielding};
 use crate::error::Result;
 use crate::provider::abi::constants::{
     FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA,
@@ -18,8 +18,7 @@ use crate::provider::completion::{BoundCq, Objects};
 use crate::provider::cq::{self as inner, Completion};
 use crate::provider::domain::State;
 use crate::provider::domain::Waitable;
-use crate::provider::wait::WaitObject;
-use crate::provider::wait::{self, Yielding};
+use crate::provider::wait::{self, WaitObject};
 
 pub struct Cq {
     pub child: Child,

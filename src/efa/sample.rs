@@ -1,7 +1,7 @@
 //! A copy of a source buffer, to tell later whether the program has changed it.
 
-use crate::efa::Sgl;
 use crate::os::{Span, sys};
+use crate::sim::Sgl;
 
 /// A buffer that is too long to copy is sampled in this many stripes, from its start to its end.
 const STRIPES: usize = 64;
