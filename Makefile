@@ -6,7 +6,10 @@
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
 # make test-verbs    verbs programs, AWS's provider and UCX under `softefa run --verbs`; needs micromamba
-# make soak          ten minutes of mixed traffic, with flat memory and descriptor counts
+# make test-strict   the MPI suites under --strict; needs micromamba
+# make test-differential  generated programs on AWS's provider and on ours; PROGRAMS=100000 runs more; needs micromamba
+# make test-known-differences  that each known difference still shows; takes minutes
+# make soak           ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
 # make lint          formatting, clippy, header drift and shellcheck
 # make clean
@@ -55,7 +58,8 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-packages check-header lint clean
+.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-differential \
+	test-known-differences test-strict test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -128,6 +132,19 @@ test-verbs: all $(VERBS_PROGRAMS) $(addprefix $(TESTS)/mpi/,counters checked-omp
 	@$(RUN_TESTS) $(call verbs_tests,,symbols devinfo tools test_objects test_check) $(call verbs_traffic) \
 		$(foreach seed,$(SEEDS),$(call verbs_traffic,$(CHAOS)))
 
+STRICT := FI_SOFTEFA_STRICT=1
+test-strict: all $(addprefix $(TESTS)/mpi/,counters checked-ompi4 checked-ompi5 checked-mpich) $(CONDA)/impi/.ready
+	@$(RUN_TESTS) $(foreach suite,ompi4-mtl ompi4-btl hpcc netpipe ompi5-mtl ompi5-btl mpich impi,'$(STRICT) c-tests/mpi/run $(suite)')
+
+# PROGRAMS=100000 is the long run.
+PROGRAMS ?= 1500
+test-differential: all $(TESTS)/differential $(CONDA)/ompi5/.ready
+	@$(RUN_TESTS) $(foreach first,$(shell seq 0 500 $$(($(PROGRAMS) - 1))),'c-tests/differential/run strict $(first) 500') \
+		'c-tests/differential/run accepts 0 $(shell echo $$(($(PROGRAMS) / 5)))' 'c-tests/differential/run kinder'
+
+test-known-differences: all $(TESTS)/differential $(CONDA)/ompi5/.ready
+	@TEST_TIMEOUT=3600 $(RUN_TESTS) 'c-tests/differential/run known 0 50000'
+
 # The slow steps of all the above, which `make -j` can overlap.
 prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/impi/.ready
 
@@ -193,6 +210,10 @@ $(VERBS_PROGRAMS): $(TESTS)/%: c-tests/%.c c-tests/verbs/node.h c-tests/api/api.
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -isystem $(CONDA)/ompi5/include $< -o $@ -L$(CONDA)/ompi5/lib \
 		-Wl,-rpath,"$(abspath $(CONDA))/ompi5/lib" -libverbs -lefa -lpthread -ldl
+
+$(TESTS)/differential: $(wildcard c-tests/differential/*.[ch]) | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) $(filter %.c,$^) -o $@ -lfabric
 
 $(TESTS)/mpi/checked-ompi4: c-tests/mpi/checked.c | test-packages
 	@mkdir -p $(@D)

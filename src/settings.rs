@@ -37,6 +37,7 @@ pub struct Settings {
     pub cma: bool,
     pub as_efa: bool,
     pub verbs: bool,
+    pub strict: bool,
     pub iface: Option<String>,
     pub port: u16,
     pub key: Option<Secret>,
@@ -58,6 +59,7 @@ impl Default for Settings {
             cma: true,
             as_efa: false,
             verbs: false,
+            strict: false,
             iface: None,
             port: 23000,
             key: None,
@@ -103,6 +105,11 @@ pub const TABLE: &[Setting] = &[
         name: "VERBS",
         help: "Have softefa run, hunt and doctor use AWS's own software, over softefa's libibverbs (default: 0)",
         apply: |settings, text| switch(text).map(|on| settings.verbs = on),
+    },
+    Setting {
+        name: "STRICT",
+        help: "Refuse, report and wait as AWS's provider of libfabric 2.6 does (default: 0)",
+        apply: |settings, text| switch(text).map(|on| settings.strict = on),
     },
     Setting {
         name: "IFACE",

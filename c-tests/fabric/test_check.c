@@ -60,7 +60,7 @@ static void wide_data(void)
 		void *recv = recv_anywhere(8);
 
 		done(SEND(0, buffer(8, 1), 8, .form = DATA, .data = data));
-		EQUAL(done(recv).data, (uint32_t)data);
+		EQUAL(done(recv).data, variant != DIRECT ? data : (uint32_t)data);
 		if (data == UINT32_MAX)
 			SILENT();
 	}
@@ -252,7 +252,8 @@ static void leaked_objects(void)
 	for (int i = 0; i < 2; i++)
 		region(buffer(8, BLANK), 8, FI_SEND);
 	SILENT();
-	EQUAL(fi_close(&me.domain->fid), -FI_EBUSY);
+	OK(fi_close(&me.domain->fid));
+	/* The harness closes it again, as a program may that expects -FI_EBUSY. */
 	EQUAL(fi_close(&me.fabric->fid), -FI_EBUSY);
 	reported("fi_close of a domain with 2 MRs, 1 CQ, 1 AV", "still open", "then the domain");
 }

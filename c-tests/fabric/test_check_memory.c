@@ -92,7 +92,7 @@ static void source_seen_through_a_counter(void)
 
 	watch();
 	PREPARE(.caps = FI_RMA, .cq_bind = FI_SELECTIVE_COMPLETION);
-	OK(fi_cntr_open(me.domain, &(struct fi_cntr_attr){0}, &cntr, NULL));
+	OK(fi_cntr_open(me.domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &cntr, NULL));
 	close_later(&cntr->fid);
 	OK(fi_ep_bind(me.ep, &cntr->fid, FI_WRITE));
 	join();

@@ -59,7 +59,7 @@ static void formats(void)
 	EQUAL(seen, (1 << BATCH) - 1);
 }
 
-static void data_is_32_bits(void)
+static void wide_data_survives_only_in_a_packet(void)
 {
 	uint8_t *in = buffer(LEN, BLANK);
 
@@ -68,7 +68,7 @@ static void data_is_32_bits(void)
 	void *recv = RECV(ANY_RANK, in, LEN);
 
 	done(SEND(!rank, buffer(LEN, 1), LEN, .form = DATA, .data = 0x1122334455667788));
-	EQUAL(received(recv, in, LEN, 1).data, 0x55667788);
+	EQUAL(received(recv, in, LEN, 1).data, variant != DIRECT ? 0x1122334455667788 : 0x55667788);
 }
 
 /* On fabric efa a context is only a number, and many operations may share one. */
@@ -259,7 +259,7 @@ static void endpoints_share_a_queue(void)
 
 const struct test_case cases[] = {
 	TAGGED_CASE(formats, 4),
-	BOTH_FABRICS(data_is_32_bits, 2),
+	BOTH_FABRICS(wide_data_survives_only_in_a_packet, 2),
 	CASE(contexts_are_opaque, 2),
 	BOTH_FABRICS(error_text, 1),
 	CASE(error_data_fits_the_callers_buffer, 1),

@@ -11,7 +11,7 @@ static void *local_region(void *buf, size_t len, uint64_t access)
 	return fi_mr_desc(mr);
 }
 
-static void context_and_descriptor_are_required(void)
+static void a_descriptor_is_required(void)
 {
 	uint8_t *buf = buffer(LEN, 1);
 
@@ -19,18 +19,10 @@ static void context_and_descriptor_are_required(void)
 
 	struct window w = expose(1, buf, LEN, REMOTE_ACCESS);
 
-	for (int with_context = 0; with_context < 2; with_context++) {
-		void *context = with_context ? new_context() : NULL;
-		void *desc = with_context ? NULL : descriptor(buf, LEN);
-
-		note("%s", with_context ? "no descriptor" : "no context");
-		EQUAL(fi_send(me.ep, buf, LEN, desc, me.peer[1], context), -FI_EINVAL);
-		EQUAL(fi_recv(me.ep, buf, LEN, desc, FI_ADDR_UNSPEC, context), -FI_EINVAL);
-		EQUAL(fi_write(me.ep, buf, LEN, desc, me.peer[1], w.addr, w.key, context),
-		      -FI_EINVAL);
-		EQUAL(fi_read(me.ep, buf, LEN, desc, me.peer[1], w.addr, w.key, context),
-		      -FI_EINVAL);
-	}
+	EQUAL(fi_send(me.ep, buf, LEN, NULL, me.peer[1], new_context()), -FI_EINVAL);
+	EQUAL(fi_recv(me.ep, buf, LEN, NULL, FI_ADDR_UNSPEC, new_context()), -FI_EINVAL);
+	EQUAL(fi_write(me.ep, buf, LEN, NULL, me.peer[1], w.addr, w.key, new_context()), -FI_EINVAL);
+	EQUAL(fi_read(me.ep, buf, LEN, NULL, me.peer[1], w.addr, w.key, new_context()), -FI_EINVAL);
 	swap_messages();
 }
 
@@ -168,7 +160,8 @@ static void full_receive_queue(void)
 
 	void *desc = descriptor(in, LEN);
 
-	for (size_t i = 0; i < me.info->rx_attr->size; i++)
+	/* The device rounds the number of descriptors, of which each receive may take 3, up to a power of two. */
+	for (size_t i = 0; i < me.info->rx_attr->size * 4 / 3; i++)
 		OK(fi_recv(me.ep, in, LEN, desc, FI_ADDR_UNSPEC, new_context()));
 	EQUAL(fi_recv(me.ep, in, LEN, desc, FI_ADDR_UNSPEC, new_context()), -FI_EAGAIN);
 }
@@ -225,7 +218,7 @@ static void write_data_can_use_up_a_receive(void)
 }
 
 const struct test_case cases[] = {
-	DIRECT_CASE(context_and_descriptor_are_required, 2),
+	DIRECT_CASE(a_descriptor_is_required, 2),
 	DIRECT_CASE(descriptors_are_enforced, 2),
 	DIRECT_CASE(receive_descriptor_is_enforced, 2),
 	DIRECT_CASE(sends_stop_at_one_packet, 2),

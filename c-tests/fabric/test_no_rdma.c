@@ -29,7 +29,7 @@ static void device_without_rdma(void)
 	CHECK(is_emulated(OPT_EMULATED_WRITE));
 	EQUAL(is_emulated(OPT_EMULATED_READ), rank);
 	EQUAL(SET_OPTION(OPT_USE_DEVICE_RDMA, bool, true), rank ? -FI_EOPNOTSUPP : 0);
-	EQUAL(SET_OPTION(OPT_WRITE_IN_ORDER, bool, true), -FI_EOPNOTSUPP);
+	OK(SET_OPTION(OPT_WRITE_IN_ORDER, bool, true));
 	OK(SET_OPTION(OPT_WRITE_IN_ORDER, bool, false));
 	OK(SET_OPTION(OPT_HOMOGENEOUS_PEERS, bool, true));
 	join();

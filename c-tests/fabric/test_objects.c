@@ -29,8 +29,7 @@ static void in_use_is_busy(void)
 	join();
 	OK(fi_ep_bind(me.ep, &eq->fid, 0));
 
-	struct fid *busy[] = {&me.fabric->fid, &me.domain->fid, &me.av->fid,
-			      &me.cq->fid,     &cntr->fid,      &eq->fid};
+	struct fid *busy[] = {&me.fabric->fid, &me.cq->fid, &eq->fid};
 
 	for (size_t i = 0; i < COUNT(busy); i++) {
 		note("object %zu", i);
@@ -39,7 +38,28 @@ static void in_use_is_busy(void)
 	swap_messages();
 }
 
-static void each_child_holds_its_parent(void)
+static void each_child_holds_its_fabric(void)
+{
+	struct fid_fabric *fabric;
+	struct fid_domain *domain;
+	struct fid_eq *eq;
+	int cookie;
+
+#define HOLDS(child, open) \
+	OK(open); \
+	CHECK(child->fid.context == &cookie); \
+	EQUAL(fi_close(&fabric->fid), -FI_EBUSY); \
+	OK(fi_close(&child->fid))
+
+	OPEN_DOMAIN();
+	OK(fi_fabric(me.info->fabric_attr, &fabric, NULL));
+	HOLDS(eq, fi_eq_open(fabric, &(struct fi_eq_attr){0}, &eq, &cookie));
+	HOLDS(domain, fi_domain(fabric, me.info, &domain, &cookie));
+	OK(fi_close(&fabric->fid));
+}
+
+/* AWS's provider returns 0 and leaks the domain. Its children must stay usable, and close later. */
+static void children_outlive_their_domain(void)
 {
 	struct fid_fabric *fabric;
 	struct fid_domain *domain;
@@ -48,27 +68,26 @@ static void each_child_holds_its_parent(void)
 	struct fid_cntr *cntr;
 	struct fid_mr *mr;
 	struct fid_ep *ep;
-	struct fid_eq *eq;
 	int cookie;
-
-#define HOLDS(parent, child, open) \
-	OK(open); \
-	CHECK(child->fid.context == &cookie); \
-	EQUAL(fi_close(&parent->fid), -FI_EBUSY); \
-	OK(fi_close(&child->fid))
 
 	OPEN_DOMAIN();
 	OK(fi_fabric(me.info->fabric_attr, &fabric, NULL));
-	HOLDS(fabric, eq, fi_eq_open(fabric, &(struct fi_eq_attr){0}, &eq, &cookie));
-	HOLDS(fabric, domain, fi_domain(fabric, me.info, &domain, &cookie));
 	OK(fi_domain(fabric, me.info, &domain, NULL));
-	HOLDS(domain, av, fi_av_open(domain, &(struct fi_av_attr){0}, &av, &cookie));
-	HOLDS(domain, cq, fi_cq_open(domain, &(struct fi_cq_attr){0}, &cq, &cookie));
-	HOLDS(domain, cntr, fi_cntr_open(domain, &(struct fi_cntr_attr){0}, &cntr, &cookie));
-	HOLDS(domain, mr, fi_mr_reg(domain, buffer(8, 1), 8, FI_SEND, 0, 0, 0, &mr, &cookie));
-	HOLDS(domain, ep, fi_endpoint(domain, me.info, &ep, &cookie));
+	OK(fi_av_open(domain, &(struct fi_av_attr){0}, &av, &cookie));
+	OK(fi_cq_open(domain, &(struct fi_cq_attr){0}, &cq, &cookie));
+	OK(fi_cntr_open(domain, &(struct fi_cntr_attr){0}, &cntr, &cookie));
+	OK(fi_mr_reg(domain, buffer(8, 1), 8, FI_SEND, 0, 0, 0, &mr, &cookie));
+	OK(fi_endpoint(domain, me.info, &ep, &cookie));
 	OK(fi_close(&domain->fid));
-	OK(fi_close(&fabric->fid));
+	EQUAL(fi_close(&fabric->fid), -FI_EBUSY);
+	EQUAL(fi_cq_read(cq, NULL, 0), -FI_EAGAIN);
+
+	struct fid *children[] = {&ep->fid, &mr->fid, &cntr->fid, &cq->fid, &av->fid};
+
+	for (size_t i = 0; i < COUNT(children); i++) {
+		CHECK(children[i]->context == &cookie);
+		OK(fi_close(children[i]));
+	}
 }
 
 static void endpoint_states(void)
@@ -82,11 +101,13 @@ static void endpoint_states(void)
 	close_later(&bare->fid);
 	CHECK(fi_enable(bare) < 0);
 	OK(fi_ep_bind(bare, &me.cq->fid, FI_TRANSMIT | FI_RECV));
-	CHECK(fi_enable(bare) < 0);
+	OK(fi_enable(bare));
+	EQUAL(fi_inject(bare, "", 0, 0), -FI_EOPBADSTATE);
 	CHECK(fi_ep_bind(bare, &me.domain->fid, 0) < 0);
 	CHECK(fi_ep_bind(me.ep, &me.av->fid, 0) < 0);
 
-	EQUAL(fi_getname(&me.ep->fid, &address, &len), -FI_EOPBADSTATE);
+	OK(fi_getname(&me.ep->fid, &address, &len));
+	OK(memcmp(&address, (char[ADDRESS_SIZE]){0}, ADDRESS_SIZE));
 	EQUAL(fi_inject(me.ep, "", 0, 0), -FI_EOPBADSTATE);
 	join();
 	len = 0;
@@ -274,9 +295,9 @@ static void bad_attributes(void)
 	OPEN_DOMAIN();
 	REJECTED(fi_cq_open(me.domain, &(struct fi_cq_attr){.format = 99}, &cq, NULL));
 	REJECTED(fi_cq_open(me.domain, &(struct fi_cq_attr){.wait_obj = 99}, &cq, NULL));
-	REJECTED(fi_av_open(me.domain, &(struct fi_av_attr){.type = 99}, &av, NULL));
+	REJECTED(fi_av_open(me.domain, &(struct fi_av_attr){.name = "shared"}, &av, NULL));
 	REJECTED(fi_av_open(me.domain, NULL, &av, NULL));
-	REJECTED(fi_cntr_open(me.domain, &(struct fi_cntr_attr){.events = 99}, &cntr, NULL));
+	REJECTED(fi_cntr_open(me.domain, &(struct fi_cntr_attr){.wait_obj = 99}, &cntr, NULL));
 	REJECTED(fi_endpoint(me.domain, NULL, &ep, NULL));
 
 	struct fi_info *info = fi_dupinfo(me.info);
@@ -290,7 +311,7 @@ static void bad_attributes(void)
 
 static void bad_transfers(void)
 {
-	uint8_t *buf = buffer(8 * KIB, 1);
+	uint8_t *buf = buffer(128 * KIB, 1);
 	void *context = new_context(), *desc[5];
 	struct iovec iov[5];
 
@@ -301,9 +322,9 @@ static void bad_transfers(void)
 	}
 
 	fi_addr_t peer = me.peer[!rank];
-	struct fi_rma_iov remote[] = {{1, 4, 1}, {1, 4, 1}};
-	struct fi_msg_rma rma = {iov, desc, 1, peer, remote, 2, context, 0};
-	size_t too_long = me.info->tx_attr->inject_size + 1;
+	struct fi_rma_iov remote[5] = {{1, 8, 1}};
+	struct fi_msg_rma rma = {iov, desc, 1, peer, remote, COUNT(remote), context, 0};
+	size_t too_long = variant == DIRECT ? me.info->tx_attr->inject_size + 1 : 128 * KIB;
 
 	REJECTED(fi_send(me.ep, buf, 8, *desc, 12345, context));
 	REJECTED(fi_send(me.ep, buf, 8, *desc, FI_ADDR_UNSPEC, context));
@@ -329,7 +350,8 @@ static void claim_without_peek(void)
 
 const struct test_case cases[] = {
 	BOTH_FABRICS(in_use_is_busy, 2),
-	BOTH_FABRICS(each_child_holds_its_parent, 1),
+	BOTH_FABRICS(each_child_holds_its_fabric, 1),
+	BOTH_FABRICS(children_outlive_their_domain, 1),
 	BOTH_FABRICS(endpoint_states, 1),
 	BOTH_FABRICS(closing_frees_resources, 1),
 	CASE(eq_events, 1),

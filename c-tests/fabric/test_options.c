@@ -46,8 +46,9 @@ static void size_limits(void)
 			continue;
 		}
 		GET_OPTION(name, size_t, limit);
+		/* Without shm, AWS's provider can inject all that a packet holds. */
 		if (limit < SIZE_MAX)
-			EQUAL(SET_OPTION(name, size_t, limit + 1), -FI_EINVAL);
+			EQUAL(SET_OPTION(name, size_t, direct ? limit + 1 : 8761), -FI_EINVAL);
 		OK(SET_OPTION(name, size_t, limit / 2));
 		GET_OPTION(name, size_t, limit / 2);
 	}

@@ -20,6 +20,10 @@ pub struct Options {
     /// Run AWS's own provider, UCX or any verbs program, over softefa's libibverbs
     #[arg(long, conflicts_with = "as_efa")]
     pub verbs: bool,
+    /// Refuse, report and wait as AWS's provider does; =off does not
+    #[arg(long, value_name = "ON", num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    #[arg(value_parser = |text: &str| settings::switch(text.trim()))]
+    pub strict: Option<bool>,
     /// Number of devices, up to 32
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
     pub devices: Option<u8>,
@@ -62,6 +66,7 @@ impl Options {
             flag("--faults", self.faults.clone().map(Into::into)),
             flag("--seed", self.seed.map(|seed| seed.to_string().into())),
             check.map(|word| vec![word.into()]),
+            self.strict.map(|is_on| vec![if is_on { "--strict" } else { "--strict=off" }.into()]),
             self.as_efa.then(|| vec!["--as-efa".into()]),
             self.verbs.then(|| vec!["--verbs".into()]),
             flag("--devices", self.devices.map(|count| count.to_string().into())),
@@ -80,6 +85,7 @@ impl Options {
         let settings = Settings {
             as_efa: !verbs && (self.as_efa || inherited.as_efa),
             verbs,
+            strict: self.strict.unwrap_or(inherited.strict),
             devices: self.devices.unwrap_or(inherited.devices),
             iface: self.iface.as_ref().map(|name| name.trim().into()).or(inherited.iface),
             key: inherited.key.filter(|_| self.key_file.is_none()),
@@ -173,6 +179,7 @@ impl Launcher {
         let variables = [
             ("AS_EFA", settings.as_efa.then(|| "1".into())),
             ("VERBS", settings.verbs.then(|| "1".into())),
+            ("STRICT", settings.strict.then(|| "1".into())),
             ("DEVICES", text(&settings.devices.to_string())),
             ("IFACE", settings.iface.as_deref().and_then(text)),
             ("KEY", settings.key.as_ref().and_then(|key| text(&key.0))),

@@ -18,6 +18,7 @@ static OPEN: PerProcess<Mutex<Weak<Devices>>> = PerProcess::new();
 pub struct Context {
     pub dev_idx: usize,
     pub profile: Profile,
+    pub is_strict: bool,
     pub(super) device: Arc<Device>,
 }
 
@@ -25,7 +26,7 @@ impl Context {
     /// Programs go through `Devices`. This is for looking at a device with other settings than theirs.
     pub fn open(index: u8, settings: &Settings) -> Result<Self> {
         let device = Arc::new(Device::open(HostId::current()?, index, Profile::EFA1, settings)?);
-        Ok(Self { dev_idx: index.into(), profile: device.profile, device })
+        Ok(Self { dev_idx: index.into(), profile: device.profile, is_strict: settings.strict, device })
     }
 
     /// Whether any of this user's programs on this host has opened a device.
@@ -109,6 +110,11 @@ impl Context {
         self.device.checker.report(misuse);
     }
 
+    /// As `misuse`, and under `FI_SOFTEFA_STRICT` even if checking is off.
+    pub fn grave_misuse(&self, misuse: Misuse) {
+        if self.is_strict { self.device.checker.insist(misuse) } else { self.misuse(misuse) }
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.device.trace.is_some()
     }
@@ -126,6 +132,11 @@ pub struct Devices {
 }
 
 impl Devices {
+    /// Those that are open already.
+    pub fn current() -> Option<Arc<Self>> {
+        OPEN.get().lock().upgrade()
+    }
+
     /// Settings are read when nobody holds the devices yet.
     pub fn open() -> Result<Arc<Self>> {
         crate::logging::init();

@@ -21,7 +21,7 @@ pub use context::{Context, Devices};
 pub use cq::Cq;
 pub use notify::{Channel, Notifier, Owner};
 pub use pd::{Ah, Mr, Pd};
-pub use qp::{Caps, Qp, SendQueue, Slot};
+pub use qp::{Caps, Notifiers, Qp, SendQueue, Slot};
 pub use qp_state::QpAttr;
 pub use sample::Sample;
 pub use var::{Doorbells, MAX_VAR, Var};

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::notify::Notifier;
 use super::pd::Pd;
 use super::qp_state::QpAttr;
@@ -35,6 +37,12 @@ impl Caps {
         }
         Ok(Self { send_wr: self.send_wr.next_power_of_two(), send_sge, recv_sge, ..self })
     }
+
+    /// As `actual`, with the receive queue as rdma-core makes it: a power of two of descriptors, one for each SGE.
+    pub fn of_verbs(self, profile: &Profile) -> Result<Self> {
+        let caps = self.actual(profile)?;
+        Ok(Self { recv_wr: (caps.recv_wr * caps.recv_sge).next_power_of_two() / caps.recv_sge, ..caps })
+    }
 }
 
 /// The slots of a send or receive queue.
@@ -65,11 +73,18 @@ impl WorkQueue {
 }
 
 /// Fires the notifiers of a program that is not polling, so that it comes and polls.
-struct Notifiers(Vec<Arc<Notifier>>);
+#[derive(Default)]
+pub struct Notifiers(Mutex<Vec<Arc<Notifier>>>);
+
+impl Notifiers {
+    pub fn add(&self, notifier: &Arc<Notifier>) {
+        self.0.lock().push(notifier.clone());
+    }
+}
 
 impl Listener for Notifiers {
     fn notify(&self, _: &mut Events) {
-        self.0.iter().for_each(|notifier| notifier.notify());
+        self.0.lock().iter().for_each(|notifier| notifier.notify());
     }
 }
 
@@ -86,8 +101,8 @@ pub struct Qp {
 
 impl Qp {
     /// `notifiers` fire when a poll would find something, and the program is not polling.
-    pub fn create(pd: &Arc<Pd>, config: QpConfig, caps: Caps, notifiers: Vec<Arc<Notifier>>) -> Result<Self> {
-        Self::with_listener(pd, config, caps, Arc::new(Notifiers(notifiers)))
+    pub fn create(pd: &Arc<Pd>, config: QpConfig, caps: Caps, notifiers: Arc<Notifiers>) -> Result<Self> {
+        Self::with_listener(pd, config, caps, notifiers)
     }
 
     pub(super) fn with_listener(

@@ -11,6 +11,9 @@ use super::abi::constants::FI_ADDR_NOTAVAIL;
 use crate::efa::{Addr, Ah, Gid, Pd};
 use crate::error::Result;
 
+/// Every datagram endpoint has this qkey, so its GID and QP number are its whole address.
+pub const DGRAM_QKEY: u32 = 0;
+
 /// `FI_ADDR_EFA`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -62,11 +65,12 @@ impl Av {
         Ok(index as u64)
     }
 
-    pub fn remove(&mut self, fi_addr: u64) -> Result<()> {
+    /// With `counts`, an address stays until it is removed as often as it was inserted. AWS's provider does not count.
+    pub fn remove(&mut self, fi_addr: u64, counts: bool) -> Result<()> {
         let addr = self.get(fi_addr)?;
         let last = self.entries[fi_addr as usize].take_if(|entry| {
             entry.inserts -= 1;
-            entry.inserts == 0
+            entry.inserts == 0 || !counts
         });
         if last.is_some() {
             self.by_addr.remove(&addr);

@@ -3,17 +3,21 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use slab::Slab;
 
 use super::abi::constants::{
-    FI_ADDR_NOTAVAIL, FI_MSG, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA, FI_SEND, FI_WRITE,
+    FI_ADDR_NOTAVAIL, FI_MSG, FI_MULTI_RECV, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA,
+    FI_SEND, FI_WRITE,
 };
 use super::abi::structs::fi_cq_tagged_entry;
 use super::av::Av;
+use super::aws::entries;
 use super::check::Tracker;
 use super::cntr::Cntr;
 use super::cq::{Completion, Entry, Failure, Report};
-use super::request::{UserOp, with_data};
+use super::info::Flavor;
+use super::request::{Tx, UserOp, with_data};
 use crate::efa::{Addr, Cq, Wc};
 
 /// The flags that a counter can be bound for, in the order of `Bindings::cntrs`.
@@ -24,6 +28,8 @@ pub struct BoundCq {
     pub queue: Cq<Entry>,
     /// The endpoints that reading it advances.
     pub eps: Vec<usize>,
+    /// Its format, while AWS's provider would have the program read the device's own CQ.
+    pub bypass: Option<u32>,
     /// What the last error entry's `err_data` points at, if the program gave no buffer.
     pub err_data: CString,
 }
@@ -33,17 +39,31 @@ pub struct BoundCntr {
     pub eps: Vec<usize>,
 }
 
+/// Among an operation's completion flags: its context is the number of a `Record`.
+const RECORDED: u64 = 1 << 31;
+
+/// The entry of a transmission that ends in several parts, or has more fields than the protocols keep.
+pub struct Record {
+    entry: fi_cq_tagged_entry,
+    pub parts: usize,
+    failure: Option<Failure>,
+    pub qpn: u16,
+}
+
 /// A domain's objects that endpoints bind to.
 #[derive(Default)]
 pub struct Objects {
     pub avs: Slab<Av>,
     pub cqs: Slab<BoundCq>,
     pub cntrs: Slab<BoundCntr>,
+    pub records: Slab<Record>,
+    /// The keys of MRs that peers may read only by RDMA.
+    pub send_buffers: FxHashSet<u32>,
     /// There is one if misuse is checked for, or operations are traced.
     pub tracker: Option<Box<Tracker>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Bindings {
     pub av: Option<usize>,
     pub tx_cq: Option<usize>,
@@ -51,8 +71,11 @@ pub struct Bindings {
     pub cntrs: [Option<usize>; COUNTED.len()],
     /// `FI_SOURCE`: completions name the sender.
     pub sources: bool,
+    pub is_rx_selective: bool,
     /// The completion flags of the operations that a counter or the tracker must hear of.
     pub watched: u64,
+    /// Set for a strict endpoint.
+    pub strict: Option<Flavor>,
     pub qpn: u16,
 }
 
@@ -63,7 +86,39 @@ pub struct Reporter<'a> {
 }
 
 impl Objects {
+    /// Has a transmission end with this entry, unless it has a record already.
+    pub fn record(&mut self, entry: fi_cq_tagged_entry, qpn: u16, tx: &mut Tx) -> &mut Record {
+        if tx.kind & RECORDED == 0 {
+            (tx.kind, tx.context) =
+                (tx.kind | RECORDED, self.records.insert(Record { entry, parts: 1, failure: None, qpn }));
+        }
+        &mut self.records[tx.context]
+    }
+
+    /// `report` names a CQ even if it is not to go there.
     #[inline(never)]
+    fn end(&mut self, mut report: Report, is_wanted: bool, strict: Option<Flavor>) {
+        if report.completion.entry.flags & RECORDED != 0 {
+            let index = report.completion.entry.op_context;
+            let record = &mut self.records[index];
+            (record.parts, record.failure) = (record.parts - 1, record.failure.or(report.failure));
+            if record.parts > 0 {
+                return;
+            }
+            Record { entry: report.completion.entry, failure: report.failure, .. } =
+                self.records.remove(index);
+        }
+        match strict {
+            Some(Flavor::Rdm) => entries::shape(&mut report),
+            Some(_) => {
+                let format = report.cq.and_then(|cq| self.cqs[cq].bypass);
+                entries::shape_direct(&mut report, is_wanted, format);
+            }
+            None => {}
+        }
+        self.deliver(Report { cq: report.cq.filter(|_| is_wanted || report.failure.is_some()), ..report });
+    }
+
     pub fn deliver(&mut self, report: Report) {
         let report = match &mut self.tracker {
             Some(tracker) => tracker.ended(report),
@@ -97,8 +152,8 @@ impl Reporter<'_> {
     pub fn sent(&mut self, user_op: UserOp, len: usize, failure: Option<Failure>) {
         let completion = Completion { entry: user_op.entry(len), src: FI_ADDR_NOTAVAIL };
         let is_reported = user_op.wanted || failure.is_some();
-        if user_op.kind & self.bindings.watched != 0 {
-            self.report_watched(completion, failure, self.bindings.tx_cq.filter(|_| is_reported));
+        if user_op.kind & (self.bindings.watched | RECORDED) != 0 {
+            self.report_watched(completion, failure, self.bindings.tx_cq, user_op.wanted);
         } else if let (true, Some(cq)) = (is_reported, self.bindings.tx_cq) {
             self.objects.cqs[cq].queue.push((completion, failure.map(Box::new)));
         }
@@ -115,17 +170,23 @@ impl Reporter<'_> {
         let is_reported = wanted || failure.is_some();
         if entry.flags & self.bindings.watched != 0 {
             let completion = Completion { entry, src: self.source(src) };
-            self.report_watched(completion, failure, self.bindings.rx_cq.filter(|_| is_reported));
+            self.report_watched(completion, failure, self.bindings.rx_cq, wanted);
         } else if is_reported {
             self.report(entry, src, failure);
         }
     }
 
     #[inline(always)]
-    fn report_watched(&mut self, completion: Completion, failure: Option<Failure>, cq: Option<usize>) {
+    fn report_watched(
+        &mut self,
+        completion: Completion,
+        failure: Option<Failure>,
+        cq: Option<usize>,
+        is_wanted: bool,
+    ) {
         std::hint::cold_path();
         let (qpn, cntr) = (self.bindings.qpn, self.bindings.cntr(completion.entry.flags));
-        self.objects.deliver(Report { completion, failure, qpn, cq, cntr });
+        self.objects.end(Report { completion, failure, qpn, cq, cntr }, is_wanted, self.bindings.strict);
     }
 
     #[inline(always)]
@@ -144,10 +205,37 @@ impl Reporter<'_> {
         self.objects.cqs[cq].queue.push((Completion { entry, src }, failure.map(Box::new)));
     }
 
+    /// The end of a message, which may have been the last for a multi-receive buffer. AWS's provider gives the buffer
+    /// back in an entry of its own.
+    #[inline(always)]
+    pub fn filled(
+        &mut self,
+        user_op: UserOp,
+        entry: fi_cq_tagged_entry,
+        src: Addr,
+        failure: Option<Failure>,
+        is_last: bool,
+    ) {
+        let is_apart = is_last && self.bindings.strict.is_some();
+        let flags = entry.flags | if is_last && !is_apart { FI_MULTI_RECV } else { 0 };
+        self.received(
+            fi_cq_tagged_entry { flags, ..entry },
+            user_op.wanted || flags != entry.flags,
+            Some(src),
+            failure,
+        );
+        if is_apart {
+            let kind = user_op.kind & !(FI_MSG | FI_RECV) | FI_MULTI_RECV;
+            self.received(UserOp { kind, ..user_op }.entry(0), true, None, None);
+        }
+    }
+
     /// A peer's write with CQ data has landed, and may have used a receive.
     pub fn written(&mut self, used: Option<UserOp>, wc: &Wc) {
         let (context, ticket) = used.map_or((0, 0), |used| (used.context, used.kind & !(FI_MSG | FI_RECV)));
+        let context =
+            if self.bindings.strict.is_none() || used.is_some_and(|used| used.wanted) { context } else { 0 };
         let entry = UserOp { context, kind: ticket | FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(wc.len);
-        self.received(with_data(entry, wc.imm), true, Some(wc.peer), None);
+        self.received(with_data(entry, wc.imm.map(u64::from)), true, Some(wc.peer), None);
     }
 }

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use slab::Slab;
 
 use super::abi::constants::{
     FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_THREAD_DOMAIN, FI_WRITE,
 };
 use super::abi::structs::fi_domain_attr;
+use super::aws::Aws;
 use super::check::{self, Tracker};
 
 use super::completion::Objects;
@@ -22,11 +24,15 @@ pub struct Fabric {
     pub devices: Arc<Devices>,
     pub direct: bool,
     pub api_version: u32,
+    /// Each object that keeps it from closing holds a reference.
+    pub children: Arc<()>,
 }
 
 pub struct Domain {
     pub pd: Arc<Pd>,
     pub fabric: Arc<Fabric>,
+    pub keeps_fabric: Mutex<Option<Arc<()>>>,
+    pub aws: Aws,
     pub flavor: Flavor,
     /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls enter the
     /// biased lock as its owner, for free. Control calls may come from any thread, as its guests.
@@ -62,11 +68,23 @@ impl Domain {
             .ok_or_else(|| err!(libc::ENODEV, "this fabric has no domain {name:?}"))?;
         let serialized = info.domain.is_some_and(|domain| domain.threading == FI_THREAD_DOMAIN);
         crate::os::fence::register();
-        let pd = Pd::shared(context)?;
+        let aws = Aws::new(context, fabric.api_version)?.for_domain(flavor, info)?;
+        // EFA gives each domain its own.
+        let pd = if aws.is_strict { Pd::alloc(context) } else { Pd::shared(context) }?;
         let (mut state, is_tracked) = (State::default(), Tracker::is_needed(context));
         state.objects.tracker =
             is_tracked.then(|| Box::new(Tracker::new(context.clone(), flavor != Flavor::Rdm)));
-        Ok(Self { pd, fabric: fabric.clone(), flavor, serialized, is_tracked, state: Lock::new(state) })
+        let keeps_fabric = Mutex::new(Some(fabric.children.clone()));
+        Ok(Self {
+            pd,
+            fabric: fabric.clone(),
+            keeps_fabric,
+            aws,
+            flavor,
+            serialized,
+            is_tracked,
+            state: Lock::new(state),
+        })
     }
 
     /// For control calls to tell the tracker, if there is one.
@@ -76,9 +94,10 @@ impl Domain {
         }
     }
 
-    /// Tells the checker what keeps the domain from closing.
-    pub fn report_leaks(&self) {
-        let State { eps, objects: Objects { avs, cqs, cntrs, tracker }, .. } = &*self.state.enter();
+    /// For a domain that is closed with objects open. It stays, and unless those are all MRs, so does its fabric.
+    pub fn abandon(&self) {
+        let State { eps, objects: Objects { avs, cqs, cntrs, tracker, .. }, .. } = &*self.state.enter();
+        self.keeps_fabric.lock().take_if(|_| eps.len() + avs.len() + cqs.len() + cntrs.len() == 0);
         let mrs = tracker.as_ref().map_or(0, |tracker| tracker.open_regions());
         let counts = [
             (eps.len(), "endpoint"),
@@ -102,18 +121,19 @@ impl Domain {
             ..Default::default()
         });
         let hints = Info { domain, mode: info.mode | attrs.mode, ..info.clone() };
-        attrs
-            .fit(Some(&hints), self.fabric.api_version)
-            .map_err(|why| err!(libc::EINVAL, "the info does not suit this domain: {why}"))?;
-        Ok(attrs)
+        let ours = attrs.fit(Some(&hints), self.fabric.api_version).map(|()| attrs);
+        self.aws.endpoint(self.flavor, info, ours)
     }
+}
+
+/// EFA takes no rights, or any that it does not know, to mean sending and receiving.
+pub fn known_access(access: u64) -> u64 {
+    let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+    if access == 0 || access & !known != 0 { FI_SEND | FI_RECV } else { access }
 }
 
 /// The adapter's rights for libfabric's.
 pub fn mr_access(access: u64) -> Access {
-    let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-    // EFA takes no rights, or any that it does not know, to mean sending and receiving.
-    let access = if access == 0 || access & !known != 0 { FI_SEND | FI_RECV } else { access };
     let mut rights = Access::empty();
     rights.set(Access::LOCAL_WRITE, access & (FI_RECV | FI_READ | FI_REMOTE_WRITE) != 0);
     rights.set(Access::REMOTE_WRITE, access & FI_REMOTE_WRITE != 0);
@@ -140,7 +160,7 @@ impl State {
         match at {
             Waitable::Cntr(cntr) => tracker.reading_cntr(cntr),
             Waitable::Cq(cq) => {
-                let qpn = cqs[cq].eps.iter().find_map(|ep| Some(self.eps[*ep].addr().ok()?.qpn));
+                let qpn = cqs[cq].eps.iter().find_map(|ep| Some(self.eps[*ep].addr()?.qpn));
                 tracker.reading_cq(cq, &cqs[cq].queue, qpn);
             }
         }
@@ -171,8 +191,9 @@ impl State {
         lists
             .chain(self.objects.cntrs.iter_mut().map(|(_, cntr)| &mut cntr.eps))
             .for_each(|eps| eps.retain(|ep| *ep != index));
-        if let (Some(tracker), Ok(addr)) = (&mut self.objects.tracker, self.eps[index].addr()) {
-            tracker.ep_closed(addr.qpn);
+        if let Some(addr) = self.eps[index].addr() {
+            self.objects.records.retain(|_, record| record.qpn != addr.qpn);
+            self.objects.tracker.iter_mut().for_each(|tracker| tracker.ep_closed(addr.qpn));
         }
         self.eps.remove(index)
     }

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::abi::constants::FI_ETOOSMALL;
 use super::wait::{self, WaitObject};
 use crate::error::Result;
 
@@ -33,8 +32,9 @@ impl Eq {
     pub fn read(&self, room: usize, peek: bool, deadline: Option<Instant>) -> Result<(u32, Vec<u8>)> {
         loop {
             let mut events = self.events.lock();
-            if let Some(event) = events.front().cloned() {
-                ensure!(event.1.len() <= room, FI_ETOOSMALL, "the event is {} bytes long", event.1.len());
+            if let Some(mut event) = events.front().cloned() {
+                // As on EFA, what does not fit is lost.
+                event.1.truncate(room);
                 events.pop_front_if(|_| !peek);
                 return Ok(event);
             }

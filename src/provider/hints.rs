@@ -35,21 +35,22 @@ macro_rules! subset {
         lacking(concat!($attr, "->", stringify!($field), " asks for"), $asked.$field & !$offered.$field)?;
     )+};
 }
+pub(super) use {limit, subset};
 
-fn lacking(what: &str, bits: u64) -> Fit {
+pub fn lacking(what: &str, bits: u64) -> Fit {
     require(bits == 0, || format!("{what} {bits:#x}, which rules this entry out"))
 }
 
-fn require(holds: bool, why: impl FnOnce() -> String) -> Fit {
+pub fn require(holds: bool, why: impl FnOnce() -> String) -> Fit {
     if holds { Ok(()) } else { Err(why()) }
 }
 
 /// Zero means "any".
-fn or<T: Default + PartialEq>(asked: T, offered: T) -> T {
+pub fn or<T: Default + PartialEq>(asked: T, offered: T) -> T {
     if asked == T::default() { offered } else { asked }
 }
 
-fn raw_addr(field: &str, bytes: &[u8]) -> Fit<RawAddr> {
+pub fn raw_addr(field: &str, bytes: &[u8]) -> Fit<RawAddr> {
     RawAddr::read_from_bytes(bytes)
         .map_err(|_| format!("{field} is {} bytes long, and an EFA address 32", bytes.len()))
 }
@@ -169,7 +170,13 @@ impl Attrs {
         (tx.mode, rx.mode) = (self.mode & !FI_RX_CQ_DATA, self.mode);
         (tx.op_flags, tx.size, tx.tclass) = (asked_tx.op_flags, or(asked_tx.size, tx.size), asked_tx.tclass);
         (rx.op_flags, rx.size) = (asked_rx.op_flags, or(asked_rx.size, rx.size));
-        // No order is promised that was not asked for.
+        self.keep_orders(hints);
+        Ok(())
+    }
+
+    /// No order is promised that was not asked for.
+    pub fn keep_orders(&mut self, hints: &Info) {
+        let (tx, rx) = (&mut self.tx, &mut self.rx);
         tx.msg_order &= hints.tx.map_or(!0, |asked| asked.msg_order);
         rx.msg_order &= hints.rx.map_or(!0, |asked| asked.msg_order);
         for (order, size) in [
@@ -181,7 +188,6 @@ impl Attrs {
                 *size = 0;
             }
         }
-        Ok(())
     }
 
     fn fit_domain(&mut self, hints: &Info) -> Fit {
@@ -197,7 +203,9 @@ impl Attrs {
             "domain_attr->resource_mgmt is FI_RM_ENABLED".into()
         })?;
         require(asked.av_type <= FI_AV_TABLE, || "domain_attr->av_type is unknown".into())?;
-        require(!hints.wants_isolation, || "domain_attr asks for authorization keys or peer groups".into())?;
+        require(!hints.wants_auth_keys && !hints.wants_peer_groups, || {
+            "domain_attr asks for authorization keys or peer groups".into()
+        })?;
         subset!("domain_attr", asked, domain; caps);
         // Not mr_key_size: programs give the most that they can store, or the least that they need.
         limit!("domain_attr", asked, domain; cq_data_size cq_cnt ep_cnt tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx

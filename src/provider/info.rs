@@ -32,6 +32,8 @@ pub const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_
 pub const MR_BASIC_BITS: i32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 /// The inject size of fabric `efa`.
 pub const RDM_INJECT_SIZE: usize = 4096;
+/// What a packet of AWS's protocol is sure to hold, after its longest header.
+pub const PACKET_PAYLOAD: usize = 8760;
 /// For programs that accept `FI_MSG_PREFIX` on fabric `efa`. We never use the room.
 pub const RDM_PREFIX_SIZE: usize = 176;
 pub const RX_SIZE: usize = 8192;
@@ -75,8 +77,8 @@ pub struct Info {
     pub domain: Option<fi_domain_attr>,
     pub domain_name: Option<String>,
     pub fabric_name: Option<String>,
-    /// Whether it asks for authorization keys or peer groups.
-    pub wants_isolation: bool,
+    pub wants_auth_keys: bool,
+    pub wants_peer_groups: bool,
     /// Whether it asks for a device at a PCI address.
     pub wants_pci: bool,
 }

@@ -5,6 +5,7 @@
 mod abi;
 mod atomic;
 mod av;
+mod aws;
 mod check;
 mod cntr;
 mod completion;

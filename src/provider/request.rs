@@ -1,9 +1,9 @@
 //! Data transfer calls, with their many forms folded into one each.
 
-use super::abi::constants::{FI_COMPLETION, FI_REMOTE_CQ_DATA};
-use super::abi::structs::fi_cq_tagged_entry;
+use super::abi::constants::{FI_COMPLETION, FI_READ, FI_REMOTE_CQ_DATA, FI_RMA};
+use super::abi::structs::{fi_cq_tagged_entry, fi_rma_iov};
 use super::atomic::Atomic;
-use crate::efa::{Remote, Sgl};
+use crate::efa::{Addr, Op, Remote, Sgl};
 
 /// Where a call's flags come from.
 #[derive(Clone, Copy)]
@@ -29,15 +29,42 @@ pub struct Tx {
     pub dest: u64,
     pub context: usize,
     pub tag: u64,
-    /// Only 32 bits travel, as on EFA.
+    /// All of it travels in a packet of fabric `efa`. The device's immediate data has 32 bits.
     pub data: Option<u64>,
+    /// The call's `data`, even where its flags or its form leave some or all of it out.
+    pub given_data: u64,
     pub remote: Remote,
+    /// The remote iovs, unless there is just one that is long enough.
+    pub ranges: Option<Box<[fi_rma_iov]>>,
 }
 
 impl Tx {
     #[inline(always)]
     pub fn new(kind: u64, form: Form, sgl: Sgl, dest: u64, context: usize) -> Self {
-        Self { kind, form, sgl, dest, context, tag: 0, data: None, remote: Remote::default() }
+        Self {
+            kind,
+            form,
+            sgl,
+            dest,
+            context,
+            tag: 0,
+            data: None,
+            given_data: 0,
+            remote: Remote::default(),
+            ranges: None,
+        }
+    }
+
+    /// The ranges of the target that `len` bytes reach, in order.
+    pub fn take_ranges(&mut self, mut len: usize) -> Vec<fi_rma_iov> {
+        let Remote { addr, rkey } = self.remote;
+        let mut ranges =
+            self.ranges.take().map_or_else(|| vec![fi_rma_iov { addr, len, key: rkey.into() }], Vec::from);
+        for range in &mut ranges {
+            range.len = range.len.min(len);
+            len -= range.len;
+        }
+        ranges
     }
 
     #[inline(always)]
@@ -51,14 +78,36 @@ impl Tx {
     }
 }
 
-pub struct AtomicTx {
-    /// Its `sgl` holds the operands.
-    pub tx: Tx,
+/// What an atomic has beside its `Tx`, whose `sgl` holds the operands.
+pub struct AtomicArgs {
     pub atomic: Atomic,
     /// The length of the target's range.
     pub len: usize,
+    /// The address of its first operand, even if it is a read and has none.
+    pub buf: u64,
     pub compare: Sgl,
     pub result: Sgl,
+    pub lacks_result_descs: bool,
+}
+
+/// A transmission that has passed every check.
+pub struct Call {
+    pub tx: Tx,
+    pub atomic: Option<AtomicArgs>,
+    /// Those in effect.
+    pub flags: u64,
+    pub dest: Addr,
+    /// As for `Sender::send_awaited`.
+    pub rendezvous: Option<bool>,
+}
+
+#[inline(always)]
+pub fn device_op(tx: &Tx) -> Op {
+    match tx.kind & (FI_RMA | FI_READ) {
+        FI_RMA => Op::Write,
+        0 | FI_READ => Op::Send,
+        _ => Op::Read,
+    }
 }
 
 pub struct Rx {
@@ -97,10 +146,6 @@ impl UserOp {
 
 /// Adds a peer's CQ data to an entry.
 #[inline(always)]
-pub fn with_data(entry: fi_cq_tagged_entry, imm: Option<u32>) -> fi_cq_tagged_entry {
-    imm.map_or(entry, |imm| fi_cq_tagged_entry {
-        flags: entry.flags | FI_REMOTE_CQ_DATA,
-        data: imm.into(),
-        ..entry
-    })
+pub fn with_data(entry: fi_cq_tagged_entry, data: Option<u64>) -> fi_cq_tagged_entry {
+    data.map_or(entry, |data| fi_cq_tagged_entry { flags: entry.flags | FI_REMOTE_CQ_DATA, data, ..entry })
 }

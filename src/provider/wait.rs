@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use std::time::{Duration, Instant};
 
-use super::abi::constants::{FI_WAIT_FD, FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD};
+use super::abi::constants::{FI_WAIT_FD, FI_WAIT_NONE, FI_WAIT_POLLFD, FI_WAIT_UNSPEC, FI_WAIT_YIELD};
 use crate::efa::{Channel, Notifier, Owner};
 use crate::error::Result;
 
@@ -19,12 +19,13 @@ pub struct WaitObject {
 impl WaitObject {
     pub fn new(wait_obj: u32) -> Result<Self> {
         let kind = match wait_obj {
-            FI_WAIT_NONE | FI_WAIT_YIELD => wait_obj,
+            FI_WAIT_NONE | FI_WAIT_YIELD | FI_WAIT_POLLFD => wait_obj,
             FI_WAIT_UNSPEC | FI_WAIT_FD => FI_WAIT_FD,
-            _ => return Err(err!(libc::ENOSYS, "the wait objects are FI_WAIT_NONE, UNSPEC, FD and YIELD")),
+            _ => return Err(err!(libc::EINVAL, "EFA has no wait object of kind {wait_obj}")),
         };
-        let notifier = Notifier::new(Channel::new(kind == FI_WAIT_FD)?, Owner::default());
-        if kind == FI_WAIT_FD {
+        let has_descriptor = matches!(kind, FI_WAIT_FD | FI_WAIT_POLLFD);
+        let notifier = Notifier::new(Channel::new(has_descriptor)?, Owner::default());
+        if has_descriptor {
             // A program may wait on the descriptor before its first `fi_trywait`.
             notifier.arm();
         }
@@ -36,10 +37,10 @@ impl WaitObject {
         fd.ok_or_else(|| err!(libc::ENODATA, "it was opened without a wait descriptor"))
     }
 
-    pub fn check_can_block(&self) -> Result<()> {
+    pub fn check_can_block(&self, errno: i32) -> Result<()> {
         ensure!(
             self.kind != FI_WAIT_NONE,
-            libc::EINVAL,
+            errno,
             "it was opened with FI_WAIT_NONE, so it cannot be waited for"
         );
         Ok(())

@@ -23,13 +23,16 @@ pub enum WrId {
         op: u32,
         psn: u32,
     },
-    /// Such an operation, which failed before it had a packet.
-    Rejected {
+    /// Such an operation's packet that has no number, or its failure before it had one.
+    Unordered {
         op: u32,
     },
     /// A read of a long message that we are receiving.
     Rendezvous {
         receive: u32,
+    },
+    Ping {
+        serial: u32,
     },
     Gap,
     Reply,
@@ -45,10 +48,11 @@ impl WrId {
             Self::Message { index, psn } => (1, index, psn),
             Self::Inject { tagged, psn } => (2, tagged.into(), psn),
             Self::Packet { op, psn } => (3, op, psn),
-            Self::Rejected { op } => (4, op, 0),
+            Self::Unordered { op } => (4, op, 0),
             Self::Rendezvous { receive } => (5, receive, 0),
             Self::Gap => (6, 0, 0),
             Self::Reply => (7, 0, 0),
+            Self::Ping { serial } => (8, 0, serial),
             Self::Anonymous => return Wc::ANONYMOUS,
         };
         u64::from(psn) << 32 | u64::from(index << 4 | kind)
@@ -62,10 +66,11 @@ impl WrId {
             1 => Self::Message { index, psn },
             2 => Self::Inject { tagged: index != 0, psn },
             3 => Self::Packet { op: index, psn },
-            4 => Self::Rejected { op: index },
+            4 => Self::Unordered { op: index },
             5 => Self::Rendezvous { receive: index },
             6 => Self::Gap,
             7 => Self::Reply,
+            8 => Self::Ping { serial: psn },
             _ => Self::Anonymous,
         }
     }

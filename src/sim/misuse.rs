@@ -31,9 +31,17 @@ impl Checker {
 
     /// If checking is on: reports each rule once for each process, and aborts if that is the setting.
     #[cold]
-    pub fn report(&self, Misuse { operation, qpn, rule, remedy }: Misuse) {
+    pub fn report(&self, misuse: Misuse) {
+        if self.is_on() {
+            self.insist(misuse);
+        }
+    }
+
+    /// As `report`, even if checking is off.
+    #[cold]
+    pub fn insist(&self, Misuse { operation, qpn, rule, remedy }: Misuse) {
         let mut reported = REPORTED.get().lock();
-        if !self.is_on() || reported.contains(&rule) {
+        if reported.contains(&rule) {
             return;
         }
         reported.push(rule);

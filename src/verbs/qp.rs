@@ -62,9 +62,7 @@ impl Qp {
         let [send_wr, recv_wr, send_sge, recv_sge] =
             [asked.max_send_wr, asked.max_recv_wr, asked.max_send_sge, asked.max_recv_sge]
                 .map(|count| count as usize);
-        let mut caps = Caps { send_wr, recv_wr, send_sge, recv_sge }.actual(profile)?;
-        // The ring has a power of two of descriptors, one for each SGE.
-        caps.recv_wr = (caps.recv_wr * caps.recv_sge).next_power_of_two() / caps.recv_sge;
+        let caps = Caps { send_wr, recv_wr, send_sge, recv_sge }.of_verbs(profile)?;
 
         let config = QpConfig {
             kind,

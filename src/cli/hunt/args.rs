@@ -11,11 +11,12 @@ use crate::settings;
 #[command(mut_arg("faults", |arg| arg.help("Faults to inject [default: chaos]")))]
 #[command(mut_arg("seed", |arg| arg.help("The first seed [default: 1]")))]
 #[command(mut_arg("check", |arg| arg.help("The misuse checker: on, off or abort [default: on]")))]
+#[command(mut_arg("strict", |arg| arg.help("Behave as AWS's provider does: on or off [default: on]")))]
 #[command(after_help = "Example:
   softefa hunt --seeds 50 -- mpirun -n 2 ./app
 
 Exit status: 0 every seed passed, 1 a finding, 2 the hunt could not run, 3 the program fails or
-hangs even with no faults.")]
+hangs even with no faults and --strict=off.")]
 pub struct Args {
     /// How many seeds to try
     #[arg(long, value_name = "N", default_value = "100")]

@@ -18,7 +18,7 @@ use crate::settings::{Check, Settings};
 pub use args::Args;
 use faults::{kinds, list};
 use report::Finding;
-use trial::{Kind, Trials};
+use trial::{Kind, Outcome, Trials};
 
 /// How often a run is repeated. A seed does not replay the scheduler, so one run proves little.
 const TRIES: usize = 3;
@@ -34,7 +34,12 @@ fn hunt(mut args: Args, json: bool) -> Result<u8> {
     launch::find_program(&args.program[0])?;
     let inherited = args.options.settings()?;
     let check = if inherited.check == Check::Off { Check::Report } else { inherited.check };
-    let settings = Settings { check: *args.options.check.get_or_insert(check), ..inherited };
+    // AWS's own provider needs no such setting.
+    let is_told = args.options.strict.is_some()
+        || std::env::var_os("FI_SOFTEFA_STRICT").is_some_and(|value| !value.is_empty());
+    let strict = if is_told || inherited.verbs { inherited.strict } else { true };
+    args.options.strict = args.options.strict.or(strict.then_some(true));
+    let settings = Settings { check: *args.options.check.get_or_insert(check), strict, ..inherited };
     let faults = kinds(if settings.faults.trim().is_empty() { "chaos" } else { &settings.faults });
     let first = settings.seed.unwrap_or(1);
     let last =
@@ -70,14 +75,7 @@ impl Trials {
         let first = *seeds.start();
         let outcome = self.run(&[], first)?;
         if let Some(kind) = outcome.kind() {
-            return Ok(Some(Finding {
-                kind,
-                outcome,
-                seed: first,
-                faults: vec![],
-                replays: None,
-                events: vec![],
-            }));
+            return self.blame_strictness(Finding::new(kind, outcome, first, &[])).map(Some);
         }
         // The count misses a program that makes network namespaces of its own.
         ensure!(
@@ -89,13 +87,26 @@ impl Trials {
         for seed in seeds {
             let outcome = self.run(faults, seed)?;
             if let Some(kind) = outcome.kind() {
-                let finding =
-                    Finding { kind, outcome, seed, faults: faults.into(), replays: None, events: vec![] };
-                return self.study(finding).map(Some);
+                return self.study(Finding::new(kind, outcome, seed, faults)).map(Some);
             }
             self.progress.inc(1);
         }
         Ok(None)
+    }
+
+    /// For a program that fails with no faults: finds out whether it passes where softefa is kinder than EFA.
+    fn blame_strictness(&mut self, mut finding: Finding) -> Result<Finding> {
+        if finding.is_broken_anyway() && self.settings.strict && !self.settings.verbs {
+            self.progress.set_message("again, without --strict");
+            self.settings.strict = false;
+            let outcome = self.run(&[], finding.seed);
+            self.settings.strict = true;
+            let Outcome { status, misuse, .. } = outcome?;
+            finding.needs_strict = status.is_some_and(|status| status.success());
+            // What only that run reports is the likely cause.
+            finding.outcome.misuse = misuse;
+        }
+        Ok(finding)
     }
 
     fn study(&mut self, mut finding: Finding) -> Result<Finding> {
@@ -103,6 +114,7 @@ impl Trials {
         let (seed, kind) = (finding.seed, finding.kind);
         self.progress.suspend(|| output::note(format_args!("seed {seed} fails; narrowing down the faults")));
         self.narrow(&mut finding)?;
+        let mut finding = self.blame_strictness(finding)?;
 
         self.progress.set_message("replaying");
         let tries = if kind == Kind::Hang { 1 } else { TRIES };

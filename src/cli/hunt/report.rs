@@ -22,6 +22,8 @@ pub struct Finding {
     pub replays: Option<(usize, usize)>,
     /// From the trace of the run that gave `outcome`.
     pub events: Vec<Value>,
+    /// It fails with no faults, but only under `--strict`.
+    pub needs_strict: bool,
 }
 
 pub fn print_clean(seeds: RangeInclusive<u64>, json: bool) -> Result<()> {
@@ -33,9 +35,21 @@ pub fn print_clean(seeds: RangeInclusive<u64>, json: bool) -> Result<()> {
 }
 
 impl Finding {
+    pub fn new(kind: Kind, outcome: Outcome, seed: u64, faults: &[String]) -> Self {
+        Self {
+            kind,
+            outcome,
+            seed,
+            faults: faults.into(),
+            replays: None,
+            events: vec![],
+            needs_strict: false,
+        }
+    }
+
     /// Misuse is a finding with or without faults.
     pub fn is_broken_anyway(&self) -> bool {
-        self.faults.is_empty() && self.kind != Kind::Misuse
+        self.faults.is_empty() && self.outcome.misuse.is_empty() && !self.needs_strict
     }
 
     fn replay(&self, args: &Args) -> String {
@@ -63,6 +77,7 @@ impl Finding {
         json!({
             "result": if self.is_broken_anyway() { "fails-without-faults" } else { "found" },
             "seeds_passed": passed, "kind": kind, "seed": self.seed, "faults": self.faults,
+            "needs_strict": self.needs_strict,
             "exit_status": self.outcome.status.and_then(|status| status.code()),
             "signal": self.outcome.status.and_then(|status| status.signal()),
             "misuse": self.outcome.misuse, "output": Vec::from(self.outcome.output.clone()),
@@ -82,6 +97,9 @@ impl Finding {
             [] if self.is_broken_anyway() => {
                 format!("The program {what} even with no faults. Mend that first.")
             }
+            [] if self.needs_strict => format!(
+                "The program {what}, where softefa refuses, reports and waits as AWS's provider does.\nIt passes with --strict=off, which is kinder than EFA."
+            ),
             [] => format!("The program {what}, with no faults needed."),
             faults => {
                 let faults = output::escape(&faults.join(", "));

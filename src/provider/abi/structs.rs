@@ -15,6 +15,8 @@ c_structs! {
     fid_cq { fid: fid, ops: *const fi_ops_cq, }
     fid_cntr { fid: fid, ops: *const fi_ops_cntr, }
     fid_eq { fid: fid, ops: *const fi_ops_eq, }
+    fid_wait { fid: fid, ops: *const fi_ops_wait, }
+    fid_poll { fid: fid, ops: *const fi_ops_poll, }
     fid_mr { fid: fid, mem_desc: usize, key: u64, }
     fid_ep {
         fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma,
@@ -38,6 +40,8 @@ c_structs! {
         poll_open: Entry, stx_ctx: Entry, srx_ctx: Entry, query_atomic: Entry, query_collective: Entry,
         endpoint2: Entry,
     }
+    fi_ops_wait { size: usize, wait: Entry, }
+    fi_ops_poll { size: usize, poll: Entry, poll_add: Entry, poll_del: Entry, }
     fi_ops_mr { size: usize, reg: Entry, regv: Entry, regattr: Entry, }
     fi_ops_av {
         size: usize, insert: Entry, insertsvc: Entry, insertsym: Entry, remove: Entry, lookup: Entry, straddr: Entry,
@@ -121,8 +125,10 @@ c_structs! {
         flags: u64,
     }
     fi_cq_attr { size: usize, flags: u64, format: u32, wait_obj: u32, signaling_vector: i32, wait_cond: u32, }
-    fi_cntr_attr { events: u32, wait_obj: u32, wait_set: *mut c_void, flags: u64, }
-    fi_eq_attr { size: usize, flags: u64, wait_obj: u32, }
+    fi_cntr_attr { events: u32, wait_obj: u32, wait_set: *mut fid, flags: u64, }
+    fi_eq_attr { size: usize, flags: u64, wait_obj: u32, signaling_vector: i32, wait_set: *mut fid, }
+    fi_wait_attr { wait_obj: u32, flags: u64, }
+    fi_wait_pollfd { change_index: u64, nfds: usize, fd: *mut libc::pollfd, }
     fi_mr_attr {
         mr_iov: *const iovec, iov_count: usize, access: u64, offset: u64, requested_key: u64, context: *mut c_void,
         auth_key_size: usize, auth_key: *mut u8, iface: u32,

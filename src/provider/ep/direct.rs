@@ -2,48 +2,61 @@
 
 use crate::efa::{Op, Profile, Sgl, WrFlags};
 use crate::error::Result;
+use crate::provider::abi::constants::FI_INJECT;
+use crate::provider::aws::Aws;
 use crate::provider::options::Options;
-use crate::provider::request::UserOp;
 
-pub fn check_keys(sgl: &Sgl) -> Result<()> {
+fn check_keys(sgl: &Sgl, aws: &Aws) -> Result<()> {
     let keyed = sgl.entries().all(|(_, lkey)| lkey != Sgl::UNKEYED);
     ensure!(keyed, libc::EINVAL, "a buffer has no descriptor, which FI_MR_LOCAL requires");
-    Ok(())
+    if sgl.all_entries().any(|(_, lkey)| lkey == Sgl::UNKEYED) {
+        aws.empty_iov_without_desc()
+    } else {
+        Ok(())
+    }
 }
 
-pub fn check_context(user_op: UserOp) -> Result<()> {
+pub fn check_write(op: Op, sgl: &Sgl, flags: u64) -> Result<()> {
     ensure!(
-        user_op.context != 0 || !user_op.wanted,
-        libc::EINVAL,
-        "the context is NULL, and FI_CONTEXT2 requires one"
+        op != Op::Write || flags & FI_INJECT == 0 || sgl.len() == 0,
+        libc::ENOSYS,
+        "the device cannot inject a write"
     );
     Ok(())
 }
 
-/// Checks a send or an RMA, and gives the flags of its work request.
-pub fn check_transmit(
-    op: Op,
-    sgl: &mut Sgl,
-    user_op: UserOp,
-    options: &Options,
-    profile: &Profile,
-) -> Result<WrFlags> {
+/// Checks a send or an RMA.
+pub fn check_transmit(op: Op, sgl: &mut Sgl, flags: u64, profile: &Profile, aws: &Aws) -> Result<()> {
+    let (len, is_inject) = (sgl.len(), flags & FI_INJECT != 0);
+    // Small sends go inline, and then no descriptor is looked at.
+    if len == 0 || (op == Op::Send && len <= profile.max_inline) {
+        sgl.forget_keys();
+        return Ok(());
+    }
+
+    ensure!(!is_inject, libc::EOPNOTSUPP, "cannot inject {len} bytes: the limit is {}", profile.max_inline);
+    check_keys(sgl, aws)?;
     ensure!(
         op == Op::Send || sgl.count() <= profile.max_rdma_sge,
         libc::EINVAL,
         "the device's RDMA takes one iov"
     );
+    Ok(())
+}
+
+pub fn wr_flags(op: Op, sgl: &Sgl, options: &Options, profile: &Profile) -> WrFlags {
     let mut flags = WrFlags::empty();
-    // Small sends go inline, and then no descriptor is looked at.
-    if op == Op::Send && sgl.len() <= profile.max_inline {
-        sgl.forget_keys();
-        flags |= WrFlags::INLINE;
-    } else {
-        check_keys(sgl)?;
-    }
+    flags.set(WrFlags::INLINE, op == Op::Send && sgl.len() <= profile.max_inline);
     flags.set(
         WrFlags::IN_ORDER,
         (op == Op::Send && options.sends_in_order) || (op == Op::Write && options.writes_in_order),
     );
-    check_context(user_op).map(|()| flags)
+    flags
+}
+
+pub fn check_receive(sgl: &Sgl, prefix: usize, has_room: bool, aws: &Aws) -> Result<()> {
+    ensure!(sgl.first().len() >= prefix, libc::EINVAL, "the buffer must start with the {prefix}-byte prefix");
+    check_keys(sgl, aws)?;
+    ensure!(has_room, libc::EAGAIN, "the receive queue is full");
+    Ok(())
 }

@@ -37,8 +37,7 @@ impl Endpoint {
         }
         objects.tracker.as_ref().filter(|_| self.is_enabled())?;
         let queue = if tx.kind & FI_RECV != 0 { &self.rx } else { &self.tx };
-        queue.check(tx.form, &tx.sgl).ok()?;
-        let flags = queue.flags(tx.form);
+        let flags = self.with_context(queue.flags(tx.form), tx.context);
         Some(Post {
             qpn: self.bindings.qpn,
             kind: tx.kind,
@@ -46,7 +45,7 @@ impl Endpoint {
             sgl: tx.sgl.clone(),
             context: tx.context,
             tag: tx.tag,
-            data: tx.data,
+            data: tx.data.map(|data| data.max(tx.given_data)),
             cq: if tx.kind & FI_RECV != 0 { self.bindings.rx_cq } else { self.bindings.tx_cq },
             cntr: self.bindings.cntr(tx.kind),
             is_direct: self.flavor != Flavor::Rdm,

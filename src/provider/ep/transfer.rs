@@ -1,23 +1,21 @@
-//! An endpoint's data path: checking and posting each call, and reporting its end.
+//! An endpoint's fast path: checking and posting a send or an RMA, and reporting the end of any operation.
 //!
-//! An operation that is one work request is posted and ended here, on either fabric. All that needs a protocol
-//! goes on to `rdm`.
+//! An operation that is one work request ends here, on either fabric. All that needs a protocol goes on to `rdm`.
 
 use slab::Slab;
 
-use super::{Enabled, Endpoint, Pending, direct, not_enabled};
+use super::history::History;
+use super::{Enabled, Endpoint, Pending, not_enabled};
 use crate::efa::{Addr, Message, Op, Placement, Route, SendWr, Sink, Status, Stream, Wc, WcKind, WrFlags};
 use crate::error::Result;
-use crate::provider::abi::constants::{
-    FI_ADDR_UNSPEC, FI_ATOMIC, FI_DIRECTED_RECV, FI_DISCARD, FI_INJECT, FI_MSG, FI_MULTI_RECV, FI_PEEK,
-    FI_READ, FI_RMA, FI_SEND, FI_TAGGED,
-};
+use crate::provider::abi::constants::{FI_COMPLETION, FI_INJECT, FI_MSG, FI_RMA, FI_SEND};
+use crate::provider::aws::crash;
 use crate::provider::completion::{Objects, Reporter};
 use crate::provider::cq::Failure;
 use crate::provider::info::Flavor;
-use crate::provider::options::{self, Options};
-use crate::provider::rdm::{Rdm, Receiving};
-use crate::provider::request::{AtomicTx, QUIET, Rx, Tx, UserOp, with_data};
+use crate::provider::options::Options;
+use crate::provider::rdm::{MAX_EAGER, Rdm};
+use crate::provider::request::{QUIET, Tx, UserOp, device_op, with_data};
 use crate::provider::wr_id::WrId;
 
 impl Endpoint {
@@ -28,14 +26,14 @@ impl Endpoint {
         if self.is_plain && self.try_send(objects, &tx()?)? {
             Ok(())
         } else {
-            self.send_otherwise(objects, tx()?)
+            self.transmit(objects, tx()?, None)
         }
     }
 
     /// False if the send is not one that its link can take at once.
     #[inline(always)]
     fn try_send(&mut self, objects: &mut Objects, tx: &Tx) -> Result<bool> {
-        let (flags, dest) = (self.tx_flags(tx), self.admit(objects, tx, send_limits(tx))?);
+        let (flags, dest) = (self.tx_flags(tx), self.admit(objects, tx)?);
         let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return Ok(false) };
         let index = (flags & QUIET == 0).then(|| pending.vacant_key() as u32);
         let is_sent =
@@ -50,59 +48,27 @@ impl Endpoint {
         Ok(is_sent)
     }
 
-    #[inline(never)]
-    fn send_otherwise(&mut self, objects: &mut Objects, mut tx: Tx) -> Result<()> {
-        self.strip_prefix(&mut tx.sgl)?;
-        self.track(objects, self.describe(objects, &tx), |ep, objects, ticket| {
-            match (ep.flavor, Tx { kind: tx.kind | ticket, ..tx }) {
-                (Flavor::Rdm, tx) => ep.post_send(objects, tx),
-                (_, tx) => ep.post_direct(objects, Op::Send, tx),
-            }
-        })
-    }
-
-    fn post_send(&mut self, objects: &mut Objects, tx: Tx) -> Result<()> {
-        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx, send_limits(&tx))?);
-        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return not_enabled() };
-        let mut sq = qp.send_queue();
-        sq.check_room(self.tx.needs_polling)?;
-        if flags & QUIET != 0 {
-            Reporter { objects, bindings: &self.bindings }.count(tx.kind);
-            rdm.sender.send_eager(&mut sq, tx, flags, dest, None);
-        } else if rdm.sender.is_eager(&tx, flags) {
-            let index =
-                pending.insert(Pending { user_op: tx.user_op(flags), len: tx.sgl.len(), _slot: None });
-            rdm.sender.send_eager(&mut sq, tx, flags, dest, Some(index as u32));
-        } else {
-            rdm.sender.send_awaited(&mut sq, tx, flags, dest)?;
-        }
-        Ok(())
-    }
-
     #[inline(always)]
     pub fn rma(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
-        if self.is_plain { self.post_rma(objects, tx()?) } else { self.rma_otherwise(objects, tx()?) }
-    }
-
-    #[inline(never)]
-    fn rma_otherwise(&mut self, objects: &mut Objects, tx: Tx) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
-        self.track(objects, self.describe(objects, &tx), |ep, objects, ticket| {
-            match (ep.flavor, Tx { kind: tx.kind | ticket, ..tx }) {
-                (Flavor::Rdm, tx) => ep.post_rma(objects, tx),
-                (_, tx) => ep.post_direct(objects, rma_op(&tx), tx),
+        match tx()? {
+            plain @ Tx { ranges: None, .. } if self.is_plain => {
+                let (flags, dest) = (self.tx_flags(&plain), self.admit(objects, &plain)?);
+                self.start_rma(plain, flags, dest, true)
             }
-        })
+            _ => self.transmit(objects, tx()?, None),
+        }
     }
 
     /// RDMA completes when the bytes are in place, which satisfies every completion level.
     #[inline(always)]
-    fn post_rma(&mut self, objects: &mut Objects, mut tx: Tx) -> Result<()> {
-        self.check_cap(FI_RMA, "FI_RMA")?;
-        let (flags, dest, op) = (self.tx_flags(&tx), self.admit(objects, &tx, options::RMA)?, rma_op(&tx));
+    pub(super) fn start_rma(&mut self, mut tx: Tx, flags: u64, dest: Addr, checks_room: bool) -> Result<()> {
         let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
-        let (mut sq, mut wr_flags, options) = (qp.send_queue(), WrFlags::SIGNALED, &self.options);
-        sq.check_room(self.tx.needs_polling)?;
+        let (mut sq, mut wr_flags, options, op) =
+            (qp.send_queue(), WrFlags::SIGNALED, &self.options, device_op(&tx));
+        if checks_room {
+            sq.check_room(self.tx.needs_polling)?;
+        }
         if flags & FI_INJECT != 0 {
             tx.sgl.forget_keys();
             wr_flags |= WrFlags::INLINE;
@@ -121,163 +87,40 @@ impl Endpoint {
         Ok(())
     }
 
-    /// A send or an RMA on `efa-direct`, or a datagram.
-    fn post_direct(&mut self, objects: &mut Objects, op: Op, mut tx: Tx) -> Result<()> {
-        let limits = if op == Op::Send { options::MSG } else { options::RMA };
-        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx, limits)?);
-        let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
-        let user_op = tx.user_op(flags);
-        let mut wr_flags =
-            direct::check_transmit(op, &mut tx.sgl, user_op, &self.options, &qp.pd.context.profile)?;
-        let mut sq = qp.send_queue();
-        sq.check_room(self.tx.needs_polling)?;
-        let id = if op == Op::Send && flags & QUIET != 0 {
-            Reporter { objects, bindings: &self.bindings }.count(tx.kind);
-            WrId::Anonymous
-        } else {
-            wr_flags |= WrFlags::SIGNALED;
-            WrId::Whole {
-                index: pending.insert(Pending { user_op, len: tx.sgl.len(), _slot: Some(sq.slots.take()) })
-                    as u32,
-            }
-        };
-        sq.post(
-            dest,
-            &SendWr { imm: tx.imm(), remote: tx.remote, ..SendWr::new(id.pack(), op, wr_flags, &tx.sgl) },
-        );
-        Ok(())
-    }
-
-    pub fn check_atomics(&self) -> Result<()> {
-        self.check_cap(FI_ATOMIC, "FI_ATOMIC")
-    }
-
-    pub fn atomic(&mut self, objects: &mut Objects, request: impl Fn() -> Result<AtomicTx>) -> Result<()> {
-        let mut request = request()?;
-        self.check_atomics()?;
-        self.track(objects, self.describe(objects, &request.tx), |ep, objects, ticket| {
-            request.tx.kind |= ticket;
-            let (flags, dest) = (ep.tx_flags(&request.tx), ep.admit(objects, &request.tx, options::ATOMIC)?);
-            let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut ep.enabled else { return not_enabled() };
-            let mut sq = qp.send_queue();
-            sq.check_room(ep.tx.needs_polling).map(|()| rdm.sender.atomic(&mut sq, &request, flags, dest))
-        })
-    }
-
-    fn check_cap(&self, cap: u64, name: &str) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn check_cap(&self, cap: u64, name: &str) -> Result<()> {
         ensure!(self.caps & cap != 0, libc::EOPNOTSUPP, "the endpoint was opened without {name}");
         Ok(())
     }
 
     /// The flags in effect. A read has nothing to inject.
     #[inline(always)]
-    fn tx_flags(&self, tx: &Tx) -> u64 {
-        let is_read = tx.kind & (FI_RMA | FI_READ) == FI_RMA | FI_READ;
-        self.tx.flags(tx.form) & !if is_read { FI_INJECT } else { 0 }
+    pub(super) fn tx_flags(&self, tx: &Tx) -> u64 {
+        self.tx.flags(tx.form) & !if device_op(tx) == Op::Read { FI_INJECT } else { 0 }
     }
 
-    /// The checks that all transmissions share. `limits` says which of `Options::sizes` apply. Gives the destination.
+    /// Where the device's entry would name the context, an operation that has none gets no entry.
+    pub(super) fn with_context(&self, flags: u64, context: usize) -> u64 {
+        if context == 0 && self.flavor != Flavor::Rdm { flags & !FI_COMPLETION } else { flags }
+    }
+
+    /// The checks that all transmissions share. Gives the destination.
     #[inline(always)]
-    fn admit(&self, objects: &Objects, tx: &Tx, limits: usize) -> Result<Addr> {
+    pub(super) fn admit(&self, objects: &Objects, tx: &Tx) -> Result<Addr> {
         let (Some(av), true) = (self.bindings.av, self.is_enabled()) else { return not_enabled() };
-        self.tx.check(tx.form, &tx.sgl)?;
-        let flags = self.tx_flags(tx);
-        // The braces in the messages copy the values. A reference would force them out of registers even with
-        // no error.
-        let (len, sizes) = (tx.sgl.len(), &self.options.sizes);
-        let most = sizes.inject[limits];
+        self.tx.check(&tx.sgl)?;
+        // The braces in the messages copy the values. A reference would force them out of registers even with no error.
+        let (len, dest) = (tx.sgl.len(), tx.dest);
+        let may_inject = len <= MAX_EAGER || self.flavor != Flavor::Rdm;
         ensure!(
-            flags & FI_INJECT == 0 || len <= most,
+            self.tx_flags(tx) & FI_INJECT == 0 || may_inject,
             libc::EMSGSIZE,
-            "cannot inject {} bytes: the limit is {}",
-            { len },
-            { most }
+            "cannot inject {} bytes",
+            { len }
         );
-        // Past the device's own limits, efa-direct leaves the refusal to the device.
-        let most = sizes.max[limits];
-        ensure!(
-            len <= most || self.flavor != Flavor::Rdm,
-            libc::EMSGSIZE,
-            "{} bytes are over the limit of {}",
-            { len },
-            { most }
-        );
-        objects.avs[av].get(tx.dest)
-    }
-
-    #[inline(always)]
-    pub fn recv(&mut self, objects: &mut Objects, rx: impl Fn() -> Result<Rx>) -> Result<()> {
-        if self.is_plain { self.post_recv(objects, rx()?) } else { self.recv_otherwise(objects, rx()?) }
-    }
-
-    #[inline(never)]
-    fn recv_otherwise(&mut self, objects: &mut Objects, mut rx: Rx) -> Result<()> {
-        self.rx.check(rx.form, &rx.sgl)?;
-        let flags = self.rx.flags(rx.form);
-        if self.flavor == Flavor::Rdm && flags & (FI_PEEK | FI_DISCARD | FI_MULTI_RECV) == 0 {
-            self.strip_prefix(&mut rx.sgl)?;
-        }
-        let call = Tx { tag: rx.tag, ..Tx::new(rx.kind, rx.form, rx.sgl.clone(), rx.src, rx.context) };
-        self.track(objects, self.describe(objects, &call), |ep, objects, ticket| {
-            match (ep.flavor, Rx { kind: rx.kind | ticket, ..rx }) {
-                (Flavor::Rdm, rx) => ep.post_recv(objects, rx),
-                (_, rx) => ep.post_direct_recv(rx, flags),
-            }
+        objects.avs[av].addr(dest).ok_or_else(move || {
+            crash(err!(libc::EINVAL, "fi_addr {} is not in the address vector", { dest }))
         })
-    }
-
-    #[inline(always)]
-    fn post_recv(&mut self, objects: &mut Objects, rx: Rx) -> Result<()> {
-        self.rx.check(rx.form, &rx.sgl)?;
-        let flags = self.rx.flags(rx.form);
-        let (Some(av), Some(Enabled { rdm: Some(rdm), .. })) = (self.bindings.av, &mut self.enabled) else {
-            return not_enabled();
-        };
-        let directed = self.caps & FI_DIRECTED_RECV != 0 && rx.src != FI_ADDR_UNSPEC;
-        let src = if directed { Some(objects.avs[av].get(rx.src)?) } else { None };
-        if !rdm.receiver.only_queues(&rx, flags) {
-            return self.match_recv(objects, rx, flags, src);
-        }
-        rdm.receiver.queue(rx, flags, src);
-        Ok(())
-    }
-
-    /// A receive on fabric `efa` that may match an unexpected message.
-    #[inline(never)]
-    fn match_recv(&mut self, objects: &mut Objects, rx: Rx, flags: u64, src: Option<Addr>) -> Result<()> {
-        if flags & FI_PEEK != 0 {
-            self.progress(objects);
-        }
-        let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
-        let mut reporter = Reporter { objects, bindings: &self.bindings };
-        let result =
-            Receiving { receiver: &mut rdm.receiver, reporter: &mut reporter, options: &self.options }
-                .post(rx, flags, src);
-        rdm.finish(qp, &mut reporter);
-        result
-    }
-
-    fn post_direct_recv(&mut self, rx: Rx, flags: u64) -> Result<()> {
-        let (Some(Enabled { qp, pending, .. }), prefix) = (&mut self.enabled, self.prefix) else {
-            return not_enabled();
-        };
-        ensure!(rx.sgl.len() >= prefix, libc::EINVAL, "the buffer must start with the {prefix}-byte prefix");
-        direct::check_keys(&rx.sgl).and_then(|()| direct::check_context(rx.user_op(flags)))?;
-        ensure!(qp.rq.has_room(1), libc::EAGAIN, "the receive queue is full");
-        let index = pending.insert(Pending {
-            user_op: rx.user_op(flags),
-            len: rx.sgl.len(),
-            _slot: Some(qp.rq.take()),
-        });
-        qp.post_recv(index as u64, &rx.sgl);
-        Ok(())
-    }
-
-    pub fn cancel(&mut self, objects: &mut Objects, context: usize) -> Result<()> {
-        ensure!(self.flavor == Flavor::Rdm, libc::ENOSYS, "the device cannot take a receive back");
-        let Some(Enabled { rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
-        rdm.receiver.cancel(&mut Reporter { objects, bindings: &self.bindings }, context);
-        Ok(())
     }
 
     /// Polls the queue pair, and reports what has ended. True if anything happened.
@@ -289,23 +132,18 @@ impl Endpoint {
             rdm: rdm.as_deref_mut(),
             reporter: Reporter { objects, bindings: &self.bindings },
             options: &self.options,
+            history: &mut self.history,
         };
         let worked = qp.poll(&mut poll);
         if let Some(rdm) = poll.rdm.filter(|_| worked) {
-            rdm.finish(qp, &mut poll.reporter);
+            rdm.finish(qp, &mut poll.reporter, poll.options);
         }
+        if self.strict.is_some() {
+            self.go_on(objects);
+        }
+        self.history.has_polled = true;
         worked
     }
-}
-
-#[inline(always)]
-fn send_limits(tx: &Tx) -> usize {
-    if tx.kind & FI_TAGGED != 0 { options::TAGGED } else { options::MSG }
-}
-
-#[inline(always)]
-fn rma_op(tx: &Tx) -> Op {
-    if tx.kind & FI_READ != 0 { Op::Read } else { Op::Write }
 }
 
 /// An endpoint, for the length of one poll of its queue pair.
@@ -314,27 +152,34 @@ struct Poll<'a> {
     rdm: Option<&'a mut Rdm>,
     reporter: Reporter<'a>,
     options: &'a Options,
+    history: &'a mut History,
 }
 
 impl Sink for Poll<'_> {
     #[inline(always)]
     fn done(&mut self, wc: Wc) {
-        let (Self { pending, rdm, reporter, options }, failure) = (self, Failure::of(wc.status, wc.peer));
+        let (Self { pending, rdm, reporter, options, history }, failure) =
+            (self, Failure::of(wc.status, wc.peer));
         let (route, id) = match wc.kind {
             WcKind::Sent(_, route) => (route, WrId::unpack(wc.wr_id)),
             WcKind::Recv => {
+                history.spare_receives -= 1;
                 let user_op = pending.remove(wc.wr_id as usize).user_op;
                 return reporter.received(
-                    with_data(user_op.entry(wc.len), wc.imm),
+                    with_data(user_op.entry(wc.len), wc.imm.map(u64::from)),
                     user_op.wanted,
                     Some(wc.peer),
                     failure,
                 );
             }
             WcKind::RecvWrite => {
+                history.spare_receives -= 1;
                 return reporter.written(Some(pending.remove(wc.wr_id as usize).user_op), &wc);
             }
-            WcKind::UnsolicitedWrite => return reporter.written(None, &wc),
+            WcKind::UnsolicitedWrite => {
+                history.spare_receives -= 1;
+                return reporter.written(None, &wc);
+            }
         };
         if let WrId::Whole { index } | WrId::Message { index, .. } = id {
             let Pending { user_op, len, .. } = pending.remove(index as usize);
@@ -343,6 +188,7 @@ impl Sink for Poll<'_> {
                 return;
             }
         }
+        history.has_failed_send |= failure.is_some();
         // A message that failed goes on too, so that its peer is told not to wait for that sequence number.
         match rdm {
             Some(rdm) => rdm.work_done(id, route, &wc, reporter, options),
@@ -376,6 +222,6 @@ impl Sink for Poll<'_> {
     }
 
     fn route_failed(&mut self, route: Route, status: Status) {
-        self.rdm.iter_mut().for_each(|rdm| rdm.sender.route_failed(route, status, &mut self.reporter));
+        self.rdm.iter_mut().for_each(|rdm| rdm.route_failed(route, status, &mut self.reporter));
     }
 }

@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use crate::efa::Sgl;
 use crate::error::Result;
 use crate::os::Span;
-use crate::provider::abi::constants::{FI_GETWAIT, FI_GETWAITOBJ};
-use crate::provider::abi::structs::iovec;
+use crate::provider::abi::constants::{FI_ETOOSMALL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_POLLFD};
+use crate::provider::abi::structs::{fi_wait_pollfd, iovec};
+use crate::provider::aws::survives;
 use crate::provider::wait::WaitObject;
 
 /// # Safety
@@ -72,7 +73,7 @@ pub unsafe fn gather<T>(
     count: usize,
     bytes: impl Fn(&T) -> (*const u8, usize),
 ) -> Result<Sgl> {
-    ensure!(count <= Sgl::MAX, libc::EINVAL, "more than {} iovs", Sgl::MAX);
+    survives!(count <= Sgl::MAX, libc::EINVAL, "more than {} iovs", Sgl::MAX);
     let mut sgl = Sgl::EMPTY;
     // SAFETY: the caller's promise.
     unsafe {
@@ -129,6 +130,12 @@ pub unsafe fn control_wait(wait: &WaitObject, command: c_int, arg: *mut u8) -> R
     // SAFETY: the caller's promise.
     unsafe {
         match command {
+            FI_GETWAIT if wait.kind == FI_WAIT_POLLFD => {
+                let (list, fd) = (read(arg.cast::<fi_wait_pollfd>(), "the list")?, wait.fd()?);
+                write(arg.cast(), fi_wait_pollfd { change_index: 1, nfds: 1, ..list })?;
+                ensure!(list.nfds > 0, FI_ETOOSMALL, "there is one descriptor");
+                write(list.fd, libc::pollfd { fd, events: libc::POLLIN, revents: 0 })
+            }
             FI_GETWAIT => write(arg.cast(), wait.fd()?),
             FI_GETWAITOBJ => write(arg.cast(), wait.kind),
             _ => Err(err!(libc::ENOSYS, "no such control command ({command})")),

@@ -1,6 +1,7 @@
 //! `fi_atomic`.
 
 use std::ffi::c_int;
+use std::ptr::null;
 
 use super::args::{array, gather, read, write};
 use super::ep::Ep;
@@ -10,12 +11,16 @@ use super::rma::remote;
 use crate::efa::Sgl;
 use crate::error::{Result, contain};
 use crate::provider::abi::constants::{
-    FI_ATOMIC, FI_ATOMIC_READ, FI_COMPARE_ATOMIC, FI_EBADFLAGS, FI_FETCH_ATOMIC, FI_READ, FI_TAGGED, FI_WRITE,
+    FI_ATOMIC, FI_ATOMIC_READ, FI_COMPARE_ATOMIC, FI_EBADFLAGS, FI_FETCH_ATOMIC, FI_INT128, FI_READ,
+    FI_TAGGED, FI_UINT128, FI_WRITE,
 };
-use crate::provider::abi::structs::{fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fid};
+use crate::provider::abi::structs::{
+    fi_atomic_attr, fi_ioc, fi_msg_atomic, fi_ops_atomic, fi_rma_ioc, fi_rma_iov, fid,
+};
 use crate::provider::atomic::{Atomic, Family};
+use crate::provider::aws::{crash, survives};
 use crate::provider::info::Flavor;
-use crate::provider::request::{AtomicTx, Form, Tx};
+use crate::provider::request::{AtomicArgs, Form, Tx};
 
 type Iocs = *const fi_ioc;
 
@@ -24,7 +29,7 @@ type Iocs = *const fi_ioc;
 enum List {
     None,
     One(Buf, usize),
-    Many(Iocs, usize),
+    Many(Iocs, usize, Descs),
 }
 
 impl List {
@@ -35,7 +40,7 @@ impl List {
             Self::None => Vec::new(),
             Self::One(addr, count) => vec![fi_ioc { addr, count }],
             // SAFETY: the caller's promise.
-            Self::Many(iocs, count) => unsafe { array(iocs, count) }?.to_vec(),
+            Self::Many(iocs, count, _) => unsafe { array(iocs, count) }?.to_vec(),
         })
     }
 
@@ -59,18 +64,28 @@ struct Call(u64, u64, u64, u32, u32, usize);
 
 /// # Safety
 /// The caller's pointers.
-unsafe fn request(form: Form, call: Call, operands: List, compare: List, result: List) -> Result<AtomicTx> {
+unsafe fn request(
+    form: Form,
+    call: Call,
+    operands: List,
+    compare: List,
+    result: List,
+) -> Result<(Tx, AtomicArgs)> {
     let Call(dest, addr, key, datatype, op, context) = call;
     let family = match (compare, result) {
         (_, List::None) => Family::Plain,
         (List::None, _) => Family::Fetch,
         _ => Family::Compare,
     };
-    let atomic = Atomic::new(family, op, datatype)?;
+    let (atomic, lacks_result_descs) = (
+        Atomic::new(family, op, datatype).map_err(crash)?,
+        matches!(result, List::Many(_, _, descs) if descs.is_null()),
+    );
     // SAFETY: the caller's promise. A read has no operands, and may pass NULL for them.
-    let (sgl, compare, result) = unsafe {
+    let (buf, sgl, compare, result) = unsafe {
+        let buf = operands.iocs().ok().and_then(|iocs| Some(iocs.first()?.addr.addr() as u64));
         let operands = if op == FI_ATOMIC_READ { List::None } else { operands };
-        (operands.sgl(atomic.size)?, compare.sgl(atomic.size)?, result.sgl(atomic.size)?)
+        (buf.unwrap_or(0), operands.sgl(atomic.size)?, compare.sgl(atomic.size)?, result.sgl(atomic.size)?)
     };
     let len = if op == FI_ATOMIC_READ { result.len() } else { sgl.len() };
     let most = atomic.max_count();
@@ -79,36 +94,44 @@ unsafe fn request(form: Form, call: Call, operands: List, compare: List, result:
         && (family == Family::Plain || result.len() >= len);
     ensure!(lists_agree, libc::EINVAL, "the operands, compare values and results differ in number");
     let kind = FI_ATOMIC | if family == Family::Plain { FI_WRITE } else { FI_READ };
-    Ok(AtomicTx {
-        tx: Tx { remote: remote(addr, key), ..Tx::new(kind, form, sgl, dest, context) },
-        atomic,
-        len,
-        compare,
-        result,
-    })
+    let tx = Tx { remote: remote(addr, key), ..Tx::new(kind, form, sgl, dest, context) };
+    Ok((tx, AtomicArgs { atomic, len, buf, compare, result, lacks_result_descs }))
 }
 
 /// # Safety
 /// The caller's pointers.
-unsafe fn from_msg(msg: *const fi_msg_atomic, flags: u64, compare: List, result: List) -> Result<AtomicTx> {
+unsafe fn from_msg(
+    msg: *const fi_msg_atomic,
+    flags: u64,
+    compare: List,
+    result: List,
+) -> Result<(Tx, AtomicArgs)> {
     // SAFETY: the caller's promise.
     unsafe {
         let m = read(msg, "msg")?;
-        ensure!(m.rma_iov_count == 1, libc::EINVAL, "EFA takes one remote iov");
-        let target = read(m.rma_iov, "the remote iov")?;
-        let call = Call(m.addr, target.addr, target.key, m.datatype, m.op, m.context);
-        let mut request =
-            request(Form::Msg(flags), call, List::Many(m.msg_iov, m.iov_count), compare, result)?;
-        if m.op == FI_ATOMIC_READ {
-            request.len = request.len.min(target.count.saturating_mul(request.atomic.size));
-        }
-        ensure!(
-            request.len / request.atomic.size <= target.count,
+        let targets = array(m.rma_iov, m.rma_iov_count)?;
+        survives!(
+            (1..=Sgl::MAX).contains(&targets.len()),
             libc::EINVAL,
-            "the remote iov is shorter than the local ones"
+            "an atomic takes 1 to {} remote iovs",
+            Sgl::MAX
         );
-        request.tx.data = data_if(flags, m.data);
-        Ok(request)
+        let call = Call(m.addr, targets[0].addr, targets[0].key, m.datatype, m.op, m.context);
+        let (tx, mut args) =
+            request(Form::Msg(flags), call, List::Many(m.msg_iov, m.iov_count, m.desc), compare, result)?;
+        let range = |ioc: &fi_rma_ioc| fi_rma_iov {
+            addr: ioc.addr,
+            len: ioc.count.saturating_mul(args.atomic.size),
+            key: ioc.key,
+        };
+        let ranges = Vec::from_iter(targets.iter().map(range));
+        let room = ranges.iter().fold(0, |sum, range| range.len.saturating_add(sum));
+        if m.op == FI_ATOMIC_READ {
+            args.len = args.len.min(room);
+        }
+        ensure!(args.len <= room, libc::EINVAL, "the remote iovs are shorter than the local ones");
+        let ranges = (args.len > ranges[0].len).then(|| ranges.into());
+        Ok((Tx { data: data_if(flags, m.data), given_data: m.data, ranges, ..tx }, args))
     }
 }
 
@@ -116,7 +139,7 @@ transfers! {
     plain(buf: Buf, count: usize, _desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
         atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(buf, count), List::None, List::None)?;
     plainv(iocs: Iocs, _descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), List::None, List::None)?;
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, null()), List::None, List::None)?;
     plainmsg(msg: *const fi_msg_atomic, flags: u64) => atomic from_msg(msg, flags, List::None, List::None)?;
     inject(buf: Buf, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32) =>
         atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count), List::None, List::None)?;
@@ -129,14 +152,14 @@ transfers! {
         request(Form::Defaults, call, List::One(buf, count), List::None, List::One(result, count))?
     };
     fetchv(
-        iocs: Iocs, _descs: Descs, count: usize, results: Iocs, _result_descs: Descs, result_count: usize,
+        iocs: Iocs, _descs: Descs, count: usize, results: Iocs, result_descs: Descs, result_count: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::Many(iocs, count), List::None, List::Many(results, result_count))?
+        request(Form::Defaults, call, List::Many(iocs, count, null()), List::None, List::Many(results, result_count, result_descs))?
     };
-    fetchmsg(msg: *const fi_msg_atomic, results: Iocs, _result_descs: Descs, result_count: usize, flags: u64) =>
-        atomic from_msg(msg, flags, List::None, List::Many(results, result_count))?;
+    fetchmsg(msg: *const fi_msg_atomic, results: Iocs, result_descs: Descs, result_count: usize, flags: u64) =>
+        atomic from_msg(msg, flags, List::None, List::Many(results, result_count, result_descs))?;
 
     swap(
         buf: Buf, count: usize, _desc: usize, compare: Buf, _compare_desc: usize, result: Buf, _result_desc: usize,
@@ -147,16 +170,16 @@ transfers! {
     };
     swapv(
         iocs: Iocs, _descs: Descs, count: usize, compares: Iocs, _compare_descs: Descs, compare_count: usize,
-        results: Iocs, _result_descs: Descs, result_count: usize,
+        results: Iocs, result_descs: Descs, result_count: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
-        let (compares, results) = (List::Many(compares, compare_count), List::Many(results, result_count));
-        request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count), compares, results)?
+        let (compares, results) = (List::Many(compares, compare_count, null()), List::Many(results, result_count, result_descs));
+        request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, null()), compares, results)?
     };
     swapmsg(
         msg: *const fi_msg_atomic, compares: Iocs, _compare_descs: Descs, compare_count: usize,
-        results: Iocs, _result_descs: Descs, result_count: usize, flags: u64
-    ) => atomic from_msg(msg, flags, List::Many(compares, compare_count), List::Many(results, result_count))?;
+        results: Iocs, result_descs: Descs, result_count: usize, flags: u64
+    ) => atomic from_msg(msg, flags, List::Many(compares, compare_count, null()), List::Many(results, result_count, result_descs))?;
 }
 
 pub fn ops() -> *const fi_ops_atomic {
@@ -175,6 +198,9 @@ fn limits(flags: u64, op: u32, datatype: u32) -> Result<fi_atomic_attr> {
         FI_FETCH_ATOMIC => Family::Fetch,
         FI_COMPARE_ATOMIC => Family::Compare,
         _ if flags & FI_TAGGED != 0 => return Err(err!(libc::EINVAL, "EFA has no tagged atomics")),
+        _ if matches!(datatype, FI_INT128 | FI_UINT128) => {
+            return Err(err!(libc::EOPNOTSUPP, "EFA has no atomics of 128 bits"));
+        }
         _ => return Err(err!(FI_EBADFLAGS, "no such kind of atomic ({flags:#x})")),
     };
     Atomic::new(family, op, datatype)

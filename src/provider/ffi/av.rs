@@ -7,11 +7,10 @@ use zerocopy::IntoBytes;
 use super::args::{array, copy_out, copy_text, read, write};
 use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open, report};
 use crate::error::Result;
-use crate::provider::abi::constants::{
-    FI_ADDR_NOTAVAIL, FI_AV_TABLE, FI_CLASS_AV, FI_EBADFLAGS, FI_MORE, FI_SYMMETRIC, FI_SYNC_ERR,
-};
+use crate::provider::abi::constants::{FI_ADDR_NOTAVAIL, FI_CLASS_AV, FI_MORE, FI_SYMMETRIC, FI_SYNC_ERR};
 use crate::provider::abi::structs::{fi_av_attr, fi_ops_av, fid, fid_av};
-use crate::provider::av::{self as inner, RawAddr};
+use crate::provider::av::{self as inner, DGRAM_QKEY, RawAddr};
+use crate::provider::info::Flavor;
 
 pub struct Av(pub Child);
 
@@ -19,13 +18,18 @@ object!(Av: fid_av, FI_CLASS_AV {});
 table!(OPS: fi_ops_av { insert: insert, remove: remove, lookup: lookup, straddr: straddr });
 
 impl Object for Av {
+    fn stays(&self) -> bool {
+        let is_bound =
+            self.0.control(|state| state.eps.iter().any(|(_, ep)| ep.bindings.av == Some(self.0.index)));
+        if is_bound {
+            self.0.domain.aws.closed_in_use("an AV");
+        }
+        is_bound
+    }
+
     fn close(&self) -> Result<()> {
-        self.0.control(|state| {
-            let bound = state.eps.iter().any(|(_, ep)| ep.bindings.av == Some(self.0.index));
-            ensure!(!bound, libc::EBUSY, "an endpoint is bound to the AV");
-            state.objects.avs.remove(self.0.index);
-            Ok(())
-        })
+        self.0.control(|state| state.objects.avs.remove(self.0.index));
+        Ok(())
     }
 }
 
@@ -45,11 +49,15 @@ pub unsafe extern "C" fn av_open(
     guard(|| unsafe {
         open(out, || {
             let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
-            ensure!(asked.r#type <= FI_AV_TABLE, libc::EINVAL, "no such AV type");
-            let plain = asked.name.is_null() && asked.flags & !FI_SYMMETRIC == 0 && asked.rx_ctx_bits == 0;
-            ensure!(plain, libc::ENOSYS, "EFA has no named, asynchronous or scalable AVs");
-            if asked.r#type == 0 {
-                (*attr.cast_mut()).r#type = FI_AV_TABLE;
+            ensure!(
+                asked.name.is_null() && asked.flags & !FI_SYMMETRIC == 0,
+                libc::ENOSYS,
+                "EFA has no named or asynchronous AVs"
+            );
+            let chosen = domain.aws.av_open(asked)?;
+            // It may be constant, unless something in it changes.
+            if (chosen.r#type, chosen.count) != (asked.r#type, asked.count) {
+                *attr.cast_mut() = chosen;
             }
             let child = Child::new(domain, |state| state.objects.avs.insert(inner::Av::default()));
             Ok((fid_av { fid: Av::fid(context), ops: &OPS.0 }, Av(child)))
@@ -70,7 +78,7 @@ unsafe extern "C" fn insert(
         let (av, addrs) = (body::<Av>(av)?, array(addrs, count)?);
         ensure!(
             flags & !(FI_MORE | FI_SYNC_ERR) == 0,
-            FI_EBADFLAGS,
+            libc::ENOSYS,
             "fi_av_insert does not take the flags {flags:#x}"
         );
         ensure!(
@@ -78,8 +86,19 @@ unsafe extern "C" fn insert(
             libc::EINVAL,
             "FI_SYNC_ERR needs an array as the context"
         );
-        let results: Vec<_> = av.with(|table| {
-            addrs.iter().map(|addr| table.insert(&av.0.domain.pd, zerocopy::transmute!(*addr))).collect()
+        let (domain, mut has_stopped) = (&av.0.domain, false);
+        domain.aws.av_insert(flags)?;
+        let results = av.with(|table| {
+            Vec::from_iter(addrs.iter().map(|addr| {
+                ensure!(
+                    !has_stopped,
+                    libc::ECANCELED,
+                    "EFA inserts nothing after an address that it has refused"
+                );
+                let mut raw: RawAddr = zerocopy::transmute!(*addr);
+                raw.qkey = if domain.flavor == Flavor::Dgram { DGRAM_QKEY } else { raw.qkey };
+                table.insert(&domain.pd, raw).inspect_err(|_| has_stopped = domain.aws.is_strict)
+            }))
         });
         let mut inserted = 0;
         for (index, result) in results.into_iter().enumerate() {
@@ -96,20 +115,24 @@ unsafe extern "C" fn insert(
     }) as c_int
 }
 
-unsafe extern "C" fn remove(av: *mut fid, fi_addrs: *const u64, count: usize, flags: u64) -> c_int {
+unsafe extern "C" fn remove(av: *mut fid, fi_addrs: *const u64, count: usize, _flags: u64) -> c_int {
     guard(|| {
         // SAFETY: the caller's pointers.
         let (av, fi_addrs) = unsafe { (body::<Av>(av)?, array(fi_addrs, count)?) };
-        ensure!(flags == 0, FI_EBADFLAGS, "fi_av_remove takes no flags");
-        av.with(|table| fi_addrs.iter().try_for_each(|fi_addr| table.remove(*fi_addr)))
+
+        av.with(|table| {
+            fi_addrs.iter().try_for_each(|fi_addr| table.remove(*fi_addr, !av.0.domain.aws.is_strict))
+        })
     })
 }
 
 unsafe extern "C" fn lookup(av: *mut fid, fi_addr: u64, addr: *mut u8, len: *mut usize) -> c_int {
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
-        let raw = RawAddr::from(body::<Av>(av)?.with(|table| table.get(fi_addr))?);
-        copy_out(raw.as_bytes(), addr, len).map(drop)
+        let (av, room) = (body::<Av>(av)?, read(len, "the length")?);
+        let fits = copy_out(RawAddr::from(av.with(|table| table.get(fi_addr))?).as_bytes(), addr, len)?;
+        // AWS's provider does not say that it has cut the address short.
+        if fits || !av.0.domain.aws.is_strict { Ok(()) } else { write(len, room) }
     })
 }
 

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::args::{control_wait, read};
 use super::cq;
 use super::object::{Child, Class, Object, body, domain_of, guard, open};
+use super::wait::wait_object;
 use crate::error::{Result, contain};
 use crate::os::tsan::Ignoring;
-use crate::provider::abi::constants::{FI_CLASS_CNTR, FI_CNTR_EVENTS_COMP, FI_EAVAIL, FI_EBADFLAGS};
+use crate::provider::abi::constants::{FI_CLASS_CNTR, FI_EAVAIL, FI_WAIT_NONE};
 use crate::provider::abi::structs::{fi_cntr_attr, fi_ops_cntr, fid, fid_cntr};
 use crate::provider::cntr as inner;
 use crate::provider::completion::BoundCntr;
 use crate::provider::domain::Waitable;
 use crate::provider::wait;
-use crate::provider::wait::WaitObject;
 
 pub struct Cntr {
     pub child: Child,
@@ -33,22 +33,25 @@ table!(OPS: fi_ops_cntr {
 });
 
 impl Object for Cntr {
+    fn stays(&self) -> bool {
+        let is_bound = self.child.control(|state| {
+            state.eps.iter().any(|(_, ep)| ep.bindings.cntrs.contains(&Some(self.child.index)))
+        });
+        if is_bound {
+            self.child.domain.aws.closed_in_use("a counter");
+        }
+        is_bound
+    }
+
     fn close(&self) -> Result<()> {
-        self.child.control(|state| {
-            ensure!(
-                state.objects.cntrs[self.child.index].eps.is_empty(),
-                libc::EBUSY,
-                "an endpoint is bound to the counter"
-            );
-            state.objects.cntrs.remove(self.child.index);
-            Ok(())
-        })
+        self.child.control(|state| state.objects.cntrs.remove(self.child.index));
+        Ok(())
     }
 }
 
 impl Cntr {
     /// Successes and errors, after progress.
-    fn poll(&self) -> (u64, u64) {
+    pub fn poll(&self) -> (u64, u64) {
         cq::poll(&self.child, Waitable::Cntr(self.child.index), |state| {
             state.note_look(Waitable::Cntr(self.child.index));
             (self.cntr.read(), self.cntr.take_news())
@@ -66,9 +69,10 @@ pub unsafe extern "C" fn cntr_open(
     guard(|| unsafe {
         open(out, || {
             let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
-            ensure!(asked.events == FI_CNTR_EVENTS_COMP, libc::ENOSYS, "EFA counts completions only");
-            ensure!(asked.flags == 0, FI_EBADFLAGS, "a counter takes no flags");
-            let cntr = Arc::new(inner::Cntr::new(WaitObject::new(asked.wait_obj)?));
+            ensure!(asked.flags == 0, libc::EINVAL, "a counter takes no flags");
+
+            let cntr = Arc::new(inner::Cntr::new(wait_object(asked.wait_obj, &asked.wait_set)?));
+            domain.aws.cntr_open(asked.events, asked.wait_obj)?;
             let child = Child::new(domain, |state| {
                 state.objects.cntrs.insert(BoundCntr { cntr: cntr.clone(), eps: Vec::new() })
             });
@@ -79,7 +83,10 @@ pub unsafe extern "C" fn cntr_open(
 
 unsafe extern "C" fn control(cntr: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Cntr>(cntr)?.cntr.wait, command, arg) })
+    guard(|| unsafe {
+        let Cntr { child, cntr } = body(cntr)?;
+        child.domain.aws.cntr_control().and_then(|()| control_wait(&cntr.wait, command, arg))
+    })
 }
 
 unsafe extern "C" fn count<const ERRORS: bool>(cntr: *mut fid) -> u64 {
@@ -114,6 +121,9 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
             }
             ensure!(errors == errors_before, FI_EAVAIL, "an operation that the counter counts has failed");
             ensure!(!wait::has_passed(deadline), libc::ETIMEDOUT, "the wait timed out");
+            if cntr.cntr.wait.kind == FI_WAIT_NONE {
+                cntr.child.domain.aws.needs_wait_object("fi_cntr_wait")?;
+            }
             if spin.is_over() {
                 let event_count = cntr.child.data(|state| {
                     state.arm(Waitable::Cntr(index), &cntr.cntr.wait, |_| cntr.cntr.read() != seen)

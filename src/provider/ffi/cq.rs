@@ -5,25 +5,29 @@ use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::args::{control_wait, copy_text, read};
+use super::args::{control_wait, copy_text, read, write};
 use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open};
 use crate::efa::{self, Status, Yielding};
 use crate::error::Result;
 use crate::provider::abi::constants::{
-    FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA,
-    FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED, FI_CQ_FORMAT_UNSPEC, FI_EAVAIL, FI_EBADFLAGS, version,
+    FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
+    FI_EAVAIL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_UNSPEC, version,
 };
 use crate::provider::abi::structs::{CQ_ERR_SRC_ADDR, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid, fid_cq};
 use crate::provider::completion::{BoundCq, Objects};
-use crate::provider::cq::{self as inner, Completion};
+use crate::provider::cq::Completion;
 use crate::provider::domain::State;
 use crate::provider::domain::Waitable;
+use crate::provider::info::Flavor;
 use crate::provider::wait::{self, WaitObject};
 
 pub struct Cq {
     pub child: Child,
     pub wait: WaitObject,
     format: u32,
+    /// A blocking read waits for as many entries as its condition says.
+    has_threshold: bool,
+    hides_fd: bool,
     signalled: AtomicBool,
 }
 
@@ -90,31 +94,36 @@ pub unsafe extern "C" fn cq_open(
     guard(|| unsafe {
         open(out, || {
             let (domain, asked) = (domain_of(domain)?, read(attr, "attr")?);
+            let (aws, is_rdm) = (&domain.aws, domain.flavor == Flavor::Rdm);
+            if is_rdm {
+                aws.cq_wait(asked.wait_obj)?;
+            }
+            let is_known =
+                asked.format <= FI_CQ_FORMAT_TAGGED && (asked.wait_cond <= FI_CQ_COND_THRESHOLD || !is_rdm);
             ensure!(
-                asked.format <= FI_CQ_FORMAT_TAGGED && asked.wait_cond <= FI_CQ_COND_THRESHOLD,
+                is_known && asked.flags & !FI_AFFINITY == 0,
                 libc::EINVAL,
-                "no such CQ format or condition"
+                "no such CQ format, condition or flag"
             );
-            ensure!(
-                asked.flags & !FI_AFFINITY == 0,
-                FI_EBADFLAGS,
-                "a CQ does not take the flags {:#x}",
-                asked.flags
-            );
-            let format =
-                if asked.format == FI_CQ_FORMAT_UNSPEC { FI_CQ_FORMAT_CONTEXT } else { asked.format };
-            let size = if asked.size == 0 { inner::DEFAULT_SIZE } else { asked.size };
+            let [fi_cq_attr { size, format, .. }, shown] = aws.cq_open(domain.flavor, asked)?;
             let wait = WaitObject::new(asked.wait_obj)?;
             let queue = efa::Cq::create(&domain.pd.context, size, wait.notifier.clone())?;
-            // Programs read back the size and format that we chose. Otherwise the attr is not written, as it
-            // may be constant.
-            if asked.size == 0 || asked.format != format {
-                *attr = fi_cq_attr { size, format, ..asked };
+            // It may be constant, unless something in it changes.
+            if (shown.size, shown.format) != (asked.size, asked.format) {
+                *attr = shown;
             }
+            let bypass = (aws.is_strict && !is_rdm).then_some(format);
             let child = Child::new(domain, |state| {
-                state.objects.cqs.insert(BoundCq { queue, eps: Vec::new(), err_data: CString::default() })
+                state.objects.cqs.insert(BoundCq {
+                    queue,
+                    eps: Vec::new(),
+                    bypass,
+                    err_data: CString::default(),
+                })
             });
-            let cq = Cq { child, wait, format, signalled: false.into() };
+            let (has_threshold, hides_fd) =
+                (aws.is_strict && asked.wait_cond == FI_CQ_COND_THRESHOLD, aws.hides_fd(asked.wait_obj));
+            let cq = Cq { child, wait, format, has_threshold, hides_fd, signalled: false.into() };
             let ops = if domain.is_tracked { &TRACKED_OPS.0 } else { &OPS.0 };
             Ok((fid_cq { fid: Cq::fid(context), ops }, cq))
         })
@@ -123,10 +132,25 @@ pub unsafe extern "C" fn cq_open(
 
 unsafe extern "C" fn control(cq: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Cq>(cq)?.wait, command, arg) })
+    guard(|| unsafe {
+        let Cq { wait, hides_fd, .. } = body(cq)?;
+        match command {
+            FI_GETWAIT if *hides_fd => {
+                Err(err!(libc::ENODATA, "fabric efa shows no descriptor while it uses shm"))
+            }
+            FI_GETWAITOBJ if *hides_fd => write(arg.cast(), FI_WAIT_UNSPEC),
+            _ => control_wait(wait, command, arg),
+        }
+    })
 }
 
 impl Cq {
+    /// Makes progress, and gives what a read of no entries would.
+    pub fn look(&self) -> Result<isize> {
+        // SAFETY: nothing is written.
+        unsafe { self.read::<true>(null_mut(), 0, null_mut()) }
+    }
+
     /// # Safety
     /// `buf` has room for `count` entries, and `sources`, unless NULL, for as many addresses.
     #[inline(always)]
@@ -156,7 +180,7 @@ impl Cq {
                 state.note_look(Waitable::Cq(index));
             }
             let (Objects { cqs, tracker, .. }, mut read) = (&mut state.objects, 0);
-            let queue = &mut cqs[index].queue;
+            let BoundCq { queue, bypass, .. } = &mut cqs[index];
             while read < count
                 && let Some((completion, _)) = queue.pop_if(|(_, failure)| failure.is_none())
             {
@@ -172,6 +196,7 @@ impl Cq {
             match queue.front() {
                 _ if read > 0 => (read as isize, true),
                 None => (-libc::EAGAIN as isize, false),
+                Some(_) if count == 0 && bypass.is_some() => (-libc::EAGAIN as isize, false),
                 Some((_, failure)) => (if failure.is_some() { -FI_EAVAIL as isize } else { 0 }, false),
             }
         }))
@@ -205,24 +230,42 @@ unsafe extern "C" fn sread<const TRACKED: bool>(
     unsafe { sreadfrom::<TRACKED>(cq, buf, count, null_mut(), condition, timeout) }
 }
 
-/// A threshold is a hint, which the manual lets a provider ignore.
+/// A threshold is a hint, which only a strict CQ heeds.
 unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
     fid: *mut fid,
     buf: *mut u64,
     count: usize,
     sources: *mut u64,
-    _: *const usize,
+    condition: *const usize,
     timeout: c_int,
 ) -> isize {
     // SAFETY: the caller's pointers.
     guard_count(|| unsafe {
         let (cq, deadline) = (body::<Cq>(fid)?, wait::deadline(timeout));
-        cq.wait.check_can_block()?;
+        cq.wait.check_can_block(libc::ENOSYS)?;
         let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
-        let spin = wait::Spin::new();
+        let (spin, mut taken) = (wait::Spin::new(), 0);
+        let least = if cq.has_threshold && !condition.is_null() { count.min(*condition).max(1) } else { 1 };
+        let words = [1, 1, 3, 5, 6][cq.format as usize];
+        let mut read_more = || {
+            let sources = if sources.is_null() { sources } else { sources.add(taken) };
+            let read = readfrom::<TRACKED>(fid, buf.wrapping_add(words * taken), count - taken, sources);
+            taken += read.max(0) as usize;
+            (if taken > 0 { taken as isize } else { read }, taken >= least || (read <= 0 && read != again))
+        };
         loop {
-            let read = readfrom::<TRACKED>(fid, buf, count, sources);
-            if read != again || cq.signalled.swap(false, Ordering::SeqCst) || wait::has_passed(deadline) {
+            let (read, is_over) = read_more();
+            if is_over {
+                return Ok(read);
+            }
+            if cq.signalled.swap(false, Ordering::SeqCst) {
+                return Ok(if read < 0 && cq.child.domain.aws.is_strict {
+                    -libc::ECANCELED as isize
+                } else {
+                    read
+                });
+            }
+            if wait::has_passed(deadline) {
                 return Ok(read);
             }
             if spin.is_over() {
@@ -231,7 +274,7 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
                 };
                 let seen = cq.child.data(|state| state.arm(Waitable::Cq(index), &cq.wait, is_ready));
                 if seen.is_some_and(|seen| !cq.wait.sleep(seen, deadline)) {
-                    return Ok(readfrom::<TRACKED>(fid, buf, count, sources));
+                    return Ok(read_more().0);
                 }
             }
         }
@@ -242,7 +285,7 @@ unsafe extern "C" fn signal(cq: *mut fid) -> c_int {
     guard(|| {
         // SAFETY: the caller's pointer.
         let cq = unsafe { body::<Cq>(cq) }?;
-        cq.wait.check_can_block()?;
+        cq.wait.check_can_block(libc::EINVAL)?;
         cq.signalled.store(true, Ordering::SeqCst);
         cq.wait.notifier.notify();
         Ok(())
@@ -254,7 +297,7 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
     guard_count(|| unsafe {
         let Cq { child, .. } = body::<Cq>(cq)?;
         ensure!(!out.is_null(), libc::EINVAL, "the buffer for the entry is NULL");
-        let api_version = child.domain.fabric.api_version;
+        let (api_version, is_strict) = (child.domain.fabric.api_version, child.domain.aws.is_strict);
         child.data(|state| {
             let cq = &mut state.objects.cqs[child.index];
             let Some((completion, Some(failure))) = cq.queue.pop_if(|(_, failure)| failure.is_some()) else {
@@ -263,24 +306,28 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
             let Completion { entry, src } =
                 state.objects.tracker.as_mut().map_or(completion, |tracker| tracker.reading(completion));
             *out.cast() = entry;
-            ((*out).olen, (*out).err, (*out).prov_errno) =
-                (failure.olen, failure.err, failure.status as c_int);
+            let prov_errno =
+                if is_strict && failure.status.is_ok() { -failure.err } else { failure.status as c_int };
+            ((*out).olen, (*out).err, (*out).prov_errno) = (failure.olen, failure.err, prov_errno);
             cq.err_data = CString::new(failure.words()).unwrap_or_default();
             let has_size = api_version >= version(1, 5);
             let size = if cq.err_data.is_empty() {
                 // Programs that expect no more than the errno pass an entry that was never set.
+                if is_strict && !(has_size && (*out).err_data_size > 0) {
+                    (*out).err_data = null_mut();
+                }
                 0
             } else if has_size && (*out).err_data_size > 0 && !(*out).err_data.is_null() {
                 copy_text(cq.err_data.to_bytes(), (*out).err_data.cast(), (*out).err_data_size)
             } else {
-                // A size here would make a program that reuses its entry pass our buffer back as its own.
+                // With a size, as on EFA, a program that reuses its entry passes our buffer back as its own.
                 (*out).err_data = cq.err_data.as_ptr().cast_mut().cast();
-                0
+                if is_strict { cq.err_data.count_bytes() + 1 } else { 0 }
             };
             if has_size {
                 (*out).err_data_size = size;
             }
-            if api_version >= version(1, 20) {
+            if api_version >= version(1, 20) && cq.bypass.is_none() {
                 *out.byte_add(CQ_ERR_SRC_ADDR).cast() = src;
             }
             Ok(1)
@@ -289,7 +336,7 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
 }
 
 pub unsafe extern "C" fn strerror(
-    _: *mut fid,
+    cq: *mut fid,
     prov_errno: c_int,
     err_data: *const c_char,
     buf: *mut c_char,
@@ -303,6 +350,8 @@ pub unsafe extern "C" fn strerror(
         } else {
             CStr::from_ptr(err_data)
         };
-        if copy_text(words.to_bytes(), buf, len) > 0 { buf } else { words.as_ptr() }
+        // AWS's provider leaves the buffer be.
+        let copies = !body::<Cq>(cq).is_ok_and(|cq| cq.child.domain.aws.is_strict);
+        if copies && copy_text(words.to_bytes(), buf, len) > 0 { buf } else { words.as_ptr() }
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::args::{text, write};
 use super::info::read_info;
 use super::object::{Class, Object, Shared, fabric_of, guard, open};
-use super::{atomic, av, cntr, cq, ep_open, mr};
-use crate::error::Result;
+use super::{atomic, av, cntr, cq, ep_open, mr, opened, poll};
+
 use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_EBADFLAGS};
 use crate::provider::abi::structs::{Entry, fi_info, fi_ops_domain, fi_ops_mr, fid, fid_domain};
 use crate::provider::domain as inner;
@@ -22,6 +22,7 @@ table!(OPS: fi_ops_domain {
     cntr_open: cntr::cntr_open,
     endpoint: ep_open::endpoint,
     endpoint2: ep_open::endpoint2,
+    poll_open: poll::poll_open,
     query_atomic: atomic::query,
 });
 table!(MR_OPS: fi_ops_mr { reg: mr::reg, regv: mr::regv, regattr: mr::regattr });
@@ -29,12 +30,12 @@ table!(MR_OPS: fi_ops_mr { reg: mr::reg, regv: mr::regv, regattr: mr::regattr })
 static EFA_OPS: Shared<Entry> = Shared(mr::query_mr as Entry);
 
 impl Object for Domain {
-    fn close(&self) -> Result<()> {
-        if Arc::strong_count(&self.0) > 1 {
-            self.0.report_leaks();
-            return Err(err!(libc::EBUSY, "the domain still has open objects"));
+    fn stays(&self) -> bool {
+        let stays = Arc::strong_count(&self.0) > 1;
+        if stays {
+            self.0.abandon();
         }
-        Ok(())
+        stays
     }
 }
 
@@ -57,15 +58,15 @@ pub unsafe extern "C" fn domain2(
 ) -> c_int {
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
+        ensure!(flags == 0, FI_EBADFLAGS, "a domain takes no flags");
+        let parent = fabric_of(fabric)?;
+        let info = read_info(info, parent.api_version)?;
         open(out, || {
-            ensure!(flags == 0, FI_EBADFLAGS, "a domain takes no flags");
-            let fabric = fabric_of(fabric)?;
-            let domain = inner::Domain::open(fabric, &read_info(info, fabric.api_version)?)?;
-            Ok((
-                fid_domain { fid: Domain::fid(context), ops: &OPS.0, mr: &MR_OPS.0 },
-                Domain(Arc::new(domain)),
-            ))
-        })
+            let domain = Domain(Arc::new(inner::Domain::open(parent, &info)?));
+            Ok((fid_domain { fid: Domain::fid(context), ops: &OPS.0, mr: &MR_OPS.0 }, domain))
+        })?;
+        opened::add_domain(fabric.addr(), (*out).cast::<fid>().expose_provenance(), &info);
+        Ok(())
     })
 }
 

@@ -11,8 +11,7 @@ use super::object::{Child, Object, body, guard, transfer};
 use super::{av, cntr, cq, eq};
 use crate::error::Result;
 use crate::provider::abi::constants::{
-    FI_CLASS_EP, FI_EDOMAIN, FI_ENABLE, FI_ETOOSMALL, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_RECV, FI_SEND,
-    FI_SETOPSFLAG,
+    FI_CLASS_EP, FI_ENABLE, FI_ETOOSMALL, FI_GETOPSFLAG, FI_OPT_ENDPOINT, FI_RECV, FI_SEND, FI_SETOPSFLAG,
 };
 use crate::provider::abi::structs::{fi_ops_cm, fi_ops_ep, fid, fid_ep};
 use crate::provider::av::RawAddr;
@@ -66,29 +65,21 @@ unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
         let index_of = |child: &Child| {
             ensure!(
                 Arc::ptr_eq(&child.domain, &ep.child.domain),
-                FI_EDOMAIN,
+                libc::EINVAL,
                 "that object belongs to another domain"
             );
             Ok(child.index)
         };
-        let join = |eps: &mut Vec<usize>| {
-            if !eps.contains(&ep.child.index) {
-                eps.push(ep.child.index);
-            }
-        };
+
         if let Ok(av) = body::<av::Av>(other) {
             let av = index_of(&av.0)?;
             ep.control(|endpoint, _| endpoint.bind_av(av, flags))
         } else if let Ok(cq) = body::<cq::Cq>(other) {
             let cq = index_of(&cq.child)?;
-            ep.control(|endpoint, objects| {
-                endpoint.bind_cq(cq, flags).map(|()| join(&mut objects.cqs[cq].eps))
-            })
+            ep.control(|endpoint, objects| endpoint.bind_cq(ep.child.index, objects, cq, flags))
         } else if let Ok(cntr) = body::<cntr::Cntr>(other) {
             let cntr = index_of(&cntr.child)?;
-            ep.control(|endpoint, objects| {
-                endpoint.bind_cntr(cntr, flags).map(|()| join(&mut objects.cntrs[cntr].eps))
-            })
+            ep.control(|endpoint, objects| endpoint.bind_cntr(ep.child.index, objects, cntr, flags))
         } else {
             *ep.eq.lock() = Some(body::<eq::Eq>(other)?.queue.clone());
             Ok(())
@@ -102,9 +93,16 @@ unsafe extern "C" fn control(ep: *mut fid, command: c_int, arg: *mut u64) -> c_i
         let ep = body::<Ep>(ep)?;
         ep.control(|endpoint, objects| match command {
             FI_ENABLE => endpoint.enable(&ep.child.domain.pd, objects),
-            FI_GETOPSFLAG => write(arg, endpoint.queue(read(arg, "the flags")?)?.op_flags),
-            FI_SETOPSFLAG => {
-                endpoint.queue(read(arg, "the flags")?)?.set_op_flags(*arg & !(FI_SEND | FI_RECV))
+            FI_GETOPSFLAG | FI_SETOPSFLAG => {
+                endpoint.aws.ops_flags(endpoint.flavor)?;
+                let (is_strict, flags) = (endpoint.aws.is_strict, read(arg, "the flags")?);
+                let queue = endpoint.queue(flags)?;
+                if command == FI_SETOPSFLAG {
+                    queue.set_op_flags(flags & !(FI_SEND | FI_RECV), is_strict);
+                    Ok(())
+                } else {
+                    write(arg, queue.given_op_flags)
+                }
             }
             _ => Err(err!(libc::ENOSYS, "no such control command ({command})")),
         })
@@ -114,11 +112,13 @@ unsafe extern "C" fn control(ep: *mut fid, command: c_int, arg: *mut u64) -> c_i
 unsafe extern "C" fn getname(ep: *mut fid, addr: *mut u8, len: *mut usize) -> c_int {
     // SAFETY: the caller's pointers.
     guard(|| unsafe {
-        let name = body::<Ep>(ep)?.control(|endpoint, _| endpoint.addr());
+        let ep = body::<Ep>(ep)?;
+        let name = ep.control(|endpoint, _| endpoint.addr()).map(RawAddr::from);
         // The size can be asked for at any time.
-        if read(len, "the length")? < size_of::<RawAddr>() && (name.is_err() || addr.is_null()) {
+        if read(len, "the length")? < size_of::<RawAddr>() && (name.is_none() || addr.is_null()) {
             write(len, size_of::<RawAddr>())?;
-        } else if copy_out(RawAddr::from(name?).as_bytes(), addr, len)? {
+        } else if copy_out(name.unwrap_or_else(|| ep.child.domain.aws.early_getname()).as_bytes(), addr, len)?
+        {
             return Ok(());
         }
         Err(err!(FI_ETOOSMALL, "an address is 32 bytes long"))
@@ -142,8 +142,10 @@ unsafe extern "C" fn getopt(
         ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
         let ep = body::<Ep>(ep)?;
         let bytes = ep.control(|endpoint, _| endpoint.options.get(name, ep.rights()))?;
+        // AWS's provider leaves the length as it was.
+        let has_no_room = ep.child.domain.aws.is_strict && read(len, "the length")? < bytes.len();
         ensure!(
-            copy_out(&bytes, value, len)?,
+            !has_no_room && copy_out(&bytes, value, len)?,
             FI_ETOOSMALL,
             "the option's value is {} bytes long",
             bytes.len()
@@ -157,6 +159,8 @@ unsafe extern "C" fn setopt(ep: *mut fid, level: c_int, name: c_int, value: *con
         ensure!(level == FI_OPT_ENDPOINT, libc::ENOPROTOOPT, "no such option level");
         // SAFETY: the caller's pointers.
         let (ep, value) = unsafe { (body::<Ep>(ep)?, array(value, len)?) };
-        ep.control(|endpoint, _| endpoint.options.set(name, value, endpoint.is_enabled(), ep.rights()))
+        ep.control(|endpoint, _| {
+            endpoint.options.set(name, value, endpoint.is_enabled(), ep.rights(), &ep.child.domain.aws)
+        })
     })
 }

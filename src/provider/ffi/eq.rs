@@ -6,16 +6,19 @@ use std::sync::Arc;
 use super::args::{array, control_wait, read, span, write};
 use super::cq;
 use super::object::{Class, Object, body, fabric_of, guard, guard_count, open};
+use super::wait::wait_object;
 use crate::error::Result;
-use crate::provider::abi::constants::{FI_AFFINITY, FI_CLASS_EQ, FI_EBADFLAGS, FI_PEEK, FI_WRITE};
+use crate::provider::abi::constants::{FI_AFFINITY, FI_CLASS_EQ, FI_PEEK, FI_WRITE};
 use crate::provider::abi::structs::{fi_eq_attr, fi_ops_eq, fid, fid_eq};
-use crate::provider::wait::WaitObject;
-use crate::provider::{domain::Fabric, eq as inner, wait};
+
+use crate::os::Span;
+use crate::provider::{aws, eq as inner, wait};
 
 pub struct Eq {
     /// Each endpoint bound to the EQ holds a reference.
     pub queue: Arc<inner::Eq>,
-    _fabric: Arc<Fabric>,
+    aws: aws::Aws,
+    _fabric: Arc<()>,
 }
 
 object!(Eq: fid_eq, FI_CLASS_EQ { control: control });
@@ -44,13 +47,16 @@ pub unsafe extern "C" fn eq_open(
             let (fabric, asked) = (fabric_of(fabric)?, read(attr, "attr")?);
             ensure!(
                 asked.flags & !(FI_WRITE | FI_AFFINITY) == 0,
-                FI_EBADFLAGS,
+                libc::EINVAL,
                 "an EQ does not take the flags {:#x}",
                 asked.flags
             );
+            let aws = aws::Aws::new(&fabric.devices.contexts[0], fabric.api_version)?;
+            aws.wait_obj(asked.wait_obj)?;
             let eq = Eq {
-                queue: Arc::new(inner::Eq::new(WaitObject::new(asked.wait_obj)?)),
-                _fabric: fabric.clone(),
+                queue: Arc::new(inner::Eq::new(wait_object(asked.wait_obj, &asked.wait_set)?)),
+                aws,
+                _fabric: fabric.children.clone(),
             };
             Ok((fid_eq { fid: Eq::fid(context), ops: &OPS.0 }, eq))
         })
@@ -59,12 +65,16 @@ pub unsafe extern "C" fn eq_open(
 
 unsafe extern "C" fn control(eq: *mut fid, command: c_int, arg: *mut u8) -> c_int {
     // SAFETY: the caller's pointers.
-    guard(|| unsafe { control_wait(&body::<Eq>(eq)?.queue.wait, command, arg) })
+    guard(|| unsafe {
+        let wait = &body::<Eq>(eq)?.queue.wait;
+        wait.check_can_block(libc::ENODATA).map_err(aws::crash)?;
+        control_wait(wait, command, arg)
+    })
 }
 
 unsafe extern "C" fn eq_read(eq: *mut fid, event: *mut u32, buf: *mut u8, len: usize, flags: u64) -> isize {
     // SAFETY: the caller's pointers.
-    unsafe { sread(eq, event, buf, len, 0, flags) }
+    guard_count(|| unsafe { body::<Eq>(eq)?.read(event, span(buf, len)?, 0, flags) })
 }
 
 unsafe extern "C" fn sread(
@@ -77,17 +87,27 @@ unsafe extern "C" fn sread(
 ) -> isize {
     // SAFETY: the caller's pointers.
     guard_count(|| unsafe {
-        let (queue, buf) = (&body::<Eq>(eq)?.queue, span(buf, len)?);
-        if timeout != 0 {
-            queue.wait.check_can_block()?;
+        let eq = body::<Eq>(eq)?;
+        match eq.queue.wait.check_can_block(libc::ENOSYS) {
+            Err(_) if timeout == 0 => eq.aws.eq_sread_without_wait()?,
+            checked => checked?,
         }
-        let (kind, bytes) = queue.read(len, flags & FI_PEEK != 0, wait::deadline(timeout))?;
+        eq.read(event, span(buf, len)?, timeout, flags)
+    })
+}
+
+impl Eq {
+    /// # Safety
+    /// `event` is NULL, or may be written.
+    unsafe fn read(&self, event: *mut u32, buf: Span, timeout: c_int, flags: u64) -> Result<isize> {
+        let (kind, bytes) = self.queue.read(buf.len(), flags & FI_PEEK != 0, wait::deadline(timeout))?;
         buf.write(bytes.as_slice().into());
         if !event.is_null() {
-            write(event, kind)?;
+            // SAFETY: the caller's promise.
+            unsafe { write(event, kind) }?;
         }
         Ok(bytes.len() as isize)
-    })
+    }
 }
 
 /// Failures are reported to CQs, never here.

@@ -11,7 +11,7 @@ use super::core::{core, is_asked_for};
 use super::fabric;
 use super::info::read_info;
 use super::object::{body, guard};
-use super::{domain, nic};
+use super::{domain, nic, opened};
 use crate::efa::{Context, Devices};
 use crate::error::Error;
 use crate::error::Result;
@@ -20,7 +20,8 @@ use crate::provider::abi::structs::{
     DOMAIN_MAX_CNTR_VALUE, DOMAIN_MAX_ERR_CNTR_VALUE, fi_domain_attr, fi_info, fid,
 };
 use crate::provider::av::RawAddr;
-use crate::provider::info::{Attrs, Flavor};
+use crate::provider::aws::{Aws, Place};
+use crate::provider::info::{Attrs, Flavor, Info};
 
 /// Set by utility providers that look for something to sit on.
 const LAYERING: u64 = 1 << 59;
@@ -35,7 +36,7 @@ struct Opened {
 impl Opened {
     /// # Safety
     /// Each is NULL, or an open object.
-    unsafe fn check(self, attrs: &Attrs) -> Result<(), String> {
+    unsafe fn suits(self, attrs: &Attrs) -> bool {
         // SAFETY: the caller's promise.
         let (fabric, domain) =
             unsafe { (body::<fabric::Fabric>(self.fabric), body::<domain::Domain>(self.domain)) };
@@ -46,11 +47,7 @@ impl Opened {
                 (open.flavor, open.pd.context.dev_idx) == (attrs.flavor, attrs.dev_idx)
                     && (!open.serialized || attrs.domain.threading == FI_THREAD_DOMAIN)
             });
-        if fabric_fits && domain_fits {
-            Ok(())
-        } else {
-            Err("the open fabric or domain in the hints is another one".into())
-        }
+        fabric_fits && domain_fits
     }
 }
 
@@ -79,6 +76,32 @@ fn allocate(attrs: &Attrs, context: &Context, opened: Opened, api_version: u32) 
         info.nic = nic::describe(context);
         Ok(info)
     }
+}
+
+/// Unless strict, AWS's entries stand in only where we have none.
+fn entries(devices: &Devices, place: Place, hints: Option<&Info>, api_version: u32) -> Result<Vec<Attrs>> {
+    let (mut ours, mut theirs, mut their_reason) = (Vec::new(), Vec::new(), None);
+    let models =
+        devices.contexts.iter().map(|context| Aws::new(context, api_version)).collect::<Result<Vec<_>>>()?;
+    for flavor in Flavor::ALL {
+        for (context, aws) in devices.contexts.iter().zip(&models) {
+            let (mut attrs, their_entry) = (Attrs::new(context, flavor), aws.entry(flavor, place, hints));
+            let fit = attrs
+                .locate(place.node, place.service, place.flags)
+                .and_then(|()| attrs.fit(hints, api_version));
+            if let Some(why) = if aws.is_strict { their_entry.as_ref().err() } else { fit.as_ref().err() } {
+                log::info!("{} on fabric {:?} is ruled out: {why}", attrs.domain_name, flavor.fabric());
+            } else if !aws.is_strict {
+                their_reason = their_reason.or(their_entry.as_ref().err().cloned());
+                ours.push(attrs);
+            }
+            theirs.extend(their_entry);
+        }
+    }
+    if let (Some(why), true) = (their_reason, theirs.is_empty()) {
+        models[0].has_no_entry(&why);
+    }
+    Ok(if ours.is_empty() { theirs } else { ours })
 }
 
 pub unsafe extern "C" fn getinfo(
@@ -114,19 +137,19 @@ pub unsafe extern "C" fn getinfo(
         });
         let hints = (!hints.is_null()).then(|| read_info(hints, api_version)).transpose()?;
         let (node, service, mut tail) = (text(node), text(service), out);
-        for (flavor, context) in Flavor::ALL
-            .into_iter()
-            .flat_map(|flavor| devices.contexts.iter().map(move |context| (flavor, context)))
-        {
-            let mut attrs = Attrs::new(context, flavor);
-            let fit = attrs
-                .locate(node.as_deref(), service.as_deref(), flags)
-                .and_then(|()| attrs.fit(hints.as_ref(), api_version));
-            if let Err(why) = fit.and_then(|()| opened.check(&attrs)) {
-                log::info!("{} on fabric {:?} is ruled out: {why}", attrs.domain_name, flavor.fabric());
-                continue;
-            }
-            *tail = allocate(&attrs, context, opened, api_version).inspect_err(|_| {
+        let place = Place { node: node.as_deref(), service: service.as_deref(), flags };
+        let found = entries(&devices, place, hints.as_ref(), api_version)
+            .map_err(|error| Error { errno: libc::ENODATA, ..error })?;
+        for attrs in found.iter().filter(|attrs| opened.suits(attrs)) {
+            let context = &devices.contexts[attrs.dev_idx];
+            let opened = match opened {
+                Opened { fabric, domain } if context.is_strict && fabric.is_null() && domain.is_null() => {
+                    let [fabric, domain] = opened::find(attrs).map(std::ptr::with_exposed_provenance_mut);
+                    Opened { fabric, domain }
+                }
+                named => named,
+            };
+            *tail = allocate(attrs, context, opened, api_version).inspect_err(|_| {
                 let _ = core().map(|core| (core.freeinfo)(out.replace(null_mut())));
             })?;
             tail = &raw mut (**tail).next;

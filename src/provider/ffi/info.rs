@@ -34,9 +34,12 @@ pub unsafe fn read_info(info: *const fi_info, api_version: u32) -> Result<Info> 
             domain,
             domain_name: domain.and_then(|domain| text(domain.name)),
             fabric_name: info.fabric_attr.as_ref().and_then(|fabric| text(fabric.name)),
-            wants_isolation: domain.is_some()
-                && ((known >= version(1, 20) && *tail(DOMAIN_MAX_EP_AUTH_KEY).cast::<usize>() != 0)
-                    || (known >= version(2, 0) && *tail(DOMAIN_MAX_GROUP_ID).cast::<u32>() != 0)),
+            wants_auth_keys: domain.is_some()
+                && known >= version(1, 20)
+                && *tail(DOMAIN_MAX_EP_AUTH_KEY).cast::<usize>() != 0,
+            wants_peer_groups: domain.is_some()
+                && known >= version(2, 0)
+                && *tail(DOMAIN_MAX_GROUP_ID).cast::<u32>() != 0,
             wants_pci: bus.is_some_and(|bus| bus.bus_type == FI_BUS_PCI),
         })
     }

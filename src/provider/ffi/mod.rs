@@ -54,4 +54,7 @@ mod mr;
 mod msg;
 mod nic;
 mod object;
+mod opened;
+mod poll;
 mod rma;
+mod wait;

@@ -6,14 +6,17 @@ use std::sync::Arc;
 use super::args::{read, span, write};
 use super::object::{Class, Object, body, domain_of, guard, open};
 use crate::error::Result;
-use crate::provider::abi::constants::{FI_CLASS_MR, FI_EBADFLAGS, FI_HMEM_SYSTEM, version};
+use crate::provider::abi::constants::{
+    FI_CLASS_MR, FI_EBADFLAGS, FI_HMEM_DEVICE_ONLY, FI_HMEM_SYSTEM, FI_REMOTE_READ, version,
+};
 use crate::provider::abi::structs::{fi_mr_attr, fid, fid_mr, iovec};
 use crate::provider::domain::Domain;
-use crate::provider::domain::mr_access;
+use crate::provider::domain::{known_access, mr_access};
 
 struct Mr {
     mr: crate::efa::Mr,
     domain: Arc<Domain>,
+    is_send_buffer: bool,
 }
 
 object!(Mr: fid_mr, FI_CLASS_MR {});
@@ -21,6 +24,9 @@ object!(Mr: fid_mr, FI_CLASS_MR {});
 impl Object for Mr {
     fn close(&self) -> Result<()> {
         self.domain.tell(|tracker| tracker.mr_closed(self.mr.key()));
+        if self.is_send_buffer {
+            self.domain.state.enter().objects.send_buffers.remove(&self.mr.key());
+        }
         Ok(())
     }
 }
@@ -72,7 +78,7 @@ pub unsafe extern "C" fn regattr(
             let domain = domain_of(domain)?;
             ensure!(!attr.is_null(), libc::EINVAL, "attr is NULL");
             ensure!(
-                flags == 0,
+                flags & !FI_HMEM_DEVICE_ONLY == 0,
                 FI_EBADFLAGS,
                 "softefa registers plain host memory, and takes no flags ({flags:#x})"
             );
@@ -81,12 +87,18 @@ pub unsafe extern "C" fn regattr(
             ensure!((*attr).iov_count == 1, libc::EINVAL, "an MR is one iov");
             let iov = read((*attr).mr_iov, "the iov")?;
             let span = span(iov.iov_base, iov.iov_len)?;
-            let access = mr_access((*attr).access);
+            domain.aws.mr_reg(domain.flavor, (*attr).access, span.len())?;
+            let asked = known_access((*attr).access);
+            let is_send_buffer = domain.aws.adds_remote_read(asked);
+            let access = mr_access(asked | if is_send_buffer { FI_REMOTE_READ } else { 0 });
             let mr = domain.pd.reg_mr(span, span.addr(), access)?;
+            if is_send_buffer {
+                domain.state.enter().objects.send_buffers.insert(mr.key());
+            }
             domain.tell(|tracker| tracker.mr_opened(mr.key(), span, access));
             let fid =
                 fid_mr { fid: Mr::fid((*attr).context), mem_desc: mr.key() as usize, key: mr.key().into() };
-            Ok((fid, Mr { mr, domain: domain.clone() }))
+            Ok((fid, Mr { mr, domain: domain.clone(), is_send_buffer }))
         })
     })
 }

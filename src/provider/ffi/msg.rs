@@ -4,7 +4,7 @@ use super::args::{buffer, buffers, read};
 use super::object::transfer;
 use crate::efa::Sgl;
 use crate::provider::abi::constants::{
-    FI_DISCARD, FI_MSG, FI_PEEK, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND, FI_TAGGED,
+    FI_CLAIM, FI_DISCARD, FI_MSG, FI_PEEK, FI_RECV, FI_REMOTE_CQ_DATA, FI_SEND, FI_TAGGED,
 };
 use crate::provider::abi::structs::{fi_msg, fi_msg_tagged, fi_ops_msg, fi_ops_tagged, fid, iovec};
 use crate::provider::request::{Form, Rx, Tx};
@@ -50,7 +50,7 @@ transfers! {
          recv rx(Form::Defaults, buffers(iov, descs, count)?, src, context);
     recvmsg(msg: *const fi_msg, flags: u64) =>  recv {
         let m = read(msg, "msg")?;
-        rx(Form::Msg(flags), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
+        rx(Form::Msg(flags & !(FI_PEEK | FI_CLAIM | FI_DISCARD)), buffers(m.msg_iov, m.desc, m.iov_count)?, m.addr, m.context)
     };
     send(buf: Buf, len: usize, desc: usize, dest: u64, context: usize) =>
         send Tx::new(SEND, Form::Defaults, buffer(buf, len, desc)?, dest, context);
@@ -59,7 +59,7 @@ transfers! {
     sendmsg(msg: *const fi_msg, flags: u64) => send {
         let m = read(msg, "msg")?;
         let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
-        Tx { data: data_if(flags, m.data), ..Tx::new(SEND, Form::Msg(flags), sgl, m.addr, m.context) }
+        Tx { data: data_if(flags, m.data), given_data: m.data, ..Tx::new(SEND, Form::Msg(flags), sgl, m.addr, m.context) }
     };
     inject(buf: Buf, len: usize, dest: u64) =>
          send Tx::new(SEND, Form::Inject, buffer(buf, len, 0)?, dest, 0);
@@ -85,7 +85,8 @@ transfers! {
     tsendmsg(msg: *const fi_msg_tagged, flags: u64) => send {
         let m = read(msg, "msg")?;
         let sgl = buffers(m.msg_iov, m.desc, m.iov_count)?;
-        Tx { tag: m.tag, data: data_if(flags, m.data), ..Tx::new(TSEND, Form::Msg(flags), sgl, m.addr, m.context) }
+        let tx = Tx::new(TSEND, Form::Msg(flags), sgl, m.addr, m.context);
+        Tx { tag: m.tag, data: data_if(flags, m.data), given_data: m.data, ..tx }
     };
     tinject(buf: Buf, len: usize, dest: u64, tag: u64) =>
          send Tx { tag, ..Tx::new(TSEND, Form::Inject, buffer(buf, len, 0)?, dest, 0) };

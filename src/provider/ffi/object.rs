@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use super::opened;
 use crate::error::{Error, Result, contain};
 use crate::os::fork::Process;
 use crate::os::sys::uncancellable;
@@ -63,6 +64,11 @@ pub trait Object: Class {
     /// Runs before the object is dropped, and may refuse.
     fn close(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Runs before `close`. EFA frees some objects that are still in use. Those stay here, and the call succeeds.
+    fn stays(&self) -> bool {
+        false
     }
 }
 
@@ -161,8 +167,11 @@ pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
     // SAFETY: the caller's pointer, which `open` made from a box.
     guard(|| unsafe {
         // A forked child leaves its parent's objects be.
-        if handle::<T>(fid).is_none_or(|handle| handle.made_by.is_current()) {
+        if handle::<T>(fid).is_none_or(|handle| handle.made_by.is_current()) && !body::<T>(fid)?.stays() {
             body::<T>(fid)?.close()?;
+            if matches!((*fid).fclass, FI_CLASS_FABRIC | FI_CLASS_DOMAIN) {
+                opened::remove(fid.addr());
+            }
             drop(Box::from_raw(fid.cast::<Handle<T::Fid, T>>()));
         }
         Ok(())

@@ -12,11 +12,12 @@ use crate::provider::abi::constants::{
 };
 use crate::provider::atomic::{Atomic, Family};
 use crate::provider::av::Av;
+use crate::provider::aws::Aws;
 use crate::provider::completion::{BoundCq, Objects};
 use crate::provider::cq::Entry;
 use crate::provider::ep::Endpoint;
 use crate::provider::info::{Attrs, Flavor};
-use crate::provider::request::{AtomicTx, Form, Rx, Tx};
+use crate::provider::request::{AtomicArgs, Form, Rx, Tx};
 use crate::provider::wait::WaitObject;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,12 +48,21 @@ impl Node {
     pub fn open(context: &Arc<Context>, window: Span<'static>) -> Self {
         let (pd, mut objects) = (Pd::alloc(context).unwrap(), Objects::default());
         let queue = Cq::create(context, 1, WaitObject::new(FI_WAIT_NONE).unwrap().notifier).unwrap();
-        let mut ep = Endpoint::new(&Attrs::new(context, Flavor::Rdm));
+        let mut ep = Endpoint::new(
+            &Attrs::new(context, Flavor::Rdm),
+            &Aws::new(context, u32::MAX).unwrap(),
+            |_, _| {},
+        );
         ep.bind_av(objects.avs.insert(Av::default()), 0).unwrap();
-        let cq = objects.cqs.insert(BoundCq { queue, eps: Vec::new(), err_data: Default::default() });
-        ep.bind_cq(cq, FI_SEND | FI_RECV).unwrap();
+        let cq = objects.cqs.insert(BoundCq {
+            queue,
+            eps: Vec::new(),
+            bypass: None,
+            err_data: Default::default(),
+        });
+        ep.bind_cq(0, &mut objects, cq, FI_SEND | FI_RECV).unwrap();
         let service = ServiceByHand::for_next_qp();
-        ep.enable(&pd, &objects).unwrap();
+        ep.enable(&pd, &mut objects).unwrap();
         let mr = pd.reg_mr(window, window.addr(), Access::all()).unwrap();
         Self { addr: ep.addr().unwrap(), ep: Some(ep), service, mr, objects, pd }
     }
@@ -77,13 +87,17 @@ impl Node {
         let tx = |flags| Tx { tag: id as u64, remote, ..Tx::new(flags, form, sgl.clone(), dest, id) };
         let atomic = |family, flags, result: &Sgl| {
             let atomic = Atomic::new(family, FI_SUM, FI_UINT64)?;
-            Ok(AtomicTx {
-                tx: tx(FI_ATOMIC | flags),
-                atomic,
-                len: 8,
-                compare: Sgl::EMPTY,
-                result: result.clone(),
-            })
+            Ok((
+                tx(FI_ATOMIC | flags),
+                AtomicArgs {
+                    atomic,
+                    len: 8,
+                    buf: 0,
+                    compare: Sgl::EMPTY,
+                    result: result.clone(),
+                    lacks_result_descs: false,
+                },
+            ))
         };
         match kind {
             Kind::Inject | Kind::Send | Kind::Deliver => ep.send(objects, || Ok(tx(FI_TAGGED | FI_SEND))),

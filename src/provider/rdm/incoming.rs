@@ -1,12 +1,17 @@
 //! Acting on each kind of packet, once its turn has come.
 
+use super::emulated::MAX_CHUNK;
 use super::ordering::Handler;
 use super::recv::{Body, Envelope, HELD_OVERHEAD, Receiving};
-use super::wire::{AtomicHeader, Details, Header, RemoteBuffer, TAGGED, WANTS_REPLY, kind};
+use super::wire::{
+    AtomicHeader, Details, HAS_DATA, Header, PACED, RemoteBuffer, RmaHeader, TAGGED, WANTS_REPLY, kind,
+};
 use crate::efa::{Access, Message, Pd, Placement, Remote, Sgl, Status};
-use crate::os::View;
-use crate::provider::abi::constants::{FI_ATOMIC, FI_ATOMIC_READ, FI_REMOTE_READ, FI_REMOTE_WRITE};
+use crate::os::{Span, View};
+use crate::provider::abi::constants::{FI_ATOMIC, FI_ATOMIC_READ, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RMA};
+use crate::provider::abi::structs::fi_cq_tagged_entry;
 use crate::provider::atomic::{Atomic, Family, MAX_BYTES};
+use crate::provider::aws;
 use crate::provider::request::{UserOp, with_data};
 
 pub struct Incoming<'a, 'r> {
@@ -64,6 +69,48 @@ impl Incoming<'_, '_> {
         self.receiving.place(envelope, total - envelope.len)
     }
 
+    /// Carries out an access on a peer's behalf, if the program has given it that right.
+    fn access<T>(&self, at: Remote, len: usize, needs: Access, access: impl FnOnce(Span) -> T) -> Option<T> {
+        let is_denied = needs.contains(Access::REMOTE_READ)
+            && self.receiving.reporter.objects.send_buffers.contains(&at.rkey);
+        if is_denied { None } else { self.pd.access(at, len, needs, access) }
+    }
+
+    /// Executes a part of an emulated read or write. `None` if the packet is malformed.
+    pub fn rma(&mut self, header: Header, body: View, packet: &Message) -> Option<()> {
+        let (details, body) = body.split()?;
+        let (RmaHeader { addr, rkey, start, total, .. }, bytes) = body.split()?;
+        let (Envelope { src, data, len, reply, .. }, at) =
+            (detailed_envelope(header, packet, details), Remote { addr, rkey });
+        let fetched = match header.kind {
+            _ if len == 0 => Some(Vec::new()),
+            kind::READ if len <= MAX_CHUNK => {
+                self.access(at, len, Access::REMOTE_READ, |target| target.view().to_vec())
+            }
+            kind::WRITE if len == bytes.len() => {
+                self.access(at, len, Access::REMOTE_WRITE, |target| target.write(bytes)).map(|()| Vec::new())
+            }
+            _ => return None,
+        };
+        if fetched.is_none() {
+            aws::crash(err!(libc::EINVAL, "a peer's emulated RMA, whose key, range or right is wrong"));
+        } else if data.is_some() {
+            let entry =
+                UserOp { context: 0, kind: FI_RMA | FI_REMOTE_WRITE, wanted: true }.entry(total as usize);
+            self.receiving.reporter.received(
+                with_data(fi_cq_tagged_entry { buf: start, ..entry }, data),
+                // AWS's provider treats it as a receive with no flags.
+                self.receiving.reporter.bindings.strict.is_none()
+                    || !self.receiving.reporter.bindings.is_rx_selective,
+                Some(src),
+                None,
+            );
+        }
+        let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
+        self.receiving.reply(src, reply, status, fetched.unwrap_or_default());
+        Some(())
+    }
+
     /// Executes an atomic. `None` if the packet is malformed.
     fn atomic(&mut self, envelope: Envelope, body: View) -> Option<()> {
         let (AtomicHeader { addr, rkey, family, op, datatype, .. }, input) = body.split()?;
@@ -77,7 +124,7 @@ impl Incoming<'_, '_> {
         needs.set(Access::REMOTE_WRITE, atomic.op != FI_ATOMIC_READ);
         let fetched = match len {
             0 => Some(Vec::new()),
-            _ => self.pd.access(Remote { addr, rkey }, len, needs, |target| atomic.apply(target, input)),
+            _ => self.access(Remote { addr, rkey }, len, needs, |target| atomic.apply(target, input)),
         };
         if fetched.is_some() {
             let kind = FI_ATOMIC | if family == Family::Plain { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
@@ -101,14 +148,17 @@ pub fn envelope(header: Header, packet: &Message, len: usize) -> Envelope {
         src: packet.src,
         tagged: header.flags & TAGGED != 0,
         tag: header.tag,
-        data: packet.imm,
+        data: packet.imm.map(u64::from),
         len,
         reply: None,
+        is_paced: false,
     }
 }
 
-fn detailed_envelope(header: Header, packet: &Message, Details { len, op_id }: Details) -> Envelope {
+fn detailed_envelope(header: Header, packet: &Message, Details { len, op_id, data }: Details) -> Envelope {
     Envelope {
+        data: (header.flags & HAS_DATA != 0).then_some(data),
+        is_paced: header.flags & PACED != 0,
         reply: (header.flags & WANTS_REPLY != 0).then_some(op_id),
         ..envelope(header, packet, len as usize)
     }

@@ -6,10 +6,12 @@
 
 mod chains;
 
+mod emulated;
 mod gaps;
 mod incoming;
 mod matching;
 mod ordering;
+mod pings;
 mod recv;
 mod send;
 #[cfg(test)]
@@ -24,23 +26,33 @@ use super::completion::Reporter;
 use super::options::Options;
 use super::wr_id::WrId;
 use crate::efa::{Addr, Message, Pd, Placement, Qp, Route, Status, Stream, Wc};
+pub use emulated::Transfer;
 use incoming::{Incoming, envelope, malformed};
 use ordering::Ordering;
+pub use pings::{Handshake, Pings, is_greeting};
 use recv::Receiver;
 pub use recv::Receiving;
 use send::Sender;
+pub use wire::MAX_EAGER;
 use wire::{Header, kind};
 
 pub struct Rdm {
     pub sender: Sender,
     pub receiver: Receiver,
+    pub pings: Pings,
     ordering: Ordering,
     pd: Arc<Pd>,
 }
 
 impl Rdm {
-    pub fn new(pd: Arc<Pd>) -> Self {
-        Self { sender: Sender::default(), receiver: Receiver::default(), ordering: Ordering::default(), pd }
+    pub fn new(pd: Arc<Pd>, pings: Pings) -> Self {
+        Self {
+            sender: Sender::default(),
+            receiver: Receiver::default(),
+            pings,
+            ordering: Ordering::default(),
+            pd,
+        }
     }
 
     /// Call before `Qp::linger`, which delivers what this posts.
@@ -55,12 +67,23 @@ impl Rdm {
 
     /// Call after a poll or a receive, to post what they gave rise to.
     #[inline(always)]
-    pub fn finish(&mut self, qp: &mut Qp, reporter: &mut Reporter) {
+    pub fn finish(&mut self, qp: &mut Qp, reporter: &mut Reporter, options: &Options) {
+        if self.pings.is_unfinished() {
+            self.finish_pings(qp, reporter, options);
+        }
         if self.receiver.is_unfinished() {
-            self.receiver.finish(qp);
+            self.receiver.finish(qp, &mut self.pings);
         }
         if self.sender.is_unfinished {
             self.sender.finish(&mut qp.send_queue(), reporter);
+        }
+    }
+
+    #[inline(never)]
+    fn finish_pings(&mut self, qp: &mut Qp, reporter: &mut Reporter, options: &Options) {
+        self.pings.answer(&mut qp.send_queue());
+        for (index, status) in std::mem::take(&mut self.pings.cleared) {
+            self.incoming(reporter, options).1.receiving.cleared(index, status);
         }
     }
 
@@ -84,6 +107,7 @@ impl Rdm {
             WrId::Rendezvous { receive } => {
                 self.message_placed(receive as usize, wc.status, reporter, options)
             }
+            WrId::Ping { serial } => self.pings.end(serial, Err(wc.status)),
             _ => self.sender.work_done(id, route, wc, reporter),
         }
     }
@@ -115,14 +139,26 @@ impl Rdm {
     #[inline(never)]
     fn other_packet_arrived(&mut self, packet: &Message, reporter: &mut Reporter, options: &Options) -> bool {
         let Some((header, body)) = packet.data.split::<Header>() else { return malformed(packet) };
-        if header.kind == kind::REPLY {
-            let reply = body
-                .split()
-                .map(|(reply, data)| self.sender.reply_arrived(packet.src, reply, data, reporter));
-            return reply.is_some() || malformed(packet);
-        }
-        let (ordering, mut incoming) = self.incoming(reporter, options);
-        ordering.arrived(header, body, packet, &mut incoming)
+        let executed = match header.kind {
+            kind::REPLY => {
+                body.split().map(|(reply, data)| self.sender.reply_arrived(packet.src, reply, data, reporter))
+            }
+            kind::PING | kind::PONG => {
+                self.pings.arrived(packet.src, header);
+                Some(())
+            }
+            kind::READ | kind::WRITE => self.incoming(reporter, options).1.rma(header, body, packet),
+            _ => {
+                let (ordering, mut incoming) = self.incoming(reporter, options);
+                return ordering.arrived(header, body, packet, &mut incoming);
+            }
+        };
+        executed.is_some() || malformed(packet)
+    }
+
+    pub fn route_failed(&mut self, route: Route, status: Status, reporter: &mut Reporter) {
+        self.pings.route_failed(route, status);
+        self.sender.route_failed(route, status, reporter);
     }
 
     /// Matches a message as it starts to arrive, if its turn has come.

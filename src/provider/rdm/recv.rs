@@ -5,14 +5,14 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::matching::{Label, Pattern, Posted, Unexpected};
+use super::pings::{Pings, Purpose};
 use super::wire::{Header, OpId, RemoteBuffer, Reply, kind};
 use crate::efa::{Addr, Op, Placement, Qp, Remote, SendQueue, SendWr, Sgl, Status, WrFlags};
 use crate::error::Result;
-use crate::os::{View, sys};
-use crate::provider::abi::constants::{
-    FI_CLAIM, FI_DISCARD, FI_EBADFLAGS, FI_ETRUNC, FI_MULTI_RECV, FI_PEEK, FI_TAGGED,
-};
+use crate::os::{Span, View, sys};
+use crate::provider::abi::constants::{FI_CLAIM, FI_DISCARD, FI_ETRUNC, FI_MULTI_RECV, FI_PEEK, FI_TAGGED};
 use crate::provider::abi::structs::fi_cq_tagged_entry;
+use crate::provider::aws::{crash, survives};
 use crate::provider::completion::Reporter;
 use crate::provider::cq::Failure;
 use crate::provider::options::Options;
@@ -32,10 +32,12 @@ pub struct Envelope {
     pub src: Addr,
     pub tagged: bool,
     pub tag: u64,
-    pub data: Option<u32>,
+    pub data: Option<u64>,
     pub len: usize,
     /// The sender waits to hear that it was received.
     pub reply: Option<OpId>,
+    /// It is read only once its sender has answered a ping.
+    pub is_paced: bool,
 }
 
 pub enum Body {
@@ -122,7 +124,7 @@ impl Receiver {
     }
 
     /// Does what could not be done in the middle of a poll.
-    pub fn finish(&mut self, qp: &mut Qp) {
+    pub fn finish(&mut self, qp: &mut Qp, pings: &mut Pings) {
         let mut deferred = std::mem::take(&mut self.deferred);
         for work in deferred.drain(..) {
             match work {
@@ -137,6 +139,9 @@ impl Receiver {
                         Sgl::NONE,
                     );
                     qp.send_queue().post(dest, &SendWr { head: &head, ..wr });
+                }
+                Deferred::Read(index) if self.filling[index].envelope.is_paced => {
+                    pings.send(&mut qp.send_queue(), self.filling[index].envelope.src, Purpose::Read(index))
                 }
                 Deferred::Read(index) => self.start_reads(&mut qp.send_queue(), index),
                 Deferred::HoldSends(holds) => qp.hold_sends(holds),
@@ -175,7 +180,9 @@ fn carve(multis: &mut Slab<MultiRecv>, posted: &mut Receive, len: usize, least: 
         is_spent: posted.sgl.len().saturating_sub(len) < least.max(1),
     };
     (!multi.is_spent).then(|| {
-        let carved = Receive { sgl: posted.sgl.range(0, len), ..*posted };
+        // Even an empty message is told where it would be.
+        let (buffer, lkey) = posted.sgl.single().unwrap_or((Span::EMPTY, Sgl::UNKEYED));
+        let carved = Receive { sgl: Sgl::one(buffer.slice(0, len), lkey), ..*posted };
         posted.sgl = posted.sgl.range(len, usize::MAX);
         carved
     })
@@ -239,7 +246,7 @@ impl Receiving<'_, '_> {
             return self.probe(queue, pattern, receive, flags);
         }
         if flags & FI_MULTI_RECV != 0 && queue == 0 {
-            ensure!(receive.sgl.count() == 1, libc::EINVAL, "a multi-receive buffer is one iov");
+            receive.sgl = receive.sgl.range(0, receive.sgl.first().len());
             receive.multi =
                 Some(self.receiver.multis.insert(MultiRecv { filling: 0, is_spent: false }) as u32);
         }
@@ -263,21 +270,13 @@ impl Receiving<'_, '_> {
     /// Peek, claim and discard.
     fn probe(&mut self, queue: usize, pattern: Pattern, receive: Receive, flags: u64) -> Result<()> {
         let (user_op, context) = (receive.user_op, receive.user_op.context);
-        ensure!(
-            queue == 1 && flags & (FI_PEEK | FI_CLAIM) != 0,
-            FI_EBADFLAGS,
-            "peek and claim are for tagged receives, and discard goes with one of them"
-        );
-        ensure!(flags & FI_CLAIM == 0 || context != 0, libc::EINVAL, "FI_CLAIM needs a context");
+        survives!(flags & FI_CLAIM == 0 || context != 0, libc::EINVAL, "FI_CLAIM needs a context");
         let held = if flags & FI_PEEK == 0 {
             self.receiver
                 .claimed
                 .remove(&context)
-                .ok_or_else(|| err!(libc::EINVAL, "this context has claimed no message"))?
+                .ok_or_else(|| crash(err!(libc::EINVAL, "this context has claimed no message")))?
         } else {
-            let claims_again = flags & FI_CLAIM != 0 && self.receiver.claimed.contains_key(&context);
-            ensure!(!claims_again, libc::EINVAL, "this context has claimed a message already");
-
             let unexpected = &mut self.receiver.unexpected[queue];
             let Some(envelope) = unexpected.peek(&pattern).map(|held| held.envelope) else {
                 let entry = fi_cq_tagged_entry { tag: pattern.tag, ..user_op.entry(0) };
@@ -288,7 +287,9 @@ impl Receiving<'_, '_> {
             match held {
                 Some(held) if flags & FI_DISCARD != 0 => held,
                 claimed => {
-                    self.receiver.claimed.extend(claimed.map(|held| (context, held)));
+                    // A message that this context claimed before is lost, as on EFA.
+                    let lost = claimed.and_then(|held| self.receiver.claimed.insert(context, held));
+                    self.release(lost.map_or(0, |held| held.cost()));
                     self.reporter.report(entry(user_op, &envelope, envelope.len), Some(envelope.src), None);
                     return Ok(());
                 }
@@ -300,7 +301,13 @@ impl Receiving<'_, '_> {
         } else {
             let envelope = held.envelope;
             self.reply(envelope.src, envelope.reply, Status::Ok, Vec::new());
-            self.reporter.report(entry(user_op, &envelope, envelope.len), Some(envelope.src), None);
+            let data =
+                envelope.data.filter(|_| flags & FI_PEEK != 0 || self.reporter.bindings.strict.is_none());
+            self.reporter.report(
+                entry(user_op, &Envelope { data, ..envelope }, envelope.len),
+                Some(envelope.src),
+                None,
+            );
         }
         Ok(())
     }
@@ -407,6 +414,18 @@ impl Receiving<'_, '_> {
         self.complete(&receive, &envelope, Status::Ok);
     }
 
+    /// The sender of a paced message has answered, or failed. AWS's provider would copy the bytes, so no descriptor counts.
+    pub fn cleared(&mut self, index: usize, status: Status) {
+        let filling = &mut self.receiver.filling[index];
+        filling.receive.sgl.forget_keys();
+        (filling.envelope.is_paced, filling.reads) = (false, usize::from(!status.is_ok()));
+        if status.is_ok() {
+            self.receiver.deferred.push(Deferred::Read(index))
+        } else {
+            self.filled(index, status)
+        }
+    }
+
     pub fn filled(&mut self, index: usize, status: Status) {
         let filling = &mut self.receiver.filling[index];
         filling.status.note(status);
@@ -434,11 +453,10 @@ impl Receiving<'_, '_> {
         let truncated =
             (len < envelope.len).then(|| Failure { olen: envelope.len - len, ..Failure::plain(FI_ETRUNC) });
         let failure = Failure::of(status, envelope.src).or(truncated);
-        let released = leave_multi(&mut self.receiver.multis, receive);
-        let mut entry = entry(receive.user_op, envelope, len);
-        entry.buf = receive.sgl.first().addr();
-        entry.flags |= released;
-        self.reporter.received(entry, receive.user_op.wanted || released != 0, Some(envelope.src), failure);
+        let is_last = leave_multi(&mut self.receiver.multis, receive) != 0;
+        let entry =
+            fi_cq_tagged_entry { buf: receive.sgl.first().addr(), ..entry(receive.user_op, envelope, len) };
+        self.reporter.filled(receive.user_op, entry, envelope.src, failure, is_last);
     }
 }
 

@@ -3,9 +3,11 @@
 use slab::Slab;
 use zerocopy::IntoBytes;
 
+use super::emulated::{Chunk, Transfer};
 use super::gaps::Gaps;
 use super::wire::{
-    AtomicHeader, Details, Header, MAX_EAGER, OpId, RemoteBuffer, Reply, TAGGED, WANTS_REPLY, kind,
+    AtomicHeader, Details, HAS_DATA, Header, MAX_EAGER, OpId, PACED, RemoteBuffer, Reply, TAGGED,
+    WANTS_REPLY, kind,
 };
 use crate::efa::{Addr, Mr, Op, Remote, Route, SendQueue, SendWr, Sgl, Status, Wc, WrFlags, WriteCheck};
 use crate::error::Result;
@@ -15,7 +17,7 @@ use crate::provider::atomic::Family;
 use crate::provider::completion::Reporter;
 use crate::provider::cq::Failure;
 use crate::provider::info::RDM_INJECT_SIZE;
-use crate::provider::request::{AtomicTx, Tx, UserOp};
+use crate::provider::request::{AtomicArgs, Tx, UserOp};
 use crate::provider::wr_id::WrId;
 
 /// A send or an atomic that ends once its work request has, and any reply that it needs has come.
@@ -32,6 +34,13 @@ struct Operation {
     mrs: Vec<Mr>,
     /// Where fetched values go.
     result: Sgl,
+    transfer: Option<Box<Transfer>>,
+}
+
+impl Operation {
+    fn goes_on(&self) -> bool {
+        self.status.is_ok() && self.transfer.as_ref().is_some_and(|transfer| !transfer.is_over())
+    }
 }
 
 #[derive(Default)]
@@ -41,8 +50,8 @@ pub struct Sender {
     ops: Slab<Operation>,
     next_serial: u32,
     gaps: Gaps,
-    /// Operations that have ended, but whose MRs cannot be closed in the middle of a poll, which may be using them.
-    closing: Vec<usize>,
+    /// Operations that must go on, or close their MRs, which cannot be done in the middle of a poll.
+    unfinished: Vec<usize>,
     /// `finish` has something to do.
     pub is_unfinished: bool,
 }
@@ -50,6 +59,13 @@ pub struct Sender {
 #[inline(always)]
 fn header_flags(tx: &Tx) -> u16 {
     if tx.kind & FI_TAGGED != 0 { TAGGED } else { 0 }
+}
+
+/// For a packet that has `Details`.
+fn detailed_flags(tx: &Tx, wants_reply: bool) -> u16 {
+    header_flags(tx)
+        | if wants_reply { WANTS_REPLY } else { 0 }
+        | if tx.data.is_some() { HAS_DATA } else { 0 }
 }
 
 #[inline(always)]
@@ -93,7 +109,9 @@ impl Sender {
     /// Whether a send is over once the peer's adapter has it.
     #[inline(always)]
     pub fn is_eager(&self, tx: &Tx, flags: u64) -> bool {
-        tx.sgl.len() <= MAX_EAGER && flags & FI_DELIVERY_COMPLETE == 0
+        tx.sgl.len() <= MAX_EAGER
+            && flags & FI_DELIVERY_COMPLETE == 0
+            && tx.data.is_none_or(|data| data >> 32 == 0)
     }
 
     /// Writes a message of one buffer straight into its link. False if it has to go by `send_eager`.
@@ -162,59 +180,90 @@ impl Sender {
             status: Status::Ok,
             mrs: Vec::new(),
             result: Sgl::EMPTY,
+            transfer: None,
         });
         (op_id, op)
     }
 
-    /// A send that is over only when a receive has taken it. A long one stays here, and the receiver reads it.
-    pub fn send_awaited(&mut self, sq: &mut SendQueue, tx: Tx, flags: u64, dest: Addr) -> Result<()> {
+    /// A send that may be over only when a receive has taken it. A long one stays here, and the receiver reads it. `rendezvous`
+    /// makes any one long, and says whether it is `PACED`.
+    pub fn send_awaited(
+        &mut self,
+        sq: &mut SendQueue,
+        tx: Tx,
+        flags: u64,
+        dest: Addr,
+        rendezvous: Option<bool>,
+    ) -> Result<()> {
         let (route, len) = (sq.route(dest), tx.sgl.len());
-        let buffers = tx.sgl.entries().filter(|_| len > MAX_EAGER);
-        let mrs: Vec<_> = buffers
+        let is_long = len > MAX_EAGER || rendezvous.is_some();
+        let mrs: Vec<_> = (tx.sgl.entries().filter(|_| is_long))
             .map(|(span, _)| sq.pd.reg_send_buffer(span))
             .collect::<Result<_>>()
             .map_err(|why| err!(libc::EAGAIN, "{why}"))?;
-        let (op_id, op) = self.begin(&tx, flags, dest, route, true);
-        if rejects_keys(sq, &tx.sgl, dest, WrId::Rejected { op: op_id.index }) {
+        let awaits_reply = is_long || flags & FI_DELIVERY_COMPLETE != 0;
+        let (op_id, op) = self.begin(&tx, flags, dest, route, awaits_reply);
+        if rejects_keys(sq, &tx.sgl, dest, WrId::Unordered { op: op_id.index }) {
             return Ok(());
         }
-        let mut details = Details { len: len as u64, op_id }.as_bytes().to_vec();
+        let mut details = Details { len: len as u64, op_id, data: tx.data.unwrap_or(0) }.as_bytes().to_vec();
         for (mr, (span, _)) in mrs.iter().zip(tx.sgl.entries()) {
             details.extend(RemoteBuffer { len: span.len() as u64, rkey: mr.key(), pad: 0 }.as_bytes());
         }
         op.mrs = mrs;
-        let (psn, kind) =
-            (self.take_psn(route), if len > MAX_EAGER { kind::RENDEZVOUS } else { kind::AWAITED });
-        let head =
-            [Header { tag: tx.tag, psn, kind, flags: header_flags(&tx) | WANTS_REPLY }.as_bytes(), &details]
-                .concat();
-        let (id, imm) = (WrId::Packet { op: op_id.index, psn }, tx.imm());
-        post_packet(
-            sq,
-            route,
-            id,
-            wr_flags(flags),
-            imm,
-            &head,
-            if len > MAX_EAGER { Sgl::EMPTY } else { tx.sgl },
-        );
+        let (psn, kind) = (self.take_psn(route), if is_long { kind::RENDEZVOUS } else { kind::AWAITED });
+        let paced = if rendezvous == Some(true) { PACED } else { 0 };
+        let header = Header { tag: tx.tag, psn, kind, flags: detailed_flags(&tx, awaits_reply) | paced };
+        let (id, payload) =
+            (WrId::Packet { op: op_id.index, psn }, if is_long { Sgl::EMPTY } else { tx.sgl });
+        post_packet(sq, route, id, wr_flags(flags), None, &[header.as_bytes(), &details].concat(), payload);
         Ok(())
     }
 
-    pub fn atomic(&mut self, sq: &mut SendQueue, request: &AtomicTx, flags: u64, dest: Addr) {
-        let (route, atomic, tx) = (sq.route(dest), request.atomic, &request.tx);
+    pub fn emulate(&mut self, sq: &mut SendQueue, tx: &Tx, flags: u64, dest: Addr, transfer: Transfer) {
+        let (op_id, op) = self.begin(tx, flags, dest, sq.route(dest), false);
+        op.transfer = Some(Box::new(transfer));
+        self.post_chunk(sq, op_id.index as usize);
+    }
+
+    fn post_chunk(&mut self, sq: &mut SendQueue, index: usize) {
+        let op = &mut self.ops[index];
+        let Some(transfer) = &mut op.transfer else { return };
+        // A reply may come twice, and must not pass for the next chunk's.
+        self.next_serial = self.next_serial.wrapping_add(1);
+        let Chunk { head, local, awaits_reply } =
+            transfer.next(OpId { index: index as u32, serial: self.next_serial });
+        (op.serial, op.route, op.is_sending, op.awaits_reply) =
+            (self.next_serial, sq.route(op.dest), true, awaits_reply);
+        let payload;
+        (op.result, payload) = if transfer.is_read { (local, Sgl::EMPTY) } else { (Sgl::EMPTY, local) };
+        post_packet(
+            sq,
+            op.route,
+            WrId::Unordered { op: index as u32 },
+            wr_flags(FI_INJECT),
+            None,
+            &head,
+            payload,
+        );
+    }
+
+    pub fn atomic(&mut self, sq: &mut SendQueue, tx: &Tx, request: &AtomicArgs, flags: u64, dest: Addr) {
+        let (route, atomic) = (sq.route(dest), request.atomic);
         let awaits_reply = atomic.family != Family::Plain || flags & FI_DELIVERY_COMPLETE != 0;
         let psn = self.take_psn(route);
         let (op_id, op) = self.begin(tx, flags, dest, route, awaits_reply);
         (op.len, op.result) = (request.len, request.result.clone());
-        let header =
-            Header { tag: 0, psn, kind: kind::ATOMIC, flags: if awaits_reply { WANTS_REPLY } else { 0 } };
+        let header = Header { tag: 0, psn, kind: kind::ATOMIC, flags: detailed_flags(tx, awaits_reply) };
         let Remote { addr, rkey } = tx.remote;
         let (family, datatype) = (atomic.family as u8, atomic.datatype as u8);
         let what = AtomicHeader { addr, rkey, family, op: atomic.op as u8, datatype, pad: 0 };
-        let mut head =
-            [header.as_bytes(), Details { len: request.len as u64, op_id }.as_bytes(), what.as_bytes()]
-                .concat();
+        let mut head = [
+            header.as_bytes(),
+            Details { len: request.len as u64, op_id, data: tx.imm().unwrap_or(0).into() }.as_bytes(),
+            what.as_bytes(),
+        ]
+        .concat();
         tx.sgl.append_to(&mut head);
         request.compare.append_to(&mut head);
         let mut wr_flags = WrFlags::SIGNALED;
@@ -223,7 +272,7 @@ impl Sender {
             head.extend(WriteCheck { addr, rkey, len: request.len as u32 }.as_bytes());
             wr_flags |= WrFlags::CHECKED;
         }
-        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, tx.imm(), &head, Sgl::EMPTY);
+        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, None, &head, Sgl::EMPTY);
     }
 
     /// A work request has ended. For one that is a whole operation, the endpoint has reported that.
@@ -235,7 +284,7 @@ impl Sender {
             self.is_unfinished = true;
         }
         match id {
-            WrId::Packet { op: index, .. } | WrId::Rejected { op: index } => {
+            WrId::Packet { op: index, .. } | WrId::Unordered { op: index } => {
                 let op = &mut self.ops[index as usize];
                 op.is_sending = false;
                 op.status.note(wc.status);
@@ -256,7 +305,7 @@ impl Sender {
                 self.is_unfinished = true;
             }
             WrId::Reply => log::debug!("a reply to {} was lost: {}", wc.peer, wc.status),
-            WrId::Whole { .. } | WrId::Message { .. } | WrId::Rendezvous { .. } => {}
+            WrId::Whole { .. } | WrId::Message { .. } | WrId::Rendezvous { .. } | WrId::Ping { .. } => {}
         }
     }
 
@@ -287,11 +336,11 @@ impl Sender {
         if op.is_sending || op.awaits_reply {
             return;
         }
-        if op.mrs.is_empty() {
+        if op.mrs.is_empty() && !op.goes_on() {
             reporter.sent(op.user_op, op.len, Failure::of(op.status, op.dest));
             self.ops.remove(index);
         } else {
-            self.closing.push(index);
+            self.unfinished.push(index);
             self.is_unfinished = true;
         }
     }
@@ -300,7 +349,11 @@ impl Sender {
     pub fn finish(&mut self, sq: &mut SendQueue, reporter: &mut Reporter) {
         self.is_unfinished = false;
         self.gaps.post(sq, false);
-        for index in std::mem::take(&mut self.closing) {
+        for index in std::mem::take(&mut self.unfinished) {
+            if self.ops[index].goes_on() {
+                self.post_chunk(sq, index);
+                continue;
+            }
             // The program gets its buffers back only once the peer can no longer read them.
             self.ops[index].mrs.clear();
             self.end_if_over(index, reporter);

@@ -1,4 +1,4 @@
-//! The packets of the `efa` fabric. Each is one send, and carries any CQ data as immediate data.
+//! The packets of the `efa` fabric. Each is one send. An `EAGER` one carries any CQ data as immediate data.
 
 use static_assertions::{const_assert, const_assert_eq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -10,7 +10,7 @@ use crate::efa::{MAX_LARGE_SEND, MAX_PACKET, WriteCheck};
 #[repr(C)]
 pub struct Header {
     pub tag: u64,
-    /// Counts up on each route, for all kinds but `REPLY`. The receiver restores this order.
+    /// Counts up on each route, for the kinds up to `GAP`. The receiver restores this order.
     pub psn: u32,
     pub kind: u16,
     pub flags: u16,
@@ -21,7 +21,7 @@ const_assert_eq!(size_of::<Header>(), 16);
 pub mod kind {
     /// A whole message.
     pub const EAGER: u16 = 1;
-    /// [`Details`](super::Details), and a whole message whose sender waits to hear that it was received.
+    /// [`Details`](super::Details), and a whole message whose sender may wait to hear that it was received.
     pub const AWAITED: u16 = 2;
     /// `Details`, and [`RemoteBuffer`](super::RemoteBuffer)s from which to read the message.
     pub const RENDEZVOUS: u16 = 3;
@@ -33,12 +33,25 @@ pub mod kind {
     pub const REPLY: u16 = 6;
     /// Never sent: it takes the turn of a message whose sender failed in the middle of it.
     pub const ABORTED: u16 = 7;
+    /// Asks for a `PONG` with the same PSN, whose tag has its sender's features.
+    pub const PING: u16 = 8;
+    pub const PONG: u16 = 9;
+    /// `Details`, an [`RmaHeader`](super::RmaHeader), and a part of an emulated write.
+    pub const WRITE: u16 = 10;
+    /// The same with no bytes. The reply has them.
+    pub const READ: u16 = 11;
 }
 
 pub const MAX_GAP: u32 = 4096;
 
 pub const TAGGED: u16 = 1;
 pub const WANTS_REPLY: u16 = 1 << 1;
+/// `Details` has CQ data.
+pub const HAS_DATA: u16 = 1 << 2;
+/// A long message is read only once its sender has answered a ping.
+pub const PACED: u16 = 1 << 3;
+/// A ping begins a handshake.
+pub const GREETING: u16 = 1 << 4;
 
 /// Names an operation at its initiator.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -54,6 +67,18 @@ pub struct Details {
     /// The length of the message, or of the range that an atomic acts on.
     pub len: u64,
     pub op_id: OpId,
+    pub data: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RmaHeader {
+    pub addr: u64,
+    pub rkey: u32,
+    pub pad: u32,
+    /// Where the whole operation starts, and its length.
+    pub start: u64,
+    pub total: u64,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]

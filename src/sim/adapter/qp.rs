@@ -67,7 +67,7 @@ impl Qp {
                 Arc::new(QpRecord::new(device.qps.clone(), ports.addr(), config.kind, ports.udp_port()));
             let descriptor = ports.descriptor();
             let recv = RecvQueue::new(device.clone(), pd.clone(), config, record.clone(), counters.clone());
-            let requester = Requester::new(device.clone(), pd.clone(), config.kind, record, counters, ports);
+            let requester = Requester::new(device.clone(), pd.clone(), config, record, counters, ports);
             let mut engine = Engine { recv, requester, listener };
             engine.follow_faults();
             let ((engine, shared), attention) = (Owner::new(engine), Arc::new(Attention::new()));

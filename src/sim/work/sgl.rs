@@ -63,6 +63,13 @@ impl Sgl {
             .filter(|(span, _)| !span.is_empty())
     }
 
+    /// Those that hold none too.
+    pub fn all_entries(&self) -> impl Iterator<Item = (Span<'static>, u32)> {
+        std::iter::once((self.first, self.first_lkey))
+            .chain(self.rest.iter().flat_map(|rest| **rest))
+            .take(self.count())
+    }
+
     /// Its buffer, with the key, unless it has several.
     #[inline(always)]
     pub fn single(&self) -> Option<(Span<'static>, u32)> {

@@ -122,12 +122,19 @@ pub unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     unsafe { Object::<Mr>::destroy(mr) }
 }
 
-/// Host memory is behind no interconnect that has an id.
+/// Receives, reads and writes all use the one interconnect, 0.
 pub unsafe extern "C" fn efadv_query_mr(mr: *mut ibv_mr, attr: *mut efadv_mr_attr, len: u32) -> c_int {
     let least = offset_of!(efadv_mr_attr, rdma_recv_ic_id);
     // SAFETY: the caller's pointers.
     or_errno(|| unsafe {
-        body::<Mr>(mr).and_then(|_| write_sized(attr, len as usize, least, efadv_mr_attr::default()))
+        body::<Mr>(mr).and_then(|_| {
+            write_sized(
+                attr,
+                len as usize,
+                least,
+                efadv_mr_attr { ic_id_validity: 0b111, ..Default::default() },
+            )
+        })
     })
 }
 

@@ -167,7 +167,9 @@ impl Backlog {
             if self.stalled.is_empty() && wqe.rnr_tries == 1 {
                 self.backoff = STALL_BACKOFF[0];
             }
+            // A protocol that offloads would retry in software, and its peer may well be slow to start.
             if shared.device.checker.is_on()
+                && !shared.config.offloads
                 && clock::now() - *self.stalled_since.get_or_insert_with(clock::now) > STUCK
             {
                 shared.device.checker.report(Misuse {
@@ -211,7 +213,7 @@ impl Backlog {
         {
             let wqe = &shared.wqes.slab[range.wqe];
             let serial = wqe.order.1;
-            if wqe.has_landed() || !wqe.status.is_ok() || (is_blocked && shared.kind == QpType::Ud) {
+            if wqe.has_landed() || !wqe.status.is_ok() || (is_blocked && shared.config.kind == QpType::Ud) {
                 delays.forget(serial);
                 shared.wqes.end(range.wqe, &mut shared.events);
             } else if is_blocked {

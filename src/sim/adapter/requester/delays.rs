@@ -108,7 +108,7 @@ impl Delays {
         }
         if lost_packets > 0 {
             trace_fault(wqes, wqe_index, "drop", format_args!("lost {lost_packets} packets"));
-            if shared.kind == QpType::Ud {
+            if shared.config.kind == QpType::Ud {
                 wqes.slab[wqe_index].status = Status::Unresponsive;
             } else {
                 wqes.counters.add(Counter::RetransPkts, lost_packets);

@@ -29,8 +29,8 @@ use crate::sim::link::{
     Buffers, Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
 };
 use crate::sim::work::{
-    Access, Addr, Delivery, Gid, MAX_PACKET, Op, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, Wc,
-    WcKind, WrFlags,
+    Access, Addr, Delivery, Gid, MAX_PACKET, Op, QpConfig, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink,
+    Status, Wc, WcKind, WrFlags,
 };
 use peer::Peer;
 use shared::Shared;
@@ -57,13 +57,13 @@ impl Requester {
     pub fn new(
         device: Arc<Device>,
         pd: Arc<Pd>,
-        kind: QpType,
+        config: QpConfig,
         record: Arc<QpRecord>,
         counters: Counters,
         ports: Ports,
     ) -> Self {
         let shared = Shared {
-            kind,
+            config,
             rnr_retry: RNR_FOREVER,
             wqes: Wqes::new(counters, device.trace.clone()),
             keys: KeyCache::new(pd),
@@ -248,7 +248,7 @@ impl Requester {
             );
         let mut wqe = Wqe::new(wr, route, peer.dest, peer.link.position());
         shared.wqes.counters.posted(wr.op, wqe.total);
-        if shared.kind == QpType::Ud {
+        if shared.config.kind == QpType::Ud {
             // A datagram is done once the adapter has it, and is dropped if it cannot be kept.
             shared.wqes.report(&wqe, &mut shared.events);
             (wqe.flags, wqe.silent) = ((wqe.flags - WrFlags::SIGNALED) | WrFlags::INLINE, true);
@@ -347,7 +347,7 @@ impl Requester {
     /// Gives the device's condition, if the faults have changed.
     pub fn follow_faults(&mut self) -> Option<Condition> {
         let condition = self.shared.injector.follow(self.shared.record.faults());
-        self.is_plain = self.shared.kind == QpType::Srd && !self.shared.injector.is_active();
+        self.is_plain = self.shared.config.kind == QpType::Srd && !self.shared.injector.is_active();
         condition
     }
 

@@ -9,10 +9,10 @@ use crate::sim::device::Device;
 use crate::sim::faults::Injector;
 use crate::sim::host::QpRecord;
 use crate::sim::keys::KeyCache;
-use crate::sim::work::QpType;
+use crate::sim::work::QpConfig;
 
 pub struct Shared {
-    pub kind: QpType,
+    pub config: QpConfig,
     pub rnr_retry: u8,
     pub wqes: Wqes,
     pub keys: KeyCache,
