@@ -8,10 +8,11 @@
 # make test-verbs    verbs programs, AWS's provider and UCX under `softefa run --verbs`; needs micromamba
 # make test-strict   the MPI suites under --strict; needs micromamba
 # make test-differential  generated programs on AWS's provider and on ours; PROGRAMS=100000 runs more; needs micromamba
+# make test-cluster  instance types, simulated hosts and Mooncake, as a user with no privileges; needs micromamba
 # make test-known-differences  that each known difference still shows; takes minutes
 # make soak           ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
-# make lint          formatting, clippy, header drift and shellcheck
+# make lint          formatting, clippy, header drift, shellcheck and ruff; needs micromamba
 # make clean
 #
 # packaging/install.mk has install, uninstall, dist and test-install.
@@ -59,7 +60,7 @@ SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
 .PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-differential \
-	test-known-differences test-strict test-packages check-header lint clean
+	test-known-differences test-strict test-cluster test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -145,8 +146,12 @@ test-differential: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 test-known-differences: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 	@TEST_TIMEOUT=3600 $(RUN_TESTS) 'c-tests/differential/run known 0 50000'
 
+test-cluster: all $(addprefix $(TESTS)/mpi/,checked-ompi4 checked-ompi5 checked-mpich) $(CONDA)/impi/.ready $(CONDA)/python/.ready
+	@scripts/need-packages hwloc-nox
+	@$(RUN_TESTS) $(wildcard c-tests/cluster/test_*)
+
 # The slow steps of all the above, which `make -j` can overlap.
-prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/impi/.ready
+prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/python/.ready
 
 debug-builds:
 	cargo clippy --all-targets -- -D warnings
@@ -161,12 +166,13 @@ check-header: all test-packages
 	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/softefa.h
 
 # The build rewrites the header, so a difference afterwards means that the committed one is stale.
-lint: all $(SOAK) $(BENCHMARKS) $(BUILD)/bench/barriers
+lint: all $(SOAK) $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/python/.ready
 	@scripts/need-packages shellcheck
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	git diff --exit-code include/
 	shellcheck -x $(SCRIPTS)
+	$(CONDA)/python/bin/ruff check --no-cache --line-length 120 c-tests
 
 clean:
 	cargo clean
@@ -243,6 +249,11 @@ $(CONDA)/mpich/.ready: | $(CONDA)/ompi5/.ready
 
 $(CONDA)/impi/.ready: | $(CONDA)/mpich/.ready
 	scripts/conda-env $(@D) impi_rt=2021
+	@touch $@
+
+$(CONDA)/python/.ready: | $(CONDA)/impi/.ready
+	scripts/conda-env $(@D) libfabric=2.6 python=3.11 pip ruff libnuma libcurl
+	$(@D)/bin/pip install --quiet --no-deps --root-user-action=ignore mooncake-transfer-engine-efa-non-cuda==0.3.13.post1
 	@touch $@
 
 include packaging/install.mk

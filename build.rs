@@ -1,10 +1,11 @@
-//! Generates the C header, builds the two verbs libraries, and tells the command where its copy of the plugin comes from.
+//! Generates the C header, builds the libraries that the command preloads, and tells the command where its copy of the plugin comes from.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 const SHIMS: &str = "src/verbs/shim";
+const PRELOAD: &str = "src/cli/preload";
 /// The number in the private version rises with rdma-core's releases.
 const PRIVATE_VERSIONS: std::ops::Range<u32> = 22..100;
 
@@ -12,7 +13,7 @@ fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
     link_library_with("-Wl,-z,nodelete");
     link_library_with("-Wl,-soname,libsoftefa.so.0");
-    for input in ["src/capi", SHIMS, "cbindgen.toml", "include/softefa.h"] {
+    for input in ["src/capi", SHIMS, PRELOAD, "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
 
@@ -27,8 +28,9 @@ fn main() {
             .write_to_file("include/softefa.h");
     }
 
-    build_shim("libibverbs", &["shim.c", "paths.c"]);
-    build_shim("libefa", &["shim.c"]);
+    build_shim("libibverbs", &[&format!("{PRELOAD}/paths.c")]);
+    build_shim("libefa", &[]);
+    build_library("libsoftefa-hosts", &[&format!("{PRELOAD}/names.c")], &[]);
 
     let plugin = plugin_to_carry(fetched);
     // `cargo check` links nothing, and still needs a file. An empty one means that none is carried.
@@ -37,8 +39,7 @@ fn main() {
 }
 
 /// They are C, since a Rust library cannot give its symbols versions.
-fn build_shim(name: &str, sources: &[&str]) {
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR")).join(name);
+fn build_shim(name: &str, other_sources: &[&str]) {
     let table = fs::read_to_string(format!("{SHIMS}/{name}.txt")).expect("a table of symbols");
     let (mut calls, mut versions) = (String::new(), BTreeMap::<String, String>::new());
     for line in table.lines().filter(|line| !line.starts_with('#')) {
@@ -61,24 +62,20 @@ fn build_shim(name: &str, sources: &[&str]) {
     }
     let script =
         String::from_iter(versions.iter().map(|(version, symbols)| format!("{version} {{ {symbols} }};\n")));
+    let shim = format!("{SHIMS}/shim.c");
+    build_library(name, &[&[&*shim], other_sources].concat(), &[("symbols.h", calls), ("versions", script)]);
+}
+
+/// Makes `name.so.1` in OUT_DIR. The `generated` files are for it alone.
+fn build_library(name: &str, sources: &[&str], generated: &[(&str, String)]) {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR")).join(name);
     fs::create_dir_all(&out)
-        .and_then(|()| fs::write(out.join("symbols.h"), calls))
-        .and_then(|()| fs::write(out.join("versions"), script))
+        .and_then(|()| generated.iter().try_for_each(|(file, text)| fs::write(out.join(file), text)))
         .expect("a writable build directory");
     let mut cc = cc::Build::new().opt_level(2).debug(false).get_compiler().to_command();
-    cc.args([
-        "-shared",
-        "-s",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-D_GNU_SOURCE",
-        "-I.",
-        "-Wl,--version-script=versions",
-    ]);
-    cc.args(
-        sources.iter().map(|source| std::path::absolute(Path::new(SHIMS).join(source)).expect("a directory")),
-    );
+    cc.args(["-shared", "-s", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I."]);
+    cc.args(out.join("versions").exists().then_some("-Wl,--version-script=versions"));
+    cc.args(sources.iter().map(|source| std::path::absolute(source).expect("a directory")));
     cc.args([format!("-Wl,-soname,{name}.so.1"), format!("-o../{name}.so.1"), "-ldl".into()]);
     assert!(cc.current_dir(out).status().expect("a C compiler").success(), "{name} did not build");
 }

@@ -4,7 +4,8 @@
 //! C API in `include/softefa.h`, or through the libibverbs that `softefa run --verbs` preloads. It has no Rust API.
 //!
 //! Imports point down only: the fronts `provider` (libfabric), `verbs`, `capi` and `cli` (the command), then `efa`
-//! (the driver), then `sim` (the adapter and its links), and under them `os`, `fifo`, `settings`, `logging` and `error`.
+//! (the driver), then `sim` (the adapter and its links), and under them `os`, `fifo`, `settings`,
+//! `instance`, `logging` and `error`.
 
 #[macro_use]
 mod error;
@@ -15,6 +16,7 @@ mod capi;
 pub mod cli;
 mod efa;
 mod fifo;
+mod instance;
 mod logging;
 mod os;
 mod provider;

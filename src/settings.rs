@@ -2,11 +2,15 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Result;
+use crate::instance::Instance;
+pub use crate::instance::MAX_DEVICES;
 
-pub const MAX_DEVICES: u8 = 32;
+/// Simulated hosts in one network namespace.
+pub const MAX_HOSTS: u8 = 64;
 /// The longest job name, in bytes.
 pub const MAX_JOB: usize = 32;
 /// One UDP port for each queue pair of each device.
@@ -34,6 +38,11 @@ impl std::fmt::Debug for Secret {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub devices: u8,
+    pub instance: Option<Arc<Instance>>,
+    /// The simulated host that this process is on, if it was placed on one.
+    pub host: Option<u8>,
+    /// How many hosts `softefa run` spreads an MPI job over.
+    pub hosts: Option<u8>,
     pub cma: bool,
     pub as_efa: bool,
     pub verbs: bool,
@@ -56,6 +65,9 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             devices: 1,
+            instance: None,
+            host: None,
+            hosts: None,
             cma: true,
             as_efa: false,
             verbs: false,
@@ -88,6 +100,23 @@ pub const TABLE: &[Setting] = &[
         name: "DEVICES",
         help: "Number of simulated devices, 0 to 32 (default: 1)",
         apply: |settings, text| number(text, 0..=MAX_DEVICES).map(|n| settings.devices = n),
+    },
+    // It overrides DEVICES, and the settings after it override what it implies.
+    Setting {
+        name: "INSTANCE",
+        help: "Instance type, such as p5en.48xlarge, or a TOML file of one. It gives the devices, and turns \
+               on STRICT and AS_EFA (default: none)",
+        apply: |settings, text| instance(text).map(|instance| settings.set_instance(instance)),
+    },
+    Setting {
+        name: "HOST",
+        help: "Simulated host that the process is on, 0 to 63 (default: 0)",
+        apply: |settings, text| host(text).map(|host| settings.host = Some(host)),
+    },
+    Setting {
+        name: "HOSTS",
+        help: "Have softefa run and hunt spread an MPI job over so many simulated hosts, 1 to 64 (default: none)",
+        apply: |settings, text| number(text, 1..=MAX_HOSTS).map(|count| settings.hosts = Some(count)),
     },
     Setting {
         name: "CMA",
@@ -181,6 +210,11 @@ pub const TABLE: &[Setting] = &[
 ];
 
 impl Settings {
+    pub fn set_instance(&mut self, instance: Arc<Instance>) {
+        (self.devices, self.strict, self.as_efa) = (instance.efas().len() as u8, true, true);
+        self.instance = Some(instance);
+    }
+
     pub fn from_env() -> Result<Self> {
         static WARNED: std::sync::Once = std::sync::Once::new();
         WARNED.call_once(|| {
@@ -210,6 +244,7 @@ impl Settings {
                 first_error.get_or_insert(err!(libc::EINVAL, "{variable}={value:?}: {takes}"));
             }
         }
+        settings.as_efa &= !(settings.verbs && settings.instance.is_some());
         (settings, first_error)
     }
 }
@@ -244,6 +279,15 @@ where
 {
     let parsed = text.parse().ok().filter(|n| range.contains(n));
     parsed.ok_or_else(|| format!("takes a whole number from {} to {}", range.start(), range.end()))
+}
+
+pub fn instance(text: &str) -> Result<Arc<Instance>, String> {
+    Instance::find(text).map(Arc::new)
+}
+
+/// By its number, or by its name, such as `host2`.
+pub fn host(text: &str) -> Result<u8, String> {
+    number(text.to_lowercase().trim_start_matches("host"), 0..=MAX_HOSTS - 1)
 }
 
 pub fn check(text: &str) -> Result<Check, String> {

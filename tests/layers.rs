@@ -5,7 +5,7 @@ use std::path::Path;
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-const BASE: &[&str] = &["os", "settings", "logging", "error", "fifo"];
+const BASE: &[&str] = &["os", "settings", "instance", "logging", "error", "fifo"];
 const UNSAFE_MODULES: &[&str] = &["os::", "capi::", "provider::ffi::", "verbs::ffi::"];
 /// A file that a model compiles against loom takes these from its parent, which only passes them on.
 const SWAPPED_BY_MODELS: &[&str] = &["sync", "biased"];

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # Shared by the tests of the command. A test defines functions named case_*, and ends with
 # `run_cases "$@"`; arguments select cases by name. Each case runs with `set -e`, in an empty
-# directory, on a host of its own, and its processes end with it.
+# directory, on a host of its own, and its processes end with it. A test that sets `unprivileged`
+# runs its cases as a user with no privileges, with the 64 MiB of /dev/shm that Docker gives.
 set -u
 : "${SOFTEFA:?must name the softefa command}"
 unset "${!FI_@}" "${!OMPI_MCA_@}" "${!MPIR_CVAR_@}"
@@ -99,7 +100,14 @@ run_cases() {
 	if [ "${1:-}" = --isolated ]; then
 		set -e
 		ip link set lo up
-		mount -t tmpfs shm /dev/shm
+		mount -t tmpfs ${unprivileged:+-o size=64m} shm /dev/shm
+		if [ -n "${unprivileged:-}" ]; then
+			chmod 1777 "$work"
+			exec "$(dirname "$0")/../as-user" "$0" --case "$2"
+		fi
+		run_cases --case "$2"
+	elif [ "${1:-}" = --case ]; then
+		set -e
 		cd "$work"
 		export TMPDIR=$work HOME=$work
 		"case_$2"

@@ -624,10 +624,46 @@ static void part_swap(void)
 	draw_tickets(draw_by_swapping);
 }
 
+/* Prints how many nodes MPI sees. Ranks share one exactly if they have the same processor name. */
+static void part_nodes(void)
+{
+	char name[MPI_MAX_PROCESSOR_NAME] = "", (*names)[MPI_MAX_PROCESSOR_NAME] = calloc(ranks, sizeof name);
+	int len, place, size, is_first, nodes, namesakes = 0;
+	MPI_Comm node;
+
+	MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+	MPI_Comm_rank(node, &place);
+	MPI_Comm_size(node, &size);
+	MPI_Get_processor_name(name, &len);
+	MPI_Allgather(name, sizeof name, MPI_CHAR, names, sizeof name, MPI_CHAR, WORLD);
+	for (int i = 0; i < ranks; i++)
+		namesakes += !strcmp(names[i], name);
+	CHECK(namesakes == size);
+	is_first = place == 0;
+	MPI_Reduce(&is_first, &nodes, 1, MPI_INT, MPI_SUM, 0, WORLD);
+	if (rank == 0)
+		printf("nodes: %d\n", nodes);
+	MPI_Comm_free(&node);
+	free(names);
+}
+
+/* For a fault to end. */
+static void part_endless(void)
+{
+	for (int round = 0, got;; round++) {
+		MPI_Sendrecv(&round, 1, MPI_INT, next, 0, &got, 1, MPI_INT, prev, 0, WORLD, MPI_STATUS_IGNORE);
+		CHECK(got == round);
+		if (round == 10 && rank == 0)
+			puts("under way"), fflush(stdout);
+	}
+}
+
 static const struct {
 	const char *name;
 	void (*run)(void);
 } parts[] = {
+	{ "nodes", part_nodes },
+	{ "endless", part_endless },
 	{ "expected", part_expected },
 	{ "unexpected", part_unexpected },
 	{ "order", part_order },

@@ -74,7 +74,7 @@ impl Node {
         }
     }
 
-    fn list(&self, nodes: &mut Vec<serde_json::Value>) {
+    fn list(&self, host: u8, nodes: &mut Vec<serde_json::Value>) {
         let link = |(port, behind): &(u8, Option<Node>)| {
             json!({
                 "port": port,
@@ -84,6 +84,7 @@ impl Node {
             })
         };
         nodes.push(json!({
+            "host": host,
             "route": self.route,
             "description": self.description,
             "node_type": self.kind,
@@ -92,18 +93,22 @@ impl Node {
             "lid": self.lid,
             "links": self.exits.iter().map(link).collect::<Vec<_>>(),
         }));
-        self.exits.iter().flat_map(|(_, behind)| behind).for_each(|node| node.list(nodes));
+        self.exits.iter().flat_map(|(_, behind)| behind).for_each(|node| node.list(host, nodes));
     }
 }
 
+/// Each host has a subnet of its own.
 pub fn run(args: Args, json: bool) -> Result<()> {
-    let root = walk(&args.from.open(Options::default())?, &[])?;
-    if json {
-        let mut nodes = Vec::new();
-        root.list(&mut nodes);
-        return output::print_json(&nodes.into());
+    let (mut table, mut nodes) = (Table::new(["NODE", "TYPE", "ROUTE", "LID", "GID"]), Vec::new());
+    let places = args.from.places()?;
+    for place @ (host, _) in places.iter().copied() {
+        let root = walk(&args.from.open(place, Options::default())?, &[])?;
+        root.list(host, &mut nodes);
+        root.draw(
+            &mut table,
+            &if places.len() == 1 && host == 0 { String::new() } else { format!("host{host}/") },
+            "",
+        );
     }
-    let mut table = Table::new(["NODE", "TYPE", "ROUTE", "LID", "GID"]);
-    root.draw(&mut table, "", "");
-    output::print(table)
+    if json { output::print_json(&nodes.into()) } else { output::print(table) }
 }

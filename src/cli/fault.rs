@@ -16,6 +16,7 @@ use crate::settings;
   softefa fault delay=15us,drop=1%       for the one job that is running
   softefa fault --job nightly port=down
   softefa fault --qp 3 fail=10%
+  softefa fault --host 2 port=down
   softefa fault clear
 
 A list replaces the one in force, and ends with the process.")]
@@ -77,7 +78,10 @@ impl Args {
             ));
         }
         if let (Some(qpn), [_, _, ..]) = (self.qp, targets) {
-            return Err(err!(libc::EINVAL, "several devices have a QP {qpn}; choose one with --device"));
+            return Err(err!(
+                libc::EINVAL,
+                "several devices have a QP {qpn}; choose one with --device and --host"
+            ));
         }
         // Nothing says that two processes with no job name belong together.
         let selector = |Selected { user, .. }: &Selected| match user.job.as_str() {
@@ -104,9 +108,13 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     if !args.list.is_empty() {
         let targets = args.select(&devices);
         args.check(&targets)?;
+        let is_reached = |host: &u8| targets.iter().any(|target| target.device.host() == u32::from(*host));
+        if let Some(host) = Faults::hosts(list).iter().find(|host| !is_reached(host)) {
+            return Err(err!(libc::ESRCH, "none of those programs is on host{host}"));
+        }
         targets.iter().try_for_each(|target| target.device.set_faults(target.user.id, args.qp, list))?;
     }
-    show(&args.select(&devices), json)
+    show(&args.select(&devices), host::is_cluster(&devices), json)
 }
 
 /// The last change, or else the setting that the process started with.
@@ -120,7 +128,7 @@ fn in_force(user: &User) -> String {
     Some(user.faults.clone()).filter(|list| !list.is_empty()).or_else(started_with).unwrap_or("none".into())
 }
 
-fn show(targets: &[Selected], json: bool) -> Result<()> {
+fn show(targets: &[Selected], in_cluster: bool, json: bool) -> Result<()> {
     let (mut table, mut list) = (Table::new(["JOB", "PID", "PROCESS", "DEVICE", "QP", "FAULTS"]), vec![]);
     for Selected { device, user, qps } in targets {
         let process = host::process_name(user.pid);
@@ -129,14 +137,14 @@ fn show(targets: &[Selected], json: bool) -> Result<()> {
         for (qpn, faults) in [(None, in_force(user))].into_iter().chain(own) {
             list.push(json!({
                 "job": user.job, "pid": user.pid, "process": process, "device": device.name(), "qp": qpn,
-                "faults": faults,
+                "host": device.host(), "faults": faults,
             }));
             let qpn = qpn.map_or("all".into(), |qpn| qpn.to_string());
             table.row([
                 or_dash(&user.job),
                 user.pid.to_string(),
                 or_dash(&process),
-                device.name(),
+                host::label(device, in_cluster),
                 qpn,
                 faults,
             ]);

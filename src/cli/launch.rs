@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
-use super::{host, mpi, output, plugin, verbs};
+use super::preload::Unpacked;
+use super::{host, mpi, output, plugin, preload};
 use crate::efa::Faults;
 use crate::error::{Context, Result};
+use crate::instance::Instance;
 use crate::os::sys;
-use crate::settings::{self, Check, MAX_DEVICES, MAX_JOB, Settings};
+use crate::settings::{self, Check, MAX_DEVICES, MAX_HOSTS, MAX_JOB, Settings};
 
 /// The flags that `run` and `hunt` share. Each overrides its `FI_SOFTEFA_*` variable.
 #[derive(clap::Args, Clone, Default)]
@@ -27,6 +30,15 @@ pub struct Options {
     /// Number of devices, up to 32
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
     pub devices: Option<u8>,
+    /// Show the devices and PCI tree of an instance type, such as p5en.48xlarge, or of a TOML file
+    #[arg(long, value_name = "TYPE", conflicts_with = "devices", value_parser = |text: &str| settings::instance(text.trim()))]
+    pub instance: Option<Arc<Instance>>,
+    /// Spread an MPI job's ranks over so many simulated hosts, up to 64
+    #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 1..=MAX_HOSTS))]
+    pub hosts: Option<u8>,
+    /// Run on this simulated host, from 0
+    #[arg(long, value_name = "K", conflicts_with = "hosts", value_parser = |text: &str| settings::host(text.trim()))]
+    pub host: Option<u8>,
     /// Network interface through which to reach other hosts
     #[arg(long, value_name = "NAME")]
     pub iface: Option<String>,
@@ -70,6 +82,9 @@ impl Options {
             self.as_efa.then(|| vec!["--as-efa".into()]),
             self.verbs.then(|| vec!["--verbs".into()]),
             flag("--devices", self.devices.map(|count| count.to_string().into())),
+            flag("--instance", self.instance.as_ref().map(|instance| instance.source.clone().into())),
+            flag("--hosts", self.hosts.map(|count| count.to_string().into())),
+            flag("--host", self.host.map(|host| host.to_string().into())),
             flag("--iface", self.iface.clone().map(Into::into)),
             flag("--key-file", self.key_file.clone().map(Into::into)),
             flag("--job", self.job.clone().map(Into::into)),
@@ -79,7 +94,10 @@ impl Options {
 
     /// The settings that the program will have, checked here so that a mistake is not reported once per rank.
     pub fn settings(&self) -> Result<Settings> {
-        let inherited = Settings::from_env()?;
+        let mut inherited = Settings::from_env()?;
+        if let Some(instance) = &self.instance {
+            inherited.set_instance(instance.clone());
+        }
         let key_file = self.key_file.as_ref().or(inherited.key_file.as_ref());
         let verbs = self.verbs || (inherited.verbs && !self.as_efa);
         let settings = Settings {
@@ -87,6 +105,10 @@ impl Options {
             verbs,
             strict: self.strict.unwrap_or(inherited.strict),
             devices: self.devices.unwrap_or(inherited.devices),
+            instance: inherited.instance.filter(|_| self.devices.is_none()),
+            // The launcher of a job on several hosts is on the first, and must not tell the ranks so.
+            host: self.host.or(inherited.host.filter(|_| self.hosts.is_none())),
+            hosts: self.hosts.or(inherited.hosts.filter(|_| self.host.is_none())),
             iface: self.iface.as_ref().map(|name| name.trim().into()).or(inherited.iface),
             key: inherited.key.filter(|_| self.key_file.is_none()),
             // Ranks may start in another directory.
@@ -98,6 +120,15 @@ impl Options {
             ..inherited
         };
         faults(&settings)?;
+        // A process that is placed by hand does not know how many hosts there are.
+        let count = settings.host.map_or(settings.hosts.unwrap_or(1), |_| MAX_HOSTS);
+        if let Some(host) = Faults::hosts(&settings.faults).into_iter().find(|host| *host >= count) {
+            return Err(err!(
+                libc::EINVAL,
+                "the faults name host {host}, which takes --hosts {} or more",
+                host + 1
+            ));
+        }
         if let Some(path) = &settings.key_file {
             std::fs::File::open(path).context(format_args!("cannot read the key file {path:?}"))?;
         }
@@ -139,7 +170,8 @@ pub fn find_program(name: &OsStr) -> Result<()> {
 pub struct Launcher {
     pub provider: &'static str,
     selection: BTreeMap<String, OsString>,
-    for_verbs: BTreeMap<String, OsString>,
+    /// Those that ranks on other hosts need too.
+    for_preloading: BTreeMap<String, OsString>,
 }
 
 impl Launcher {
@@ -159,17 +191,19 @@ impl Launcher {
                 _ => [search, theirs].join(OsStr::new(":")),
             };
         }
-        let mut selection = mpi::selection(provider);
+        let Unpacked { variables: for_preloading, cluster } = preload::unpack(&plugin, settings)?;
+        let mut selection = mpi::selection(provider, cluster.as_ref());
         selection.insert("FI_PROVIDER_PATH".into(), search);
         selection.insert("FI_PROVIDER".into(), provider_list(provider).into());
-        let for_verbs =
-            if settings.verbs { verbs::selection(&plugin, settings.devices)? } else { BTreeMap::new() };
-        Ok(Self { provider, selection, for_verbs })
+        Ok(Self { provider, selection, for_preloading })
     }
 
     /// `program` is not empty.
     pub fn command(&self, settings: &Settings, program: &[impl AsRef<OsStr>]) -> Command {
         let text = |text: &str| (!text.is_empty()).then(|| OsString::from(text));
+        // An instance type turns these on, unless they are given.
+        let switch =
+            |is_on: bool| (is_on || settings.instance.is_some()).then(|| u8::from(is_on).to_string().into());
         let check = match settings.check {
             Check::Off => "",
             Check::Report => "1",
@@ -177,9 +211,12 @@ impl Launcher {
         };
 
         let variables = [
-            ("AS_EFA", settings.as_efa.then(|| "1".into())),
+            ("AS_EFA", switch(settings.as_efa)),
             ("VERBS", settings.verbs.then(|| "1".into())),
-            ("STRICT", settings.strict.then(|| "1".into())),
+            ("STRICT", switch(settings.strict)),
+            ("INSTANCE", settings.instance.as_ref().and_then(|instance| text(&instance.source))),
+            ("HOST", settings.host.map(|host| host.to_string().into())),
+            ("HOSTS", settings.hosts.map(|count| count.to_string().into())),
             ("DEVICES", text(&settings.devices.to_string())),
             ("IFACE", settings.iface.as_deref().and_then(text)),
             ("KEY", settings.key.as_ref().and_then(|key| text(&key.0))),
@@ -192,7 +229,7 @@ impl Launcher {
             ("LAUNCHER", text(&std::process::id().to_string())),
         ];
         let mut command = Command::new(&program[0]);
-        command.envs(&self.selection).envs(&self.for_verbs);
+        command.envs(&self.selection).envs(&self.for_preloading);
         for (name, value) in variables {
             match value {
                 Some(value) => command.env(format!("FI_SOFTEFA_{name}"), value),
@@ -200,7 +237,7 @@ impl Launcher {
             };
         }
         let mut args: Vec<OsString> = program[1..].iter().map(Into::into).collect();
-        mpi::forward(&mut command, &mut args, |name| self.for_verbs.contains_key(name));
+        mpi::forward(&mut command, &mut args, |name| self.for_preloading.contains_key(name));
         command.args(args);
         command
     }

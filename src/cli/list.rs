@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::host::{self, Which};
 use super::output::{self, Table, or_dash};
-use crate::efa::{Context, PeerTrace, QpTrace};
+use crate::efa::{Context, Gid, PeerTrace, QpTrace};
 use crate::error::Result;
 
 /// A table shows so many of a queue pair's peers. JSON has them all.
@@ -15,11 +15,12 @@ const PEERS_SHOWN: usize = 4;
 pub fn devices(which: Which, json: bool) -> Result<()> {
     let (mut table, mut list) =
         (Table::new(["DEVICE", "GID", "LINK", "PROCESSES", "QPS", "SENT", "RECEIVED"]), vec![]);
-    for device in which.open()? {
-        let (processes, qps) = (host::programs(&device).len(), device.qp_traces().len());
+    let devices = which.open()?;
+    for device in &devices {
+        let (processes, qps) = (host::programs(device).len(), device.qp_traces().len());
         let [sent, received] = ["tx_bytes", "rx_bytes"].map(|name| device.counter(name).unwrap_or(0));
         table.row([
-            device.name(),
+            host::label(device, host::is_cluster(&devices)),
             device.gid().to_string(),
             output::amount(device.profile.link_bits_per_second as f64, "b/s"),
             processes.to_string(),
@@ -28,7 +29,7 @@ pub fn devices(which: Which, json: bool) -> Result<()> {
             output::amount(received as f64, "B"),
         ]);
         list.push(json!({
-            "device": device.name(), "gid": device.gid().to_string(),
+            "device": device.name(), "host": device.host(), "gid": device.gid().to_string(),
             "link_bits_per_second": device.profile.link_bits_per_second, "processes": processes,
             "qps": qps, "max_qps": device.profile.max_qp, "tx_bytes": sent, "rx_bytes": received,
         }));
@@ -39,14 +40,15 @@ pub fn devices(which: Which, json: bool) -> Result<()> {
 pub fn qps(which: Which, json: bool) -> Result<()> {
     let heading = ["DEVICE", "QP", "TYPE", "STATE", "PID", "PROCESS", "JOB", "AGE", "UDP", "PEERS"];
     let (mut table, mut list) = (Table::new(heading), vec![]);
-    for device in which.open()? {
+    let devices = which.open()?;
+    for device in &devices {
         let users = device.users();
         for qp in device.qp_traces() {
             let job = users.iter().find(|user| user.id == qp.user).map_or("", |user| &user.job);
             let (kind, process) = (format!("{:?}", qp.kind).to_uppercase(), host::process_name(qp.pid));
             let age = Duration::from_secs(qp.created.elapsed().unwrap_or_default().as_secs());
             table.row([
-                device.name(),
+                host::label(device, host::is_cluster(&devices)),
                 qp.addr.qpn.to_string(),
                 kind.clone(),
                 qp.state.to_string(),
@@ -55,11 +57,12 @@ pub fn qps(which: Which, json: bool) -> Result<()> {
                 or_dash(job),
                 humantime::format_duration(age).to_string().replace(' ', ""),
                 qp.udp_port.map_or("-".into(), |port| port.to_string()),
-                or_dash(&peers(&qp)),
+                or_dash(&peers(&qp, device, &devices)),
             ]);
             let peer = |peer: &PeerTrace| json!({"gid": peer.gid.to_string(), "qp": peer.qpn, "udp_port": peer.udp_port});
             list.push(json!({
-                "device": device.name(), "qp": qp.addr.qpn, "type": kind, "state": qp.state.to_string(),
+                "device": device.name(), "host": device.host(), "qp": qp.addr.qpn, "type": kind,
+                "state": qp.state.to_string(),
                 "pid": qp.pid, "process": process, "job": job,
                 "created": humantime::format_rfc3339_micros(qp.created).to_string(),
                 "gid": qp.addr.gid.to_string(), "udp_port": qp.udp_port,
@@ -72,11 +75,18 @@ pub fn qps(which: Which, json: bool) -> Result<()> {
 }
 
 /// A peer on the same device goes by its number alone.
-fn peers(qp: &QpTrace) -> String {
+fn peers(qp: &QpTrace, own: &Context, devices: &[Context]) -> String {
+    let device = |gid: Gid| {
+        let host = own.host_of(gid).unwrap_or(own.host());
+        let known =
+            devices.iter().find(|device| (device.host(), device.gid().device()) == (host, gid.device()));
+        let name = known.map_or_else(|| format!("efa_{}", gid.device()), Context::name);
+        if host == own.host() { name } else { format!("host{host}/{name}") }
+    };
     let name = |peer: &PeerTrace| match peer.udp_port {
         Some(port) => format!("[{}]:{}/udp:{port}", peer.gid, peer.qpn),
         None if peer.gid == qp.addr.gid => peer.qpn.to_string(),
-        None => format!("efa_{}:{}", peer.gid.device(), peer.qpn),
+        None => format!("{}:{}", device(peer.gid), peer.qpn),
     };
     let mut names: Vec<_> = qp.peers.iter().take(PEERS_SHOWN).map(name).collect();
     if qp.peers.len() > PEERS_SHOWN {
@@ -93,11 +103,11 @@ fn counter_values(read: impl Fn(&str) -> Option<u64>) -> Map<String, Value> {
 pub fn counters(which: Which, json: bool) -> Result<()> {
     let devices = which.open()?;
     if json {
-        let entry =
-            |d: &Context| json!({"device": d.name(), "counters": counter_values(|name| d.counter(name))});
+        let entry = |d: &Context| json!({"device": d.name(), "host": d.host(), "counters": counter_values(|name| d.counter(name))});
         return output::print_json(&devices.iter().map(entry).collect());
     }
-    let mut table = Table::new(["COUNTER".into()].into_iter().chain(devices.iter().map(Context::name)));
+    let labels = devices.iter().map(|device| host::label(device, host::is_cluster(&devices)));
+    let mut table = Table::new(["COUNTER".into()].into_iter().chain(labels));
     for name in Context::counter_names() {
         let values = devices.iter().map(|device| device.counter(name).unwrap_or(0).to_string());
         table.row([name.into()].into_iter().chain(values));

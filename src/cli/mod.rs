@@ -7,11 +7,13 @@ mod fault;
 mod generate;
 mod host;
 mod hunt;
+mod instances;
 mod launch;
 mod list;
 mod mpi;
 mod output;
 mod plugin;
+mod preload;
 mod query;
 mod run;
 mod store;
@@ -20,7 +22,7 @@ mod sysfs;
 mod time;
 mod top;
 mod trace;
-mod verbs;
+mod tree;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -50,7 +52,9 @@ enum Command {
     Demo,
     /// Check that programs here can use softefa
     Doctor(doctor::Args),
-    /// List this host's devices
+    /// List the instance types, or draw one
+    Instances(instances::Args),
+    /// List the devices of this host, and of those simulated on it
     Devices(host::Which),
     /// List the queue pairs of all your processes, with their peers
     Qps(host::Which),
@@ -94,6 +98,7 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
         Command::Fault(args) => fault::run(args, json),
         Command::Demo => demo::run(json),
         Command::Doctor(args) => doctor::run(args, json),
+        Command::Instances(args) => instances::run(args, json),
         Command::Devices(which) => list::devices(which, json),
         Command::Qps(which) => list::qps(which, json),
         Command::Counters(which) => list::counters(which, json),

@@ -5,12 +5,21 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::efa::Faults;
 
+/// What makes a launcher start ranks on simulated hosts.
+pub struct Cluster {
+    /// The hosts' names, a line each.
+    pub host_file: PathBuf,
+    /// Stands in for rsh.
+    pub agent: PathBuf,
+}
+
 /// The variables that the user has not set. Flags to mpirun override them in turn.
-pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
+pub fn selection(provider: &str, cluster: Option<&Cluster>) -> BTreeMap<String, OsString> {
     let open_mpi = [
         ("opal_common_ofi_provider_include", provider),
         // Messages go as on EFA.
@@ -23,19 +32,52 @@ pub fn selection(provider: &str) -> BTreeMap<String, OsString> {
         ("osc_rdma_mtls", "ofi"),
         ("osc", "^ucx"),
     ];
-    // MPICH knows each of its variables under three prefixes.
-    let mpich = [("CH4_NETMOD", "ofi"), ("NOLOCAL", "1")];
-    let is_set = |name: &str| {
-        ["MPIR_CVAR_", "MPIR_PARAM_", "MPICH_"].iter().any(|p| env::var_os(format!("{p}{name}")).is_some())
+    let open_mpi = open_mpi.map(|(name, value)| (format!("OMPI_MCA_{name}"), OsString::from(value)));
+    let own = |pairs: &[(&str, &str)]| {
+        Vec::from_iter(pairs.iter().map(|(name, value)| ((*name).into(), value.into())))
     };
+    let placing = match cluster {
+        // Else MPICH and Intel MPI would keep ranks on one node in their own shared memory.
+        None => own(&[("MPIR_CVAR_NOLOCAL", "1"), ("I_MPI_FABRICS", "ofi")]),
+        Some(Cluster { host_file, agent }) => {
+            let (host_file, agent) = (&*host_file.to_string_lossy(), &*agent.to_string_lossy());
+            // Ranks go round the hosts. None is bound, since each host would bind its first to the same CPU.
+            own(&[
+                ("OMPI_MCA_orte_default_hostfile", host_file),
+                ("OMPI_MCA_plm_rsh_agent", agent),
+                ("OMPI_MCA_rmaps_base_mapping_policy", "node:oversubscribe"),
+                ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+                ("OMPI_MCA_orte_leave_session_attached", "1"),
+                ("OMPI_MCA_oob_tcp_if_include", "lo"),
+                ("PRTE_MCA_prte_default_hostfile", host_file),
+                ("PRTE_MCA_plm_ssh_agent", agent),
+                ("PRTE_MCA_rmaps_default_mapping_policy", "node:oversubscribe"),
+                ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+                ("PRTE_MCA_prte_leave_session_attached", "1"),
+                ("PRTE_MCA_prte_if_include", "lo"),
+                ("HYDRA_HOST_FILE", host_file),
+                ("HYDRA_LAUNCHER", "rsh"),
+                ("HYDRA_LAUNCHER_EXEC", agent),
+                ("I_MPI_HYDRA_HOST_FILE", host_file),
+                ("I_MPI_HYDRA_BOOTSTRAP", "rsh"),
+                ("I_MPI_HYDRA_BOOTSTRAP_EXEC", agent),
+                ("I_MPI_PERHOST", "1"),
+                ("I_MPI_PIN", "0"),
+            ])
+        }
+    };
+    let all = open_mpi.into_iter().chain(own(&[("MPIR_CVAR_CH4_NETMOD", "ofi")])).chain(placing);
+    all.filter(|(name, _)| !is_set(name)).collect()
+}
 
-    let open_mpi = open_mpi.into_iter().filter(|(name, _)| users_parameter(name).is_none());
-    let mpich = mpich.into_iter().filter(|(name, _)| !is_set(name));
-    let open_mpi = open_mpi.map(|(name, value)| (format!("OMPI_MCA_{name}"), value.into()));
-    let mpich = mpich.map(|(name, value)| (format!("MPIR_CVAR_{name}"), value.into()));
-    // Intel MPI would keep ranks on one node in its own shared memory.
-    let intel = env::var_os("I_MPI_FABRICS").is_none().then(|| ("I_MPI_FABRICS".into(), "ofi".into()));
-    open_mpi.chain(mpich).chain(intel).collect()
+fn is_set(variable: &str) -> bool {
+    // MPICH knows each of its variables under three prefixes.
+    let of_mpich = |name| {
+        ["MPIR_PARAM_", "MPICH_"].iter().any(|prefix| env::var_os(format!("{prefix}{name}")).is_some())
+    };
+    env::var_os(variable).is_some()
+        || variable.strip_prefix("MPIR_CVAR_").is_some_and(of_mpich)
+        || variable.strip_prefix("OMPI_MCA_").and_then(users_parameter).is_some()
 }
 
 /// One of Open MPI's, from the environment or the user's own file.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::host::Which;
+use super::host::{self, Which};
 use super::output::{self, Table};
 use crate::efa::Context;
 use crate::efa::mad::{Attribute, Channel, NodeName, Options, Reading};
@@ -84,16 +84,24 @@ fn timeout(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Origin {
-    pub fn open(&self, options: Options) -> Result<Channel> {
-        let index = |device: &Context| device.gid().device();
-        let from = self.which.open()?.first().map(index);
-        let Some((from, last)) = from.zip(Which::default().open()?.last().map(index)) else {
-            return Err(err!(libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0"));
-        };
+    /// The host and the number of the first device that the flags allow, for each host. Our own host comes first.
+    pub fn places(&self) -> Result<Vec<(u8, u8)>> {
+        let own = Settings::from_env()?.host.unwrap_or(0);
+        let mut places = Vec::from_iter(
+            self.which.open()?.iter().map(|device| (device.host() as u8, device.dev_idx as u8)),
+        );
+        ensure!(!places.is_empty(), libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0");
+        places.dedup_by_key(|(host, _)| *host);
+        places.sort_by_key(|(host, _)| *host != own);
+        Ok(places)
+    }
+
+    pub fn open(&self, (host, from): (u8, u8), options: Options) -> Result<Channel> {
+        let last = Which::on_host(host).open()?.last().map_or(from, |device| device.dev_idx as u8);
         // Unlike a mere look at the host, requests are subject to the faults in our own settings, and to others' outages.
-        let settings = Settings::from_env()?;
+        let settings = host::on_host(host, &Settings::from_env()?);
         let devices = (0..=last)
-            .map(|index| Context::open(index, &settings).inspect(Context::share_outages).map(Arc::new));
+            .map(|index| Context::look_at(index, &settings).inspect(Context::share_outages).map(Arc::new));
         let options =
             Options { timeout: self.timeout, tries: self.tries, trace: self.debug.into(), ..options };
         Channel::open(&devices.collect::<Result<Vec<_>>>()?, from.into(), options)
@@ -110,12 +118,15 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         What::Path => Attribute::PathRecord,
         What::Counters => Attribute::PortCountersExtended,
     };
-    let channel = args.from.open(Options {
-        target: args.route.or(args.gid).or(Some(NodeName::Route(vec![]))),
-        through_sa: args.sa || args.sa_path.is_some(),
-        sa: args.sa_path,
-        ..Options::default()
-    })?;
+    let channel = args.from.open(
+        args.from.places()?[0],
+        Options {
+            target: args.route.or(args.gid).or(Some(NodeName::Route(vec![]))),
+            through_sa: args.sa || args.sa_path.is_some(),
+            sa: args.sa_path,
+            ..Options::default()
+        },
+    )?;
     let reply = channel.get(attribute, args.port.unwrap_or(0))?;
     let fields = reply.data_fields().map(|field| (field.name(), reply.read(field)));
     if json {

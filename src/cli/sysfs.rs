@@ -1,115 +1,168 @@
-//! A tree of files that shows the devices as Linux would, over the real one.
+//! The files in which Linux would show the devices, and an instance's PCI tree.
 //!
-//! libibverbs' users read it through `SYSFS_PATH`, and hwloc through `HWLOC_FSROOT`.
+//! libibverbs' users read them through `SYSFS_PATH`, hwloc through `HWLOC_FSROOT`, and others through `preload/paths.c`.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::store;
+use super::tree::{Node, Tree};
 use crate::efa::Profile;
-use crate::error::{Context, Result};
+use crate::instance::{Function, Instance, Kind, PciAddress, PcieLink};
+use crate::settings::Settings;
 
-/// No real machine has this PCI domain, so the addresses are free.
-const DOMAIN: &str = "efa0";
-/// A machine's own RDMA devices are hidden, since the libibverbs that lists them is.
-const HIDDEN: [&str; 2] = ["sys/class/infiniband", "sys/class/infiniband_verbs"];
+const AMAZON: u16 = Profile::EFA1.vendor_id as u16;
+const NVIDIA: u16 = 0x10de;
 
-#[derive(Debug)]
-pub enum Node {
-    File(Vec<u8>),
-    Link(PathBuf),
+pub fn of(settings: &Settings) -> Tree {
+    let mut tree = Tree::default();
+    for outside in ["proc", "run", "var"] {
+        tree.nodes.insert(outside.into(), Node::Link(Path::new("/").join(outside)));
+    }
+    // A machine's own RDMA devices are hidden, since the libibverbs that lists them is.
+    tree.closed.extend(["sys/class/infiniband", "sys/class/infiniband_verbs"].map(Into::into));
+    tree.text("sys/class/infiniband_verbs/abi_version", "6");
+    tree.text("sys/bus/pci/drivers/efa/uevent", "");
+    let Some(instance) = &settings.instance else {
+        // No real machine has this PCI domain, so the addresses are free.
+        let mut bus = Bus { tree: &mut tree, settings, domain: "efa0", node: None };
+        for index in 0..settings.devices {
+            let (address, pcie) = (PciAddress::new(0, index << 3), Some(PcieLink::GEN4_X8));
+            bus.add(
+                "sys/devices/pciefa0:00",
+                &Function { kind: Kind::Efa(index), address, pcie, children: vec![] },
+            );
+        }
+        return tree;
+    };
+    add_dmi(&mut tree, instance);
+    // So are its PCI devices, whose addresses may be the instance's, and what hwloc would hang under those.
+    let classes = ["pci_bus", "block", "drm", "net"].map(|class| format!("sys/class/{class}").into());
+    tree.closed.extend(classes.into_iter().chain(["sys/bus/pci/devices".into()]));
+    let nodes = NumaNode::all();
+    for group in instance.groups() {
+        // The CPUs stay the real ones, so the instance's packages take the real nodes in turn.
+        let node = group.package.and_then(|package| nodes.iter().cycle().nth(package.into()));
+        let mut bus = Bus { tree: &mut tree, settings, domain: "0000", node };
+        let directory = format!("sys/devices/pci0000:{:02x}", group.buses().start());
+        instance.tree(group).iter().for_each(|function| bus.add(&directory, function));
+    }
+    tree
 }
 
-#[derive(Debug, Default)]
-pub struct Tree(pub BTreeMap<PathBuf, Node>);
+fn add_dmi(tree: &mut Tree, instance: &Instance) {
+    const DMI: &str = "sys/devices/virtual/dmi/id";
+    tree.closed.insert(DMI.into());
+    tree.text(format!("{DMI}/product_name"), instance.name());
+    tree.text(format!("{DMI}/board_asset_tag"), "i-00000000000000000");
+    ["sys_vendor", "board_vendor"].iter().for_each(|name| tree.text(format!("{DMI}/{name}"), "Amazon EC2"));
+    tree.link("sys/class/dmi/id".into(), DMI);
+}
 
-impl Tree {
-    pub fn of_devices(count: u8, profile: &Profile) -> Self {
-        let mut tree = Self::default();
-        for outside in ["dev", "proc", "run", "var"] {
-            tree.0.insert(outside.into(), Node::Link(Path::new("/").join(outside)));
+struct NumaNode {
+    number: u32,
+    mask: String,
+    list: String,
+}
+
+impl NumaNode {
+    /// Those of this machine that have CPUs.
+    fn all() -> Vec<Self> {
+        let read = |entry: std::fs::DirEntry| {
+            let text = |name| Some(std::fs::read_to_string(entry.path().join(name)).ok()?.trim().to_owned());
+            let number = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
+            Some(Self {
+                number,
+                mask: text("cpumap")?,
+                list: text("cpulist").filter(|list| !list.is_empty())?,
+            })
+        };
+        let mut nodes = Vec::from_iter(
+            std::fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten().filter_map(read),
+        );
+        nodes.sort_by_key(|node| node.number);
+        nodes
+    }
+}
+
+/// Adds the functions under one host bridge.
+struct Bus<'a> {
+    tree: &'a mut Tree,
+    settings: &'a Settings,
+    domain: &'static str,
+    node: Option<&'a NumaNode>,
+}
+
+impl Bus<'_> {
+    fn add(&mut self, parent: &str, function: &Function) {
+        let PciAddress { bus, slot, function: number } = function.address;
+        let bus_name = format!("{}:{bus:02x}", self.domain);
+        let address = format!("{bus_name}:{slot:02x}.{number}");
+        let (directory, of_bus) = (format!("{parent}/{address}"), format!("{parent}/pci_bus/{bus_name}"));
+        self.tree.closed.insert(directory.clone().into());
+        self.tree.link(format!("sys/bus/pci/devices/{address}"), &directory);
+        self.tree.text(format!("{of_bus}/uevent"), "");
+        self.tree.link(format!("sys/class/pci_bus/{bus_name}"), &of_bus);
+        self.describe(&directory, function);
+        if let Kind::Efa(index) = function.kind {
+            self.add_rdma_device(&directory, index, function.address);
         }
-        tree.text("sys/class/infiniband_verbs/abi_version", "6");
-        tree.text("sys/bus/pci/drivers/efa/uevent", "");
-        (0..count).for_each(|index| tree.add_device(index, profile));
-        tree
+        function.children.iter().for_each(|child| self.add(&directory, child));
     }
 
-    fn text(&mut self, path: impl Into<PathBuf>, line: impl std::fmt::Display) {
-        self.0.insert(path.into(), Node::File(format!("{line}\n").into()));
-    }
-
-    /// Relative, as the kernel's are: hwloc reads PCI addresses from them.
-    fn link(&mut self, path: String, target: &str) {
-        let up = "../".repeat(path.matches('/').count() - 1);
-        self.0.insert(path.into(), Node::Link(format!("{up}{}", target.trim_start_matches("sys/")).into()));
-    }
-
-    fn add_device(&mut self, index: u8, profile: &Profile) {
-        let address = format!("{DOMAIN}:00:{index:02x}.0");
-        let pci = format!("sys/devices/pci{DOMAIN}:00/{address}");
-        let (ibdev, uverbs) =
-            (format!("{pci}/infiniband/efa_{index}"), format!("{pci}/infiniband_verbs/uverbs{index}"));
-        let (vendor, part) = (profile.vendor_id as u16, profile.part_id as u16);
+    fn describe(&mut self, directory: &str, function: &Function) {
+        let gpu = self.settings.instance.as_ref().and_then(|instance| instance.gpu.as_ref());
+        let (vendor, part, class) = match function.kind {
+            Kind::Efa(index) => (AMAZON, Profile::of(self.settings, index).part_id as u16, 0x0200),
+            Kind::Gpu(_) => (NVIDIA, gpu.map_or(0, |gpu| gpu.part.0), 0x0302),
+            Kind::Bridge => (AMAZON, 0x0200, 0x0604),
+        };
         let mut config = vec![0; 256];
-        // The vendor and the part, twice, and the class of Ethernet controllers.
-        for (at, word) in [(0, vendor), (2, part), (10, 0x0200), (44, vendor), (46, part)] {
+        for (at, word) in [(0, vendor), (2, part), (10, class), (44, vendor), (46, part)] {
             config[at..at + 2].copy_from_slice(&word.to_le_bytes());
         }
-        self.0.insert(format!("{pci}/config").into(), Node::File(config));
+        if let Some(child) = function.children.first() {
+            // The header's type, then the buses before and behind the bridge.
+            config[14] = 1;
+            config[24..27].copy_from_slice(&[function.address.bus, child.address.bus, function.last_bus()]);
+            config[44..48].fill(0);
+        }
+        self.tree.nodes.insert(format!("{directory}/config").into(), Node::File(config));
+        let (speed, width) = function.pcie.map_or(("Unknown".into(), 0), |link| {
+            (format!("{:.1} GT/s PCIe", link.gigatransfers()), link.lanes)
+        });
         for (names, value) in [
-            (&["vendor", "subsystem_vendor"][..], format!("{vendor:#06x}")),
-            (&["device", "subsystem_device"], format!("{part:#06x}")),
-            (&["class"], "0x020000".into()),
-            (&["numa_node"], "-1".into()),
-            (&["current_link_speed", "max_link_speed"], "16.0 GT/s PCIe".into()),
-            (&["current_link_width", "max_link_width"], "8".into()),
+            (&["vendor", "subsystem_vendor"][..], Some(format!("{vendor:#06x}"))),
+            (&["device", "subsystem_device"], Some(format!("{part:#06x}"))),
+            (&["class"], Some(format!("{class:#06x}00"))),
+            (&["revision"], Some("0x00".into())),
+            // libpci exits without these two.
+            (&["irq"], Some("0".into())),
+            (&["resource"], Some("0x0 0x0 0x0".into())),
+            (&["numa_node"], Some(self.node.map_or("-1".into(), |node| node.number.to_string()))),
+            (&["local_cpus"], self.node.map(|node| node.mask.clone())),
+            (&["local_cpulist"], self.node.map(|node| node.list.clone())),
+            (&["current_link_speed", "max_link_speed"], Some(speed)),
+            (&["current_link_width", "max_link_width"], Some(width.to_string())),
         ] {
-            names.iter().for_each(|name| self.text(format!("{pci}/{name}"), &value));
+            value.iter().for_each(|value| {
+                names.iter().for_each(|name| self.tree.text(format!("{directory}/{name}"), value))
+            });
         }
-        self.text(format!("{ibdev}/ports/1/state"), "4: ACTIVE");
-        self.text(format!("{uverbs}/ibdev"), format_args!("efa_{index}"));
-        self.link(format!("{pci}/driver"), "sys/bus/pci/drivers/efa");
-        self.link(format!("sys/bus/pci/devices/{address}"), &pci);
-        self.link(format!("sys/class/infiniband/efa_{index}"), &ibdev);
-        self.link(format!("sys/class/infiniband_verbs/uverbs{index}"), &uverbs);
-        [ibdev, uverbs].iter().for_each(|directory| self.link(format!("{directory}/device"), &pci));
     }
 
-    /// Makes whatever is missing under `root`. Each directory under `sys` also gets links to what the real one holds.
-    pub fn make(&self, root: &Path) -> Result<()> {
-        let directories = BTreeSet::from_iter(self.0.keys().flat_map(|path| path.ancestors().skip(1)));
-        for directory in &directories {
-            std::fs::create_dir_all(root.join(directory))
-                .context(format_args!("cannot make a directory in {root:?}"))?;
-            let is_merged =
-                directory.starts_with("sys") && !HIDDEN.iter().any(|hidden| *directory == Path::new(hidden));
-            let real = std::fs::read_dir(Path::new("/").join(directory))
-                .into_iter()
-                .filter(|_| is_merged)
-                .flatten()
-                .flatten();
-            for entry in real {
-                let path = directory.join(entry.file_name());
-                if !self.0.contains_key(&path)
-                    && !directories.contains(&*path)
-                    && !HIDDEN.iter().any(|hidden| path == Path::new(hidden))
-                {
-                    link(&root.join(path), &entry.path())?;
-                }
-            }
-        }
-        self.0.iter().try_for_each(|(path, node)| match node {
-            Node::File(contents) => store::put(&root.join(path), contents),
-            Node::Link(target) => link(&root.join(path), target),
-        })
-    }
-}
-
-fn link(path: &Path, target: &Path) -> Result<()> {
-    match std::os::unix::fs::symlink(target, path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        made => made.context(format_args!("cannot make the link {path:?}")),
+    fn add_rdma_device(&mut self, pci: &str, index: u8, address: PciAddress) {
+        let (tree, profile) = (&mut *self.tree, Profile::of(self.settings, index));
+        let name = profile.device_name(index);
+        let (ibdev, uverbs) =
+            (format!("{pci}/infiniband/{name}"), format!("{pci}/infiniband_verbs/uverbs{index}"));
+        // AWS's NCCL plugin reads a card's bus from the last byte but one, and from the last, which of its devices this is.
+        tree.text(format!("{ibdev}/node_guid"), format_args!("0000:{index:04x}:0000:{:02x}00", address.bus));
+        tree.text(format!("{ibdev}/ports/1/state"), "4: ACTIVE");
+        tree.text(format!("{uverbs}/ibdev"), &name);
+        tree.link(format!("{pci}/driver"), "sys/bus/pci/drivers/efa");
+        tree.link(format!("sys/class/infiniband/{name}"), &ibdev);
+        tree.link(format!("sys/class/infiniband_verbs/uverbs{index}"), &uverbs);
+        [ibdev, uverbs].iter().for_each(|directory| tree.link(format!("{directory}/device"), pci));
+        // UCX and Mooncake take a device only if this is a character device.
+        tree.nodes.insert(format!("dev/infiniband/uverbs{index}").into(), Node::Link("/dev/null".into()));
     }
 }

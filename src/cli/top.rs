@@ -33,9 +33,11 @@ pub struct Args {
 }
 
 /// A device, or one of its queue pairs.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Source {
-    device: u8,
+    host: u32,
+    index: usize,
+    device: String,
     qp: Option<Qp>,
 }
 
@@ -58,12 +60,13 @@ impl Sample {
     fn take(which: &Which) -> Result<Self> {
         let mut counts = BTreeMap::new();
         for device in which.open()? {
-            let whole = Source { device: device.gid().device(), qp: None };
-            counts.insert(whole, SHOWN.map(|(name, ..)| device.counter(name).unwrap_or(0)));
+            let whole =
+                Source { host: device.host(), index: device.dev_idx, device: device.name(), qp: None };
+            counts.insert(whole.clone(), SHOWN.map(|(name, ..)| device.counter(name).unwrap_or(0)));
             for trace in device.qp_traces() {
                 let qp = Qp { number: trace.addr.qpn, pid: trace.pid, created: trace.created };
                 let values = SHOWN.map(|(name, ..)| device.qp_counter(qp.number, name).unwrap_or(0));
-                counts.insert(Source { qp: Some(qp), ..whole }, values);
+                counts.insert(Source { qp: Some(qp), ..whole.clone() }, values);
             }
         }
         Ok(Self { at: Instant::now(), counts })
@@ -74,7 +77,7 @@ impl Sample {
         let seconds = (self.at - earlier.at).as_secs_f64();
         let rate = |(source, now): (&Source, &[u64; SHOWN.len()])| {
             let before = earlier.counts.get(source).copied().unwrap_or_default();
-            (*source, std::array::from_fn(|i| now[i].saturating_sub(before[i]) as f64 / seconds))
+            (source.clone(), std::array::from_fn(|i| now[i].saturating_sub(before[i]) as f64 / seconds))
         };
         let mut rates: Rates = self.counts.iter().map(rate).collect();
         rates.sort_by_key(|(source, rates)| {
@@ -105,12 +108,22 @@ pub fn run(args: Args, json: bool) -> Result<()> {
 fn table(rates: &Rates) -> Table {
     let mut table =
         Table::new(["DEVICE", "QP", "PID", "PROCESS"].into_iter().chain(SHOWN.map(|shown| shown.1)));
-    for (source, rates) in rates {
+    let is_cluster = rates.iter().any(|(source, _)| source.host != 0);
+    // A cluster's unused devices would fill the screen.
+    let is_used = |device: &Source| {
+        rates
+            .iter()
+            .any(|(other, _)| other.qp.is_some() && (other.host, other.index) == (device.host, device.index))
+    };
+    for (source, rates) in
+        rates.iter().filter(|(source, _)| !is_cluster || source.index == 0 || is_used(source))
+    {
+        let place = if is_cluster { format!("host{}/", source.host) } else { String::new() };
         let who = source.qp.map_or(["-"; 3].map(String::from), |qp| {
             [qp.number.to_string(), qp.pid.to_string(), output::or_dash(&host::process_name(qp.pid))]
         });
         let rates = rates.iter().zip(SHOWN).map(|(rate, (.., unit))| output::amount(*rate, unit));
-        table.row([format!("efa_{}", source.device)].into_iter().chain(who).chain(rates));
+        table.row([place + &source.device].into_iter().chain(who).chain(rates));
     }
     table
 }
@@ -127,13 +140,13 @@ fn redraw(text: &str, rows: usize, columns: usize) -> String {
 fn to_json(rates: &Rates, elapsed: Duration) -> Value {
     let (mut devices, mut qps) = (vec![], vec![]);
     for (source, rates) in rates {
-        let device = format!("efa_{}", source.device);
+        let Source { host, device, .. } = source;
         let rates: Value = SHOWN.iter().zip(rates).map(|((name, ..), rate)| (*name, *rate)).collect();
         match source.qp {
-            None => devices.push(json!({"device": device, "per_second": rates})),
+            None => devices.push(json!({"device": device, "host": host, "per_second": rates})),
             Some(qp) => qps.push(json!({
-                "device": device, "qp": qp.number, "pid": qp.pid, "process": host::process_name(qp.pid),
-                "per_second": rates,
+                "device": device, "host": host, "qp": qp.number, "pid": qp.pid,
+                "process": host::process_name(qp.pid), "per_second": rates,
             })),
         }
     }

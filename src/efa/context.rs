@@ -6,8 +6,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::error::Result;
+use crate::instance::PciAddress;
 use crate::os::fork::PerProcess;
-use crate::settings::Settings;
+use crate::settings::{MAX_DEVICES, MAX_HOSTS, Settings};
 use crate::sim::{
     self, Access, Condition, Device, Faults, Gid, HostId, Misuse, Profile, QpTrace, TraceEvent, User,
 };
@@ -23,15 +24,51 @@ pub struct Context {
 }
 
 impl Context {
-    /// Programs go through `Devices`. This is for looking at a device with other settings than theirs.
-    pub fn open(index: u8, settings: &Settings) -> Result<Self> {
-        let device = Arc::new(Device::open(HostId::current()?, index, Profile::EFA1, settings)?);
+    fn open(index: u8, profile: Option<Profile>, settings: &Settings) -> Result<Self> {
+        let host = settings.host.unwrap_or(0);
+        ensure!(
+            settings.iface.is_none() || (host == 0 && settings.hosts.is_none_or(|count| count == 1)),
+            libc::EINVAL,
+            "simulated hosts have no network interface; use either FI_SOFTEFA_IFACE or them"
+        );
+        let device = Arc::new(Device::open(HostId::current()?.with_index(host), index, profile, settings)?);
         Ok(Self { dev_idx: index.into(), profile: device.profile, is_strict: settings.strict, device })
     }
 
-    /// Whether any of this user's programs on this host has opened a device.
-    pub fn has_been_opened(index: u8) -> Result<bool> {
-        Ok(Path::new("/dev/shm").join(HostId::current()?.state_name(index)).exists())
+    /// For a tool; programs go through `Devices`. Unless the settings have an instance type, the device is as the last
+    /// program saw it.
+    pub fn look_at(index: u8, settings: &Settings) -> Result<Self> {
+        Self::open(
+            index,
+            Some(Profile::of(settings, index)).filter(|profile| profile.pci.is_some()),
+            settings,
+        )
+    }
+
+    /// The hosts and numbers of the devices that any of this user's programs in this network namespace has opened.
+    pub fn ever_opened() -> Result<Vec<(u8, u8)>> {
+        let here = HostId::current()?;
+        let all = (0..MAX_HOSTS).flat_map(|host| (0..MAX_DEVICES).map(move |device| (host, device)));
+        Ok(all.filter(|(host, device)| here.with_index(*host).has_opened(*device)).collect())
+    }
+
+    /// The number of its simulated host.
+    pub fn host(&self) -> u32 {
+        self.device.fabric.host.index
+    }
+
+    /// The number of the simulated host that has a device, if that is in this network namespace.
+    pub fn host_of(&self, gid: Gid) -> Option<u32> {
+        self.device.fabric.host.of(gid).map(|host| host.index)
+    }
+
+    /// `None` unless `softefa run` has put the device in the PCI tree. MPICH crashes on an address that is not there.
+    pub fn pci(&self) -> Option<PciAddress> {
+        let is_shown = |pci: &PciAddress| {
+            std::env::var_os("HWLOC_FSROOT")
+                .is_some_and(|root| Path::new(&root).join(format!("sys/bus/pci/devices/{pci}")).exists())
+        };
+        self.profile.pci.filter(is_shown)
     }
 
     pub fn name(&self) -> String {
@@ -45,8 +82,8 @@ impl Context {
     /// The rights that the device can give an MR, and so the RDMA that it offers.
     pub fn rights(&self) -> Access {
         let (faults, mut rights) = (self.faults(), Access::all());
-        rights.set(Access::REMOTE_WRITE, !faults.no_write);
-        rights.set(Access::REMOTE_READ, !faults.no_read);
+        rights.set(Access::REMOTE_WRITE, self.profile.has_write && !faults.no_write);
+        rights.set(Access::REMOTE_READ, self.profile.has_read && !faults.no_read);
         rights
     }
 
@@ -147,7 +184,8 @@ impl Devices {
         }
         let settings = Settings::from_env()?;
         ensure!(settings.devices > 0, libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0");
-        let contexts = (0..settings.devices).map(|index| Context::open(index, &settings).map(Arc::new));
+        let contexts = (0..settings.devices)
+            .map(|index| Context::open(index, Some(Profile::of(&settings, index)), &settings).map(Arc::new));
         let devices = Arc::new(Self { contexts: contexts.collect::<Result<_>>()? });
         *open = Arc::downgrade(&devices);
         Ok(devices)

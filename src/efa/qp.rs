@@ -201,6 +201,12 @@ impl Qp {
         self.adapter.poll(sink)
     }
 
+    /// As `poll`, but slow, and sure to find what a new peer on this host has sent.
+    pub fn poll_thoroughly(&mut self, sink: &mut impl Sink) -> bool {
+        self.adapter.look_everywhere();
+        self.poll(sink)
+    }
+
     /// Call before blocking: from here the notifiers hear of every event, waiting ones too.
     pub fn park(&mut self) {
         self.adapter.park();

@@ -95,6 +95,12 @@ impl Attrs {
         self.fit_mr_mode(hints, api_version)
     }
 
+    pub fn check_bus(&self, hints: &Info) -> Fit {
+        require(hints.pci_bus.is_none() || hints.pci_bus == self.pci_bus, || {
+            "nic->bus_attr names another PCI bus".into()
+        })
+    }
+
     fn check_identity(&mut self, hints: &Info) -> Fit {
         let named = |field: &str, asked: &Option<String>, name: &str| {
             require(asked.as_ref().is_none_or(|asked| asked.eq_ignore_ascii_case(name)), || {
@@ -107,7 +113,7 @@ impl Attrs {
         require(or(hints.addr_format, FI_ADDR_EFA) == FI_ADDR_EFA, || {
             "addr_format is not FI_ADDR_EFA".into()
         })?;
-        require(!hints.wants_pci, || "nic->bus_attr names a PCI device".into())?;
+        self.check_bus(hints)?;
         if let Some(src_addr) = &hints.src_addr {
             require(raw_addr("src_addr", src_addr)?.gid == self.src_addr.gid, || {
                 "src_addr is another device's".into()

@@ -79,8 +79,8 @@ pub struct Info {
     pub fabric_name: Option<String>,
     pub wants_auth_keys: bool,
     pub wants_peer_groups: bool,
-    /// Whether it asks for a device at a PCI address.
-    pub wants_pci: bool,
+    /// Of a PCI address that it asks for, AWS's provider looks at no more.
+    pub pci_bus: Option<u8>,
 }
 
 /// An entry with all its attributes present.
@@ -89,6 +89,7 @@ pub struct Attrs {
     pub flavor: Flavor,
     pub dev_idx: usize,
     pub profile: Profile,
+    pub pci_bus: Option<u8>,
     pub caps: u64,
     pub mode: u64,
     pub src_addr: RawAddr,
@@ -143,6 +144,7 @@ impl Attrs {
             flavor,
             dev_idx: context.dev_idx,
             profile: context.profile,
+            pci_bus: context.pci().map(|pci| pci.bus),
             caps: FI_MSG | FI_SEND | FI_RECV | FI_SOURCE | DOMAIN_CAPS,
             mode: FI_CONTEXT2,
             src_addr: Addr { gid: context.gid(), qpn: 0, qkey: 0 }.into(),

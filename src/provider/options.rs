@@ -39,6 +39,7 @@ pub struct Options {
     /// What `fi_getopt` gives. AWS's provider goes on with the value that it had at `fi_enable`.
     given_min_multi_recv: usize,
     pub rnr_retry: usize,
+    can_keep_order: bool,
     pub sends_in_order: bool,
     pub writes_in_order: bool,
     pub homogeneous_peers: bool,
@@ -98,6 +99,7 @@ impl Options {
             min_multi_recv,
             given_min_multi_recv: min_multi_recv,
             rnr_retry: if is_rdm { 3 } else { RNR_FOREVER.into() },
+            can_keep_order: attrs.profile.in_order_128,
             sends_in_order: false,
             writes_in_order: false,
             homogeneous_peers: false,
@@ -217,8 +219,12 @@ impl Options {
                 ensure!(is_possible, libc::EOPNOTSUPP, "the device has no RDMA");
                 self.device_rdma = switch()?;
             }
+            FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES | FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES
+                if switch()? && !self.can_keep_order =>
+            {
+                return Err(err!(libc::EOPNOTSUPP, "this device keeps no bytes in order"));
+            }
             FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES => {
-                switch()?;
                 ensure!(!is_rdm, libc::EOPNOTSUPP, "only efa-direct can keep the bytes of a send in order");
                 self.sends_in_order = switch()?;
             }

@@ -40,17 +40,20 @@ impl Drop for Quota {
 }
 
 impl Device {
-    pub fn open(host: HostId, index: u8, profile: Profile, settings: &Settings) -> Result<Self> {
+    /// A tool gives no profile, and sees the device as the last program did.
+    pub fn open(host: HostId, index: u8, profile: Option<Profile>, settings: &Settings) -> Result<Self> {
         let fabric = Fabric::new(host, index, settings)?;
         let trace = settings.trace.as_deref().map(TraceFile::open).transpose()?.map(Arc::new);
         let table = Arc::new(Table::open(host, index, &settings.job)?);
+        let profile = table.share_profile(profile);
+        let place = if host.index == 0 { String::new() } else { format!("host{}'s ", host.index) };
         Ok(Self {
             gid: fabric.gid,
             profile,
             settings: settings.clone(),
             qps: Arc::new(QpTable::new(table.clone())),
-            faults: Arc::new(ActiveFaults::new(settings, table.clone())?),
-            checker: Checker { mode: settings.check, device_name: format!("efa_{index}") },
+            faults: Arc::new(ActiveFaults::new(settings, host, table.clone())?),
+            checker: Checker { mode: settings.check, device_name: place + &profile.device_name(index) },
             table,
             trace,
             fabric,
@@ -59,7 +62,7 @@ impl Device {
     }
 
     pub fn name(&self) -> String {
-        self.checker.device_name.clone()
+        self.profile.device_name(self.gid.device())
     }
 
     pub fn new_pd(&self) -> Pd {

@@ -61,8 +61,10 @@ impl Device {
     }
 
     /// Keeping aligned 128-byte blocks in order is slow here, so it is done only once a program has asked about it.
-    pub fn promise_order(&self) {
-        self.keeps_order.store(true, Ordering::Relaxed);
+    /// False if the device cannot.
+    pub fn promise_order(&self) -> bool {
+        self.keeps_order.store(self.context.profile.in_order_128, Ordering::Relaxed);
+        self.keeps_order()
     }
 
     pub fn keeps_order(&self) -> bool {
@@ -107,7 +109,7 @@ impl Device {
     pub fn port_attr(&self) -> ibv_port_attr {
         const LINK_UP: u8 = 5;
         // As (lanes, their rate), in the codes of verbs.
-        let (active_width, active_speed) = match self.context.profile.link_bits_per_second / 1_000_000_000 {
+        let (active_width, active_speed) = match self.context.profile.gbps() {
             400.. => (4, 64),
             200.. => (2, 64),
             _ => (2, 32),

@@ -2,10 +2,15 @@
 
 use crate::efa::{Chaos, Faults};
 
-/// The items of a list, with `chaos` expanded into the faults that it stands for.
+/// The items of a list, with `chaos` expanded into the faults that it stands for. All from the first `host=` on
+/// is one item, since each depends on those before it.
 pub fn kinds(list: &str) -> Vec<String> {
-    let mut kinds = Vec::new();
-    for item in Faults::items(list) {
+    let (mut kinds, mut items) = (Vec::new(), Faults::items(list));
+    if let Some(first) = items.iter().position(|item| item.to_lowercase().starts_with("host=")) {
+        let scoped = items.split_off(first).join(",");
+        items.push(scoped);
+    }
+    for item in items {
         let expanded = match item.to_lowercase().as_str() {
             "chaos" => Chaos::all().words().collect(),
             "none" => {

@@ -1,7 +1,7 @@
 //! Giving an open file its size and its space.
 
 use std::fmt::Debug;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{self, FileType, FlockOperation};
 use rustix::io::{self, Errno, retry_on_intr};
@@ -14,7 +14,8 @@ use crate::error::Result;
 
 /// Takes the space now, so that a full file system is an error here and not a SIGBUS later.
 /// A failure leaves the file's size and bytes as they were.
-pub fn reserve(file: &OwnedFd, start: u64, len: u64) -> io::Result<()> {
+pub fn reserve(file: impl AsFd, start: u64, len: u64) -> io::Result<()> {
+    let file = file.as_fd();
     let (stat, space, end) = (fs::fstat(file)?, fs::fstatvfs(file)?, start + len);
     // Finding out by trying would fill the file system for a moment, for its other users too.
     let missing = len.saturating_sub(512 * stat.st_blocks as u64);
@@ -38,9 +39,15 @@ pub fn reserve(file: &OwnedFd, start: u64, len: u64) -> io::Result<()> {
     })
 }
 
+/// A sparse file gets space for its last byte only.
+pub fn grow(file: &OwnedFd, capacity: u64, is_sparse: bool) -> io::Result<()> {
+    let start = if is_sparse { capacity - 1 } else { 0 };
+    reserve(file, start, capacity - start)
+}
+
 /// Makes a mapping of a file that was there already.
 pub fn adopt(file: OwnedFd, what: &dyn Debug, options: Options) -> Result<Mapping> {
-    let Options { mode, access, capacity } = options;
+    let Options { mode, access, capacity, is_sparse } = options;
     let no_room = |errno| refused(&format!("make room for {capacity} bytes in"), what, errno);
     if mode == Mode::Append {
         // Two appenders must not get the same end. A failure closes the file, which unlocks it.
@@ -78,7 +85,7 @@ pub fn adopt(file: OwnedFd, what: &dyn Debug, options: Options) -> Result<Mappin
                 "the capacity, {capacity}, is below the {size} bytes of {what:?}"
             );
             if access.writes() {
-                reserve(&file, 0, capacity).map_err(|errno| refused("make room in", what, errno))?;
+                grow(&file, capacity, is_sparse).map_err(|errno| refused("make room in", what, errno))?;
             } else {
                 ensure!(
                     capacity == size,

@@ -9,6 +9,7 @@ mod options;
 #[allow(unsafe_code)]
 mod view;
 
+pub use backing::reserve;
 pub use file::Mapping;
 pub use open::unlink;
 pub use options::{Access, Mode, Options};

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::fs::{self, AtFlags, CWD, OFlags};
 use rustix::io::{self, Errno};
 
-use super::backing::{adopt, reserve};
+use super::backing::{adopt, grow};
 use super::failure::{self, refused};
 use super::file::Mapping;
 use super::options::{Mode, Options};
@@ -160,13 +160,13 @@ impl Opener<'_> {
     }
 
     fn create(&self) -> Result<Mapping> {
-        let Self { path, private, options: Options { access, capacity, .. } } = *self;
+        let Self { path, private, options: Options { access, capacity, is_sparse, .. } } = *self;
         let failed = |errno| refused("create", path, errno);
         ensure!(capacity > 0, failure::EMPTY_FILE, "{path:?} would be empty, so it needs a capacity");
         let directory = path.parent().filter(|parent| *parent != "").unwrap_or(".".as_ref());
         let permissions = fs::Mode::from(if private { 0o600 } else { 0o666 });
         let (file, draft) = Draft::new(directory, permissions).map_err(failed)?;
-        reserve(&file, 0, capacity)
+        grow(&file, capacity, is_sparse)
             .map_err(|errno| refused(&format!("make room for {capacity} bytes in"), path, errno))?;
         fs::linkat(CWD, &draft.path, CWD, path, AtFlags::SYMLINK_FOLLOW).map_err(failed)?;
         Ok(Mapping { file, access, start: 0, capacity, created: true })

@@ -55,6 +55,7 @@ pub struct Options {
     pub(super) access: Access,
     /// 0 for the file's size.
     pub(super) capacity: u64,
+    pub(super) is_sparse: bool,
 }
 
 impl Options {
@@ -67,7 +68,12 @@ impl Options {
         let capacity = u64::try_from(capacity)
             .map_err(|_| err!(failure::NOT_POSITIVE, "the capacity, {capacity}, is negative"))?;
         check_fits(capacity)?;
-        Ok(Self { mode, access, capacity })
+        Ok(Self { mode, access, capacity, is_sparse: false })
+    }
+
+    /// The file gets its size and no space. The caller must `reserve` each part before it touches it.
+    pub fn sparse(self) -> Self {
+        Self { is_sparse: true, ..self }
     }
 }
 

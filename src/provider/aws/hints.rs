@@ -69,7 +69,7 @@ impl Aws {
                 "fabric_attr->name differs".into()
             })?;
             require(is_named(&hints.domain_name, &attrs.domain_name), || "domain_attr->name differs".into())?;
-            require(!hints.wants_pci, || "nic->bus_attr names a PCI device".into())?;
+            attrs.check_bus(hints)?;
             let src_addr = hints.src_addr.as_ref().filter(|_| flags & FI_SOURCE == 0);
             require(src_addr.is_none_or(|addr| addr == attrs.src_addr.as_bytes()), || {
                 "src_addr is not just the device's GID".into()

@@ -27,7 +27,8 @@ bitflags::bitflags! {
 impl Aws {
     /// Until the program sets the option.
     pub fn uses_device_rdma(&self) -> bool {
-        !self.is_strict || self.env.use_device_rdma.unwrap_or(self.api_version >= version(1, 18))
+        let by_default = self.api_version >= version(1, 18) || self.context.profile.part_id > 0xefa1;
+        !self.is_strict || self.env.use_device_rdma.unwrap_or(by_default)
     }
 
     pub fn features(&self, uses_rdma: bool, wants_unsolicited: bool) -> Features {

@@ -34,7 +34,7 @@ impl History {
         }
         let mut greeted = Greeted(false);
         if !self.has_polled {
-            qp.poll(&mut greeted);
+            qp.poll_thoroughly(&mut greeted);
         }
         if greeted.0 {
             aws.never_polled();

@@ -40,7 +40,7 @@ pub unsafe fn read_info(info: *const fi_info, api_version: u32) -> Result<Info> 
             wants_peer_groups: domain.is_some()
                 && known >= version(2, 0)
                 && *tail(DOMAIN_MAX_GROUP_ID).cast::<u32>() != 0,
-            wants_pci: bus.is_some_and(|bus| bus.bus_type == FI_BUS_PCI),
+            pci_bus: bus.filter(|bus| bus.bus_type == FI_BUS_PCI).map(|bus| bus.attr.bus_id),
         })
     }
 }

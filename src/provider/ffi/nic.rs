@@ -6,8 +6,11 @@ use super::args::c_text;
 use super::args::{copy_text, text, write};
 use super::object::guard;
 use crate::efa::Context;
-use crate::provider::abi::constants::{FI_CLASS_NIC, FI_DUP, FI_LINK_UP};
-use crate::provider::abi::structs::{fi_bus_attr, fi_device_attr, fi_link_attr, fi_ops, fid, fid_nic};
+use crate::instance::PciAddress;
+use crate::provider::abi::constants::{FI_BUS_PCI, FI_CLASS_NIC, FI_DUP, FI_LINK_UP};
+use crate::provider::abi::structs::{
+    fi_bus_attr, fi_device_attr, fi_link_attr, fi_ops, fi_pci_attr, fid, fid_nic,
+};
 
 table!(OPS: fi_ops { close: close, control: control, tostr: tostr });
 
@@ -54,8 +57,12 @@ pub fn describe(context: &Context) -> *mut fid_nic {
             driver: c_text("efa"),
             firmware: c_text("0.0.0.0"),
         },
-        // No bus: programs look a PCI address up in hwloc, and MPICH crashes if it is not there.
-        bus: fi_bus_attr::default(),
+        bus: context.pci().map_or_else(fi_bus_attr::default, |PciAddress { bus, slot, function }| {
+            fi_bus_attr {
+                bus_type: FI_BUS_PCI,
+                attr: fi_pci_attr { domain_id: 0, bus_id: bus, device_id: slot, function_id: function },
+            }
+        }),
         link: fi_link_attr {
             address: c_text(format!("EFA-{}", context.gid())),
             mtu: context.profile.mtu,
@@ -82,10 +89,25 @@ unsafe extern "C" fn control(nic: *const Nic, command: c_int, out: *mut *mut fid
     })
 }
 
+fn bus_lines(bus: &fi_bus_attr) -> String {
+    let fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr;
+    let ids = [
+        ("domain", domain_id),
+        ("bus", bus_id.into()),
+        ("device", device_id.into()),
+        ("function", function_id.into()),
+    ];
+    let ids = ids.map(|(name, id)| format!("                {name}_id: {id}\n")).concat();
+    match bus.bus_type {
+        FI_BUS_PCI => format!("            bus_type: FI_BUS_PCI\n            fi_pci_attr:\n{ids}"),
+        _ => "            bus_type: FI_BUS_UNKNOWN\n".into(),
+    }
+}
+
 unsafe extern "C" fn tostr(nic: *const Nic, buf: *mut c_char, len: usize) -> c_int {
     // SAFETY: the caller's pointers. As in the core's own, the text goes after what is there.
     guard(|| unsafe {
-        let Nic { device, link, .. } = &*nic;
+        let Nic { device, bus, link, .. } = &*nic;
         let field = |name: &str, value: String| format!("            {name}: {value}\n");
         let string = |name, ptr: *mut c_char| field(name, text(ptr).unwrap_or_default());
         let lines = [
@@ -97,7 +119,7 @@ unsafe extern "C" fn tostr(nic: *const Nic, buf: *mut c_char, len: usize) -> c_i
             string("driver", device.driver),
             string("firmware", device.firmware),
             "        fi_bus_attr:\n".into(),
-            field("bus_type", "FI_BUS_UNKNOWN".into()),
+            bus_lines(bus),
             "        fi_link_attr:\n".into(),
             string("address", link.address),
             field("mtu", link.mtu.to_string()),

@@ -63,6 +63,7 @@ impl Qp {
             let service = Service::get()?;
             let mut counters = Counters { map: device.table.map.clone(), qpn: 0, profile: device.profile };
             let ports = Ports::open(&device.fabric, config.kind, &pd.table, &mut counters)?;
+            device.table.reserve_qp(ports.addr().qpn)?;
             let record =
                 Arc::new(QpRecord::new(device.qps.clone(), ports.addr(), config.kind, ports.udp_port()));
             let descriptor = ports.descriptor();
@@ -119,6 +120,11 @@ impl Qp {
             worked |= requester.poll(sink);
         }
         requester.events().deliver(sink) | worked
+    }
+
+    /// Has the next poll look at every socket and link, without waiting for the service thread to find them ready.
+    pub fn look_everywhere(&self) {
+        self.attention.raise(SOCKETS | SWEEP);
     }
 
     /// Hands over to the service thread at once, for a program that is about to block. The listener hears of what

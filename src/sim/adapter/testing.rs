@@ -45,7 +45,7 @@ impl Host {
             (settings.iface, settings.key) =
                 (Some("lo".into()), Some(Secret("a secret for the tests".into())));
         }
-        Arc::new(Self(Arc::new(Device::open(id, 0, profile, &settings).unwrap())))
+        Arc::new(Self(Arc::new(Device::open(id, 0, Some(profile), &settings).unwrap())))
     }
 }
 

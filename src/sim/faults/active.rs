@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::os::clock;
 use crate::os::sys;
 use crate::settings::Settings;
-use crate::sim::host::{SharedText, Table};
+use crate::sim::host::{HostId, SharedText, Table};
 
 /// A list of faults, and when it came into force.
 #[derive(Debug)]
@@ -23,6 +23,7 @@ pub struct Plan {
     pub faults: Faults,
     pub text: String,
     since: Instant,
+    pub(super) host: HostId,
 }
 
 /// What is wrong with a device at one moment.
@@ -34,8 +35,9 @@ pub struct Condition {
 }
 
 impl Plan {
-    fn new(text: &str) -> Result<Arc<Self>, String> {
-        Ok(Arc::new(Self { faults: text.parse()?, text: text.into(), since: clock::now() }))
+    fn new(text: &str, host: HostId) -> Result<Arc<Self>, String> {
+        let faults = text.parse::<Faults>().and_then(|_| Faults::on_host(text, host.index))?;
+        Ok(Arc::new(Self { faults, text: text.into(), since: clock::now(), host }))
     }
 
     fn edges(&self) -> (Instant, Option<Instant>) {
@@ -49,7 +51,12 @@ impl Plan {
         start <= now && end.is_none_or(|end| now < end)
     }
 
+    /// It does not return once `kill` is due.
     pub fn condition(&self, now: Instant) -> Condition {
+        if self.faults.kill && self.edges().0 <= now {
+            log::error!("process {}: killed by a fault", std::process::id());
+            let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+        }
         let (port_down, fatal) = (self.faults.port_down, self.faults.fatal);
         Condition { port_down: port_down && self.in_outage(now), fatal: fatal && self.edges().0 <= now }
     }
@@ -69,11 +76,12 @@ impl Plan {
             return Some(self.clone());
         }
         // The text may come from another version of the command, with faults that we do not know.
-        Plan::new(&text).inspect_err(|why| log::error!("ignored a change of faults: {why}")).ok().inspect(
-            |_| {
+        Plan::new(&text, self.host)
+            .inspect_err(|why| log::error!("ignored a change of faults: {why}"))
+            .ok()
+            .inspect(|_| {
                 log::error!("process {}: the faults are now {text:?}", std::process::id());
-            },
-        )
+            })
     }
 }
 
@@ -89,9 +97,9 @@ pub struct ActiveFaults {
 }
 
 impl ActiveFaults {
-    pub fn new(settings: &Settings, table: Arc<Table>) -> Result<Self> {
+    pub fn new(settings: &Settings, host: HostId, table: Arc<Table>) -> Result<Self> {
         let text = &settings.faults;
-        let plan = Plan::new(text).map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))?;
+        let plan = Plan::new(text, host).map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))?;
         let current = Mutex::new((table.own().changes().load(Ordering::SeqCst), plan));
         let (dead, said_down, shares_outages) = Default::default();
         let faults = Self { table, current, dead, said_down, shares_outages, seed: settings.seed };

@@ -4,6 +4,7 @@
 //! the request's position on it, and the kind of fault. So it is the same in every run, and does not
 //! change when other kinds are turned off.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -105,6 +106,12 @@ impl Dice {
     }
 }
 
+/// How long a link of that rate takes for what it has been given, and for `bytes` more.
+fn occupy(busy_until: &mut Instant, bytes: usize, rate: f64, now: Instant) -> Duration {
+    *busy_until = now.max(*busy_until) + Duration::from_secs_f64(8.0 * bytes as f64 / rate);
+    *busy_until - now
+}
+
 /// A post that is being refused.
 struct Refusal {
     left: usize,
@@ -127,6 +134,8 @@ pub struct Injector {
     /// How many operations were posted before this plan came into force.
     before: u64,
     busy_until: Instant,
+    /// The same, for the way to each slow host.
+    host_busy_until: BTreeMap<u8, Instant>,
     refusal: Option<Refusal>,
     /// How full the queue may seem, from the posts since the last poll.
     backlog: u32,
@@ -151,6 +160,7 @@ impl Injector {
             last: [false, true].map(|is_control| OpIndex { is_control, ..OpIndex::default() }),
             before: 0,
             busy_until: clock::now(),
+            host_busy_until: BTreeMap::new(),
             refusal: None,
             backlog: 0,
             is_awaited: false,
@@ -247,6 +257,26 @@ impl Injector {
         *last
     }
 
+    /// Adds the time that a slow host takes. Requests for other hosts do not wait for it.
+    pub fn slow_down(
+        &mut self,
+        script: &mut FaultScript,
+        index: OpIndex,
+        dest: Addr,
+        total: usize,
+        now: Instant,
+    ) {
+        let is_dest = |host: u8| self.plan.host.of(dest.gid) == Some(self.plan.host.with_index(host));
+        let Some((host, slow)) = self.plan.faults.slow_hosts.iter().find(|(host, _)| is_dest(*host)) else {
+            return;
+        };
+        script.aside += slow.delay + slow.jitter.mul_f64(self.dice(index, Dice::JITTER).fraction());
+        script.report_delay += slow.delay;
+        if let Some(rate) = slow.rate {
+            script.aside += occupy(self.host_busy_until.entry(*host).or_insert(now), total, rate, now);
+        }
+    }
+
     /// `addr` is where an RDMA starts at its target.
     pub fn script(
         &mut self,
@@ -284,8 +314,7 @@ impl Injector {
             return FaultScript { fail: Some(status), ..FaultScript::default() };
         }
         if let Some(rate) = faults.rate {
-            self.busy_until = self.busy_until.max(now) + Duration::from_secs_f64(8.0 * total as f64 / rate);
-            script.in_line += self.busy_until - now;
+            script.in_line += occupy(&mut self.busy_until, total, rate, now);
         }
         if !faults.jitter.is_zero() {
             script.aside += faults.jitter.mul_f64(self.dice(index, Dice::JITTER).fraction());

@@ -1,8 +1,9 @@
 //! The list of faults, as people write it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::settings::{duration, number};
+use crate::settings::{self, duration, number};
 use crate::sim::host::MAX_QPN;
 use crate::sim::work::{Addr, Gid, Status};
 
@@ -62,7 +63,9 @@ pub struct Faults {
     pub unreachable: Option<Peers>,
     pub port_down: bool,
     pub fatal: bool,
-    /// When the three above begin, and how long the first two last.
+    /// The process dies.
+    pub kill: bool,
+    /// When the four above begin, and how long the first two last.
     pub after: Duration,
     pub lasting: Option<Duration>,
     /// For one process on one device.
@@ -71,6 +74,8 @@ pub struct Faults {
     pub max_ah: Option<usize>,
     pub no_write: bool,
     pub no_read: bool,
+    /// Other simulated hosts that are slow, and so slow down our requests to them.
+    pub slow_hosts: Vec<(u8, Faults)>,
 }
 
 enum Takes {
@@ -135,6 +140,7 @@ const WORDS: &[(&str, Takes)] = {
             }),
         ),
         ("fatal", Nothing(|f| f.fatal = true)),
+        ("kill", Nothing(|f| f.kill = true)),
         ("after", Value(TIME, |f, text| time(text).map(|time| f.after = time))),
         ("for", Value(TIME, |f, text| time(text).map(|time| f.lasting = Some(time)))),
         ("max-mr", Value(COUNT, |f, text| count(text).map(|most| f.max_mr = Some(most)))),
@@ -142,6 +148,8 @@ const WORDS: &[(&str, Takes)] = {
         ("max-ah", Value(COUNT, |f, text| count(text).map(|most| f.max_ah = Some(most)))),
         ("no-rdma-write", Nothing(|f| f.no_write = true)),
         ("no-rdma", Nothing(|f| (f.no_write, f.no_read) = (true, true))),
+        // `Faults::scoped` acts on it.
+        ("host", Value("all, or a host's number from 0 to 63", |_, text| scope(text).map(drop))),
     ]
 };
 
@@ -154,10 +162,47 @@ impl Chaos {
 impl std::str::FromStr for Faults {
     type Err = String;
 
-    /// Later items override earlier ones.
+    /// Checks the list for every host, and gives the faults of all hosts together.
     fn from_str(list: &str) -> Result<Self, String> {
+        let all = Self::of_items(Self::items(list))?;
+        if Self::items(list).last().is_some_and(|item| scope_of(item).is_some()) {
+            return Err("host= goes before the faults that are for that host".into());
+        }
+        let mut hosts = Self::hosts(list).into_iter().map(u32::from).chain([u32::MAX]);
+        hosts.try_for_each(|host| Self::on_host(list, host).map(drop)).map(|()| all)
+    }
+}
+
+impl Faults {
+    /// The faults that a list gives a process on one simulated host.
+    pub fn on_host(list: &str, host: u32) -> Result<Self, String> {
+        let mut faults = Self::scoped(list, |scope| scope.is_none_or(|only| u32::from(only) == host))?;
+        for other in Self::hosts(list).into_iter().filter(|other| u32::from(*other) != host) {
+            let Self { delay, jitter, rate, .. } = Self::scoped(list, |scope| scope == Some(other))?;
+            let slowness = Self { delay, jitter, rate, ..Self::default() };
+            faults.slow_hosts.extend((slowness != Self::default()).then_some((other, slowness)));
+        }
+        faults.check().map(|()| faults)
+    }
+
+    /// The hosts that a list names.
+    pub fn hosts(list: &str) -> BTreeSet<u8> {
+        Self::items(list).iter().filter_map(|item| scope_of(item)?).collect()
+    }
+
+    /// Of the items for which `counts` holds, given the last `host=` before them.
+    fn scoped(list: &str, counts: impl Fn(Option<u8>) -> bool) -> Result<Self, String> {
+        let mut scope = None;
+        Self::of_items(Self::items(list).into_iter().filter(|item| {
+            scope = scope_of(item).unwrap_or(scope);
+            counts(scope)
+        }))
+    }
+
+    /// Later items override earlier ones.
+    fn of_items(items: impl IntoIterator<Item = String>) -> Result<Self, String> {
         let mut faults = Self::default();
-        for item in Self::items(list) {
+        for item in items {
             let (word, value) =
                 item.split_once('=').map_or((&*item, None), |(word, value)| (word, Some(value)));
             let word = word.to_lowercase().replace('_', "-");
@@ -182,11 +227,9 @@ impl std::str::FromStr for Faults {
                 }
             }
         }
-        faults.check().map(|()| faults)
+        Ok(faults)
     }
-}
 
-impl Faults {
     /// Commas separate the items. So do spaces, except around `=` and before a unit.
     pub fn items(list: &str) -> Vec<String> {
         let mut items = Vec::<String>::new();
@@ -212,8 +255,8 @@ impl Faults {
         let outage = self.port_down || self.unreachable.is_some();
         match () {
             () if self.status.is_some() && self.fail.is_none() => Err("status= goes with fail=".into()),
-            () if !self.after.is_zero() && !outage && !self.fatal => {
-                Err("after= goes with port=down, unreachable= or fatal".into())
+            () if !self.after.is_zero() && !outage && !self.fatal && !self.kill => {
+                Err("after= goes with port=down, unreachable=, fatal or kill".into())
             }
             () if self.lasting.is_some() && !outage => Err("for= goes with port=down or unreachable=".into()),
             () => Ok(()),
@@ -225,8 +268,18 @@ impl Faults {
         !self.chaos.is_empty()
             || !self.jitter.is_zero()
             || self.drop > 0.0
+            || self.slow_hosts.iter().any(|(_, faults)| faults.is_random())
             || matches!(self.fail, Some(Victims::Share(_)))
     }
+}
+
+/// `None` inside stands for all hosts.
+fn scope(text: &str) -> Option<Option<u8>> {
+    if text.eq_ignore_ascii_case("all") { Some(None) } else { settings::host(text).ok().map(Some) }
+}
+
+fn scope_of(item: &str) -> Option<Option<u8>> {
+    scope(item.to_lowercase().strip_prefix("host=")?)
 }
 
 fn time(text: &str) -> Option<Duration> {
@@ -307,12 +360,27 @@ mod tests {
             ("fail=1,status=16", "status takes"),
             ("status=9", "status= goes with fail="),
             ("unreachable=256", "unreachable takes"),
+            ("host=64,fatal", "host takes all, or"),
+            ("port=down,host=2", "host= goes before"),
+            ("after=1s,host=2,kill", "after= goes with"),
             ("split=1", "split takes no value"),
             ("\x1b[2J", "\"\\u{1b}[2j\""),
         ] {
             let error = typed.parse::<Faults>().unwrap_err();
             assert!(error.contains(says), "{typed}: {error}");
         }
+    }
+
+    #[test]
+    fn items_after_a_host_are_for_it_alone() {
+        let on = |host| {
+            Faults::on_host("late, Host = 2, port=down delay=1ms, host=all, split, host=host3,none", host)
+                .unwrap()
+        };
+        let slow_hosts = vec![(2, parse("delay=1ms"))];
+        assert_eq!(on(2), parse("late,split,port=down,delay=1ms"));
+        assert_eq!(on(0), Faults { slow_hosts: slow_hosts.clone(), ..parse("late,split") });
+        assert_eq!(on(3), Faults { slow_hosts, ..parse("none") });
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::profile::{MAX_QPN, Profile};
+use super::profile::Profile;
 use super::table::{Table, TableMap};
 use crate::sim::work::{Op, Status};
 
@@ -112,7 +112,8 @@ pub fn device_counter(table: &Table, name: &str) -> Option<u64> {
     let load = |qpn, term: &Counter| word(&table.map, qpn, *term).load(Ordering::Relaxed);
     Some(match source_of(name)? {
         Source::Device(counter) => table.admin_counter(*counter as usize).load(Ordering::Relaxed),
-        Source::Qps(terms) => (0..MAX_QPN as u16)
+        Source::Qps(terms) => table
+            .qps_used()
             .flat_map(|qpn| terms.iter().map(move |term| load(qpn, term)))
             .fold(0, u64::wrapping_add),
     })

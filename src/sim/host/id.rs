@@ -1,10 +1,14 @@
 //! What makes processes belong to one host.
 
 use std::hash::BuildHasher;
+use std::path::Path;
 
 use crate::error::{Context, Result};
+use crate::settings::MAX_HOSTS;
+use crate::sim::work::Gid;
 
-/// Processes with the same id share devices, QP numbers and counters, and talk through shared memory.
+/// Processes with the same id share devices, QP numbers and counters. Those of one network namespace talk through shared
+/// memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HostId {
     boot: u32,
@@ -26,12 +30,33 @@ impl HostId {
         self.boot ^ self.netns as u32 ^ self.index.reverse_bits()
     }
 
+    pub fn with_index(self, index: u8) -> Self {
+        Self { index: index.into(), ..self }
+    }
+
+    /// The host of this network namespace that has a device, unless the GID is an IP address's.
+    pub fn of(self, gid: Gid) -> Option<Self> {
+        let index = (gid.host() ^ self.with_index(0).number()).reverse_bits();
+        (gid.ip().is_none() && (index == self.index || index < MAX_HOSTS.into()))
+            .then_some(Self { index, ..self })
+    }
+
+    /// As `device_name`, for one that shared memory reaches.
+    pub fn name_of(self, gid: Gid) -> String {
+        self.of(gid).unwrap_or(self).device_name(gid.device())
+    }
+
     /// Names a device among all those of the network namespace.
     pub fn device_name(self, device: u8) -> String {
         match self.index {
             0 => format!("efa_{device}"),
             index => format!("host{index}-efa_{device}"),
         }
+    }
+
+    /// Whether any of this user's programs has opened a device. Opening it to look would make it so.
+    pub fn has_opened(self, device: u8) -> bool {
+        Path::new("/dev/shm").join(self.state_name(device)).exists()
     }
 
     /// The name of a device's file in /dev/shm, which exists once any of this user's programs has opened the

@@ -9,7 +9,7 @@ use static_assertions::const_assert;
 
 use super::counters::{COUNTERS, Source, source_of};
 use super::job::report_traffic;
-use super::profile::MAX_QPN;
+
 use super::table::{FAULTS_WORDS, QP_COUNTER_WORDS, QP_WORDS, SharedText, Slot, Table};
 use crate::error::Result;
 use crate::sim::work::{Addr, Gid, QpState, QpType};
@@ -173,10 +173,14 @@ impl QpTable {
 
     /// The records of all their queue pairs, by number.
     pub fn qp_traces(&self) -> Vec<QpTrace> {
-        (0..MAX_QPN as u16).filter_map(|qpn| self.qp_trace(qpn)).collect()
+        self.table.qps_used().filter_map(|qpn| self.read_trace(qpn)).collect()
     }
 
     pub fn qp_trace(&self, qpn: u16) -> Option<QpTrace> {
+        self.table.qps_used().contains(&qpn).then(|| self.read_trace(qpn))?
+    }
+
+    fn read_trace(&self, qpn: u16) -> Option<QpTrace> {
         let get = |index| word(&self.table, qpn, index).load(Ordering::Acquire);
         let owner = self.table.slot((get(OWNER) as usize).checked_sub(1)?);
         // A dead owner's slot may be ours by now, so ask our own list about our own.

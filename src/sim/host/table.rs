@@ -2,7 +2,8 @@
 //! each process and each queue pair.
 //!
 //! It is one file of fixed size for each user, network namespace and device. All zeros is its
-//! starting state, it holds atomic words only, and no one ever waits on it.
+//! starting state, it holds atomic words only, and no one ever waits on it. Slots get their memory as they
+//! come into use, and none beyond those may be touched: even a read could find /dev/shm full.
 
 use std::hash::BuildHasher;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,10 +14,10 @@ use std::time::Instant;
 use rustix::thread::futex;
 
 use super::id::HostId;
-use super::profile::MAX_QPN;
+use super::profile::{MAX_QPN, Profile};
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
-use crate::os::mapping::{Access, Mapping, Mode, Options};
+use crate::os::mapping::{self, Access, Mapping, Mode, Options};
 use crate::os::sys::{self, ByteLock};
 use crate::os::{Mmap, Span};
 
@@ -24,6 +25,9 @@ use crate::os::{Mmap, Span};
 const CONTEXTS_USED: usize = 0;
 /// The network namespace whose counts these are, or 0 if that is not known.
 const NETNS_COOKIE: usize = 1;
+/// The profile with which a program last opened the device.
+const PROFILE: usize = 2;
+const QPS_USED: usize = 3;
 const ADMIN: usize = 8;
 const CONTEXTS: usize = 512;
 const CONTEXT_WORDS: usize = 40;
@@ -82,7 +86,7 @@ pub struct Table {
 impl Table {
     pub fn open(host: HostId, device: u8, job: &str) -> Result<Self> {
         let name = host.state_name(device);
-        let options = Options::new(Mode::OpenOrCreate, Access::ReadWrite, BYTES as i64)?;
+        let options = Options::new(Mode::OpenOrCreate, Access::ReadWrite, BYTES as i64)?.sparse();
         let doing = "cannot set up the device's state";
         let file = Fd::open(|| Mapping::named(name.as_ref(), options).map(|mapping| mapping.file))
             .map_err(|error| err!(error.errno, "{doing}: {error}"))?;
@@ -92,6 +96,7 @@ impl Table {
         let context =
             context.ok_or_else(|| err!(libc::ENOMEM, "efa_{device} is open {MAX_CONTEXTS} times already"))?;
         let table = Self { file, map, context };
+        table.reserve(0, CONTEXTS + (context + 1) * CONTEXT_WORDS)?;
         sys::netns_cookie().inspect(|cookie| table.forget_other_namespace(*cookie));
         for resource in Resource::ALL {
             table.share(context, resource).store(0, Ordering::SeqCst);
@@ -103,11 +108,47 @@ impl Table {
         Ok(table)
     }
 
+    fn reserve(&self, first: usize, words: usize) -> Result<()> {
+        mapping::reserve(&self.file, 8 * first as u64, 8 * words as u64)
+            .context("cannot make room in /dev/shm for the device's state")
+    }
+
+    /// Call before anything touches the queue pair's slot.
+    pub fn reserve_qp(&self, qpn: u16) -> Result<()> {
+        let count = usize::from(qpn) + 1;
+        if count > self.word(QPS_USED).load(Ordering::SeqCst) as usize {
+            self.reserve(QPS, count * QP_WORDS)?;
+            self.word(QPS_USED).fetch_max(count as u64, Ordering::SeqCst);
+        }
+        Ok(())
+    }
+
+    /// The QP numbers whose slots may be read.
+    pub fn qps_used(&self) -> std::ops::Range<u16> {
+        // Earlier releases give the whole file its memory, and keep no count.
+        let is_whole = rustix::fs::fstat(&self.file).is_ok_and(|stat| 512 * stat.st_blocks as usize >= BYTES);
+        0..if is_whole {
+            MAX_QPN as u16
+        } else {
+            self.word(QPS_USED).load(Ordering::SeqCst).min(MAX_QPN as u64) as u16
+        }
+    }
+
+    /// Leaves a program's profile for tools to find, or gives a tool the last that was left.
+    pub fn share_profile(&self, own: Option<Profile>) -> Profile {
+        own.inspect(|profile| self.word(PROFILE).store(profile.pack(), Ordering::Relaxed))
+            .unwrap_or_else(|| Profile::unpack(self.word(PROFILE).load(Ordering::Relaxed)))
+    }
+
     /// The file is named by an inode number, which a new namespace may get from one that is gone.
     fn forget_other_namespace(&self, cookie: u64) {
         if ![0, cookie].contains(&self.word(NETNS_COOKIE).swap(cookie, Ordering::SeqCst)) {
-            let of_qps = (0..MAX_QPN).flat_map(|qpn| (QPS + qpn * QP_WORDS..).take(QP_COUNTER_WORDS));
-            (ADMIN..CONTEXTS).chain(of_qps).for_each(|index| self.word(index).store(0, Ordering::Relaxed));
+            let of_qps =
+                self.qps_used().flat_map(|qpn| (QPS + usize::from(qpn) * QP_WORDS..).take(QP_COUNTER_WORDS));
+            (ADMIN..CONTEXTS)
+                .chain([PROFILE])
+                .chain(of_qps)
+                .for_each(|index| self.word(index).store(0, Ordering::Relaxed));
         }
     }
 

@@ -31,7 +31,7 @@ pub struct Started {
 
 impl Link {
     pub fn connect(fabric: &Fabric, ports: &mut Ports, route: Route, dest: Addr) -> Result<Self> {
-        if fabric.is_local(dest.gid) {
+        if fabric.shares_memory_with(dest.gid) {
             let producer = Producer::connect(&ports.shm.local, route.index as usize, dest)?;
             return Ok(Self::Shm { producer, rdma: Box::default() });
         }

@@ -34,6 +34,11 @@ impl Fabric {
         gid.host() == if gid.ip().is_some() { self.gid.host() } else { self.host.number() }
     }
 
+    /// Whether a device is on this host, or on another that is simulated in this network namespace.
+    pub fn shares_memory_with(&self, gid: Gid) -> bool {
+        self.is_local(gid) || self.host.of(gid).is_some()
+    }
+
     /// The network, if it leads to that device.
     pub(super) fn network_to(&self, gid: Gid) -> Result<&Network> {
         let who = match (&self.network, gid.ip()) {

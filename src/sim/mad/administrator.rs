@@ -3,7 +3,7 @@
 use super::field::{Field, fill};
 use super::layout::{
     Attribute, DESCRIPTION_IN_RECORD, INFO_IN_RECORD, admin, mtu, node_info, node_record, path_record,
-    port_record, rate, status,
+    port_record, status,
 };
 use super::node::{Node, Refusal, SWITCH_LID};
 use super::packet::Mad;
@@ -144,7 +144,7 @@ impl Directory<'_> {
                     (path::MTU_SELECTOR, EXACTLY),
                     (path::MTU, mtu::LARGEST),
                     (path::RATE_SELECTOR, EXACTLY),
-                    (path::RATE, rate::GBPS_100),
+                    (path::RATE, self.nodes[0].speed().1),
                     (path::LIFETIME_SELECTOR, EXACTLY),
                     (path::LIFETIME, LIFETIME),
                 ];

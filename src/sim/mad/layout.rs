@@ -71,9 +71,9 @@ codes!(physical_state {
 
 codes!(link_width { X4 = 2, "4x"; });
 codes!(link_speed { QDR = 4, "QDR"; });
-codes!(link_speed_ext { EDR = 2, "EDR"; });
+codes!(link_speed_ext { EDR = 2, "EDR"; HDR = 4, "HDR"; NDR = 8, "NDR"; });
 codes!(mtu { LARGEST = 5, "4096"; });
-codes!(rate { GBPS_100 = 16, "100 Gb/s"; });
+codes!(rate { GBPS_100 = 16, "100 Gb/s"; GBPS_200 = 17, "200 Gb/s"; GBPS_400 = 21, "400 Gb/s"; });
 
 layout!(header {
     MAD_VERSION: 0, 8, Decimal;

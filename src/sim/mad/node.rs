@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::field::fill;
 use super::layout::{
     link_speed, link_speed_ext, link_width, mtu, node_info, node_type, physical_state, port_counters,
-    port_counters_ext, port_info, port_state, status,
+    port_counters_ext, port_info, port_state, rate, status,
 };
 use crate::sim::device::Device;
 use crate::sim::host::device_counter;
@@ -57,6 +57,15 @@ impl<'a> Node<'a> {
 
     pub fn gid(self) -> u128 {
         GID_PREFIX << 64 | self.guid()
+    }
+
+    /// Of each lane, and of all four. The switch is as fast as its first device.
+    pub fn speed(self) -> (u128, u128) {
+        match self.device_on(1).map_or(100, |device| device.profile.gbps()) {
+            400.. => (link_speed_ext::NDR, rate::GBPS_400),
+            200.. => (link_speed_ext::HDR, rate::GBPS_200),
+            _ => (link_speed_ext::EDR, rate::GBPS_100),
+        }
     }
 
     /// The node's ports. The first is the one that has its LID.
@@ -137,7 +146,7 @@ impl<'a> Node<'a> {
         for (fields, value) in [
             (&[LINK_WIDTH_ENABLED, LINK_WIDTH_SUPPORTED, LINK_WIDTH_ACTIVE][..], link_width::X4),
             (&[LINK_SPEED_ENABLED, LINK_SPEED_SUPPORTED, LINK_SPEED_ACTIVE], link_speed::QDR),
-            (&[LINK_SPEED_EXT_ENABLED, LINK_SPEED_EXT_SUPPORTED, LINK_SPEED_EXT_ACTIVE], link_speed_ext::EDR),
+            (&[LINK_SPEED_EXT_ENABLED, LINK_SPEED_EXT_SUPPORTED, LINK_SPEED_EXT_ACTIVE], self.speed().0),
             (&[NEIGHBOR_MTU, MTU_CAP], mtu::LARGEST),
             (&[VL_CAP, OPERATIONAL_VLS, GUID_CAP], 1),
         ] {

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::administrator::Directory;
-use super::agent::respond;
+use super::agent::{answer, respond};
 use super::layout::{Attribute, class, header, status};
 use super::node::{Node, link_is_up};
 use super::packet::Mad;
 use crate::error::Result;
+use crate::settings::Settings;
 use crate::sim::device::Device;
 use crate::sim::work::Gid;
 
@@ -80,12 +81,17 @@ impl Subnet {
     }
 
     fn ask_far(&self, gid: Gid, request: &Mad, timeout: Duration) -> Result<Option<Mad>> {
-        Ok(self
-            .port
-            .fabric
-            .ask_remote(gid, &request.0, timeout)?
-            .map(Mad)
-            .filter(|reply| reply.answers(request)))
+        let reply = match self.port.fabric.host.of(gid) {
+            // A simulated host needs no process to answer, but one must have made its device.
+            Some(host) if host.has_opened(gid.device()) => {
+                let device = Device::open(host, gid.device(), None, &Settings::default())?;
+                device.faults.share_outages();
+                answer(&device, &request.0)
+            }
+            Some(_) => None,
+            None => self.port.fabric.ask_remote(gid, &request.0, timeout)?,
+        };
+        Ok(reply.map(Mad).filter(|reply| reply.answers(request)))
     }
 
     fn follow_route(&self, mut request: Mad, directory: &Directory) -> Option<Mad> {

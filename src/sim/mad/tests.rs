@@ -18,7 +18,7 @@ fn subnet(faults: &[&str]) -> Subnet {
             Device::open(
                 HostId::current().unwrap(),
                 index,
-                Profile::EFA1,
+                Some(Profile::EFA1),
                 &Settings { faults: faults.to_string(), ..Settings::default() },
             )
             .unwrap(),

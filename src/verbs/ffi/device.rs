@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use super::context::{Context, context_of, query_device_ex, query_port};
 use super::object::{Object, control, or_minus_one, or_null, read};
 use super::{cq, pd, post, qp};
+use crate::efa::Profile;
 use crate::error::{Context as _, Result};
 use crate::os::abi::{Entry, Text};
 use crate::settings::{MAX_DEVICES, Settings};
@@ -35,21 +36,21 @@ static SYSFS: LazyLock<CString> = LazyLock::new(|| {
     CString::new(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()).into_vec()).unwrap_or_default()
 });
 
-fn listed(index: usize) -> *const ibv_device {
-    let sysfs = SYSFS.to_string_lossy();
+fn listed(index: u8, settings: &Settings) -> *const ibv_device {
+    let (sysfs, name) = (SYSFS.to_string_lossy(), Profile::of(settings, index).device_name(index));
     let text = |text: String| Text::from(text.as_str());
     let make = || {
         Listed(ibv_device {
             node_type: IBV_NODE_UNSPECIFIED,
             transport_type: IBV_TRANSPORT_UNSPECIFIED,
-            name: format!("efa_{index}").as_str().into(),
+            name: name.as_str().into(),
             dev_name: format!("uverbs{index}").as_str().into(),
             dev_path: text(format!("{sysfs}/class/infiniband_verbs/uverbs{index}")),
-            ibdev_path: text(format!("{sysfs}/class/infiniband/efa_{index}")),
+            ibdev_path: text(format!("{sysfs}/class/infiniband/{name}")),
             ..Default::default()
         })
     };
-    &LISTED[index].get_or_init(make).0
+    &LISTED[usize::from(index)].get_or_init(make).0
 }
 
 fn index_of(device: *const ibv_device) -> Result<usize> {
@@ -65,11 +66,12 @@ pub unsafe extern "C" fn ibv_get_device_list(count: *mut c_int) -> *mut *const i
     crate::logging::init();
     // SAFETY: the caller's pointer, and an array with room for a NULL at its end.
     or_null(|| unsafe {
-        let devices = usize::from(Settings::from_env().inspect_err(|error| log::error!("{error}"))?.devices);
-        let list = libc::calloc(devices + 1, size_of::<usize>()).cast::<*const ibv_device>();
+        let settings = Settings::from_env().inspect_err(|error| log::error!("{error}"))?;
+        let list =
+            libc::calloc(usize::from(settings.devices) + 1, size_of::<usize>()).cast::<*const ibv_device>();
         ensure!(!list.is_null(), libc::ENOMEM, "out of memory");
-        (0..devices).for_each(|index| list.add(index).write(listed(index)));
-        count.as_mut().into_iter().for_each(|count| *count = devices as c_int);
+        (0..settings.devices).for_each(|index| list.add(index.into()).write(listed(index, &settings)));
+        count.as_mut().into_iter().for_each(|count| *count = settings.devices.into());
         Ok(list)
     })
 }

@@ -225,7 +225,7 @@ pub unsafe extern "C" fn ibv_query_qp_data_in_order(qp: *mut QpStructs, _op: u32
     // SAFETY: the caller's pointer.
     let promised =
         control(|| unsafe { body::<QpHandle>(qp) }.map(|handle| handle.qp.pd.device.promise_order()));
-    promised.map_or(0, |()| IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES)
+    if promised.unwrap_or(false) { IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES } else { 0 }
 }
 
 pub unsafe extern "C" fn efadv_query_qp_wqs(

@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -42,6 +43,19 @@ static verb *find(const char *name)
 		if (!known) \
 			known = find(#name); \
 		return known(a, b, c, d, e, f); \
+	}
+
+/* Where softefa's own provider stands for AWS's, those that are built into libfabric must not open the devices too. */
+#define PASS_ON_LISTING(name) \
+	long name(int *count) \
+	{ \
+		Dl_info caller; \
+		if (getenv("FI_SOFTEFA_VERBS") || !dladdr(__builtin_return_address(0), &caller) || \
+		    !strstr(caller.dli_fname, "/libfabric")) \
+			return find(#name)((long)count, 0, 0, 0, 0, 0); \
+		if (count) \
+			*count = 0; \
+		return (long)calloc(1, sizeof(void *)); \
 	}
 
 /* For what EFA lacks, by how the call reports a failure. */

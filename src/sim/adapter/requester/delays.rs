@@ -79,6 +79,7 @@ impl Delays {
         let Wqe { op, flags, remote, total, dest, order: (_, serial), .. } = wqes.slab[wqe_index];
         let index = shared.injector.index(flags);
         let mut script = shared.injector.script(index, op, flags, remote.addr, total, now);
+        shared.injector.slow_down(&mut script, index, dest, total, now);
         if shared.rnr_retry != RNR_FOREVER {
             script.kinds -= Chaos::RNR;
         }

@@ -141,7 +141,10 @@ impl Peer {
         if !self.link.try_close(ports, status, |outcome| settle(outcome, 0, route, dest, backlog, shared)) {
             return false;
         }
-        if status == Status::Unreachable && was_connected && !shared.device.fabric.is_local(dest.gid) {
+        if status == Status::Unreachable
+            && was_connected
+            && !shared.device.fabric.shares_memory_with(dest.gid)
+        {
             log::error!("{dest}: {status}");
         }
         let left = shared.wqes.slab.iter().filter(|(_, wqe)| wqe.route == route);

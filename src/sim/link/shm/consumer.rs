@@ -61,7 +61,7 @@ impl Consumer {
             (hello.may_close != 0 || !file.is_affordable()).then(Bounce::shared).and_then(Result::ok);
         let through = bounce.map_or(Through::LaneFile(file), Through::Bounce);
         let socketless = (hello.may_close != 0).then(|| Pidfd::of(&socket)).flatten();
-        let device_name = local.host.device_name(src.gid.device());
+        let device_name = local.host.name_of(src.gid);
         let socketless = socketless.map(|pidfd| Socketless { pidfd, device_name, unaccepted: None });
         let mut lane =
             Lane::new(map, hello.salt, (socket, socketless), src, (&local.poller, Source::Inbound(index)))?;

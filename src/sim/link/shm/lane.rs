@@ -292,7 +292,7 @@ impl Lane {
     /// The process at the other end, if cross-memory attach may be used on it.
     pub fn attach(&mut self, local: &LocalEnd) -> Option<Arc<PeerProcess>> {
         if matches!(self.attachment, Attachment::Untried) && local.keys.is_published() {
-            let (peer, device_name) = (self.peer, local.host.device_name(self.peer.gid.device()));
+            let (peer, device_name) = (self.peer, local.host.name_of(self.peer.gid));
             self.attachment = match PeerProcess::open(self.pid, &device_name, peer.qpn) {
                 Ok(process) if self.peer_lives() => Attachment::Open(process),
                 Ok(_) => Attachment::Refused,

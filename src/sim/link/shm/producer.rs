@@ -74,7 +74,7 @@ impl Producer {
     /// `route` is the index under which the poller reports the lane's socket.
     pub fn connect(local: &LocalEnd, route: usize, dest: Addr) -> Result<Self> {
         ensure!(descriptors::may_connect(), libc::EAGAIN, "earlier lanes have yet to be accepted");
-        let device_name = local.host.device_name(dest.gid.device());
+        let device_name = local.host.name_of(dest.gid);
         let socket = Socket::connect(&device_name, dest.qpn)?;
         let (_count, is_first) = descriptors::count_lane(socket.pid);
         let socketless = (!is_first).then(|| Pidfd::of(&socket)).flatten();
