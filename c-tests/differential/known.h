@@ -20,6 +20,7 @@
 	X(closed_peer) /* The first RMA to an endpoint that has closed never completes. */ \
 	X(empty_inject_data) /* On efa-direct, fi_inject_writedata of no bytes loses its data. */ \
 	X(early_batch) /* What has FI_MORE and waits for the handshake misses the end of its batch. */ \
+	X(handshake_count) /* Once an operation has waited a few polls for a handshake, no later one may wait for another. */ \
 	/* By design. */ \
 	X(poll_count) /* A long transfer, or one that has met receiver-not-ready, needs another number of polls of each side. */ \
 	X(batch) /* An inject with FI_MORE leaves at once, and a bad post is refused at once, not at the end of its batch. */ \

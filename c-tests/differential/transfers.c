@@ -28,6 +28,14 @@ static struct fid_mr *any_mr(struct node *node, int odds, int *index)
 	return node->mrs[*index] ?: node->mrs[*index = 0];
 }
 
+static bool has_long_message(struct node *to)
+{
+	for (struct operation *op = operations; op < operations + operation_count; op++)
+		if (op->peer == to && op->is_message && !op->is_over && (op->len > 16384 || op->awaits_delivery))
+			return true;
+	return false;
+}
+
 static struct buffers take_buffers(struct operation *op, size_t len, size_t most, bool is_source)
 {
 	struct node *node = op->node;
@@ -37,7 +45,8 @@ static struct buffers take_buffers(struct operation *op, size_t len, size_t most
 	int mr;
 	/* How much of a send arrives before a later packet fails is left to chance. */
 	bool is_torn = flavor == RDM && is_source && op->is_message && buffers.count > 1 && len > 8000;
-	void *desc = fi_mr_desc(is_torn ? node->mrs[mr = 0] : any_mr(node, 12, &mr));
+	bool may_strand = op->is_receive && AVOIDS(long_message) && has_long_message(node);
+	void *desc = fi_mr_desc(is_torn || may_strand ? node->mrs[mr = 0] : any_mr(node, 12, &mr));
 	bool may_lack = flavor == RDM && !(node->info->domain_attr->mr_mode & FI_MR_LOCAL) && !(node->info->mode & FI_LOCAL_MR);
 
 	if (ONE_IN(may_lack ? 2 : 30))
@@ -70,14 +79,6 @@ static uint64_t ignored_flags(void)
 /* AWS's provider gives "try again" while it backs off from a peer, which is by chance. `settle` outlasts that. */
 #define POST(op, call, format, ...) \
 	(op->is_over = CALL(call, "%c #%d " format, op->node->name, number_of(op), __VA_ARGS__) != 0)
-
-static bool has_long_message(struct node *to)
-{
-	for (struct operation *op = operations; op < operations + operation_count; op++)
-		if (op->peer == to && op->is_message && !op->is_over && (op->len > 16384 || op->awaits_delivery))
-			return true;
-	return false;
-}
 
 static void probe(struct node *node, uint64_t tag, uint64_t ignore, fi_addr_t from)
 {
@@ -157,8 +158,16 @@ static size_t shortest_receive(struct node *at)
 
 	for (struct operation *op = operations; op < operations + operation_count; op++)
 		if (op->node == at && op->is_receive && !op->is_over)
-			least = op->is_multi ? 0 : op->len < least ? op->len : least;
+			least = op->is_multi || op->has_odd_mr ? 0 : op->len < least ? op->len : least;
 	return least;
+}
+
+static bool has_met(struct node *from, struct node *to)
+{
+	for (struct operation *op = operations; op < operations + operation_count; op++)
+		if (op->node == from && op->peer == to && (from != to || op->is_message) && op->was_waiting && op->was_posted && !op->has_failed)
+			return true;
+	return false;
 }
 
 static bool is_inject(const struct transmission *t)
@@ -174,6 +183,8 @@ static void send_message(struct transmission t)
 
 	if (AVOIDS(long_message) && len > 16384 && len > shortest_receive(t.op->peer))
 		len = 100;
+	if (AVOIDS(handshake_count) && len > 65537 && t.op->peer == t.op->node && !has_met(t.op->node, t.op->node))
+		len = 65537;
 	if (AVOIDS(multi_recv_overrun) && multi_len && !is_tagged && (len > multi_len || len > multi_least || len > 8760))
 		len = multi_least < 100 ? multi_least : 100;
 	t.op->awaits_delivery = t.flags & FI_DELIVERY_COMPLETE || t.op->node->has_default_delivery;
@@ -205,6 +216,9 @@ static size_t take_target(struct transmission *t, size_t len, int odds, bool may
 	uint8_t *at = take_memory(t->op->peer, len);
 	int mr;
 	uint64_t key = fi_mr_key(any_mr(t->op->peer, odds, &mr));
+	/* With an MR of its own domain that does not allow it, AWS's provider applies an atomic at an address left to chance. */
+	if (t->op->is_atomic && mr != 3)
+		key = fi_mr_key(t->op->peer->mrs[mr = 0]);
 	size_t first = t->form == MSG && flavor == RDM && len >= 16 && may_split && !(is_one_sided && AVOIDS(poll_count)) && ONE_IN(6) ? len / 16 * 8 : len;
 
 	for (size_t i = 0; i < len; i++)
@@ -271,6 +285,7 @@ static void atomic(struct transmission t)
 	size_t size = sizes[type], len = ANY(8, 16, 64, 4000);
 	struct buffers b = take_buffers(t.op, len, t.form == VECTOR || t.form == MSG ? 2 : 1, true);
 	struct fi_rma_iov far[2];
+	t.op->is_atomic = true;
 	size_t count = take_target(&t, len, 1500, family != 2 || !AVOIDS(split_compare), far);
 	struct fi_ioc in[2] = { { b.iov[0].iov_base, b.iov[0].iov_len / size }, { b.iov[1].iov_base, b.iov[1].iov_len / size } };
 	struct fi_ioc result = { take_memory(t.op->node, len), len / size }, compare = { take_memory(t.op->node, len), len / size };
@@ -280,7 +295,6 @@ static void atomic(struct transmission t)
 
 	memcpy(compare.addr, t.op->fills[1].iov_base, len / 2);
 	t.op->fills[0] = (struct iovec){ result.addr, len };
-	t.op->is_atomic = true;
 #define AT t.to, far->addr, far->key, type, op
 	POST(t.op, t.form >= INJECT ? fi_inject_atomic(t.ep, in->addr, in->count, AT) :
 		   t.form == MSG ? (family == 0 ? fi_atomicmsg(t.ep, &msg, t.flags) :
@@ -305,14 +319,6 @@ static bool is_sending(struct node *to)
 	return false;
 }
 
-static bool has_met(struct node *from, struct node *to)
-{
-	for (struct operation *op = operations; op < operations + operation_count; op++)
-		if (op->node == from && op->peer == to && op->was_waiting && op->was_posted && !op->has_failed)
-			return true;
-	return false;
-}
-
 void transmit(struct node *from)
 {
 	struct node *to = ONE_IN(8) ? from : &nodes[from == nodes];
@@ -325,6 +331,9 @@ void transmit(struct node *from)
 	for (struct operation *op = operations; op < operations + operation_count; op++)
 		if (flavor == RDM && op->may_wait && op->has_odd_mr && op->is_message && AVOIDS(failed_send))
 			return;
+	/* Between unexpected messages from a known and an unknown sender, no order is promised. */
+	if (kind == 0 && to == from && from->peers[from == nodes] == FI_ADDR_NOTAVAIL)
+		return;
 	if (kind == 1 && flavor == RDM && !to->ep && AVOIDS(closed_peer))
 		return;
 	if (kind == 2 && !to->ep && from->has_cntrs && AVOIDS(miscount))

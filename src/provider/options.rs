@@ -45,6 +45,8 @@ pub struct Options {
     pub homogeneous_peers: bool,
     pub permits_shm: bool,
     unsolicited_writes: bool,
+ /// What that was at `fi_enable`, which is what counts.
+ takes_unsolicited_writes: bool,
     device_rdma: bool,
     hmem_p2p: i32,
 }
@@ -104,7 +106,7 @@ impl Options {
             writes_in_order: false,
             homogeneous_peers: false,
             permits_shm: true,
-            unsolicited_writes: true,
+            unsolicited_writes: true, takes_unsolicited_writes: true,
             device_rdma: aws.uses_device_rdma(),
             hmem_p2p: match is_rdm {
                 true if aws.is_strict => FI_HMEM_P2P_DISABLED,
@@ -115,7 +117,7 @@ impl Options {
     }
 
     pub fn features(&self, aws: &Aws) -> Features {
-        aws.features(self.device_rdma, self.unsolicited_writes)
+        aws.features(self.device_rdma, self.takes_unsolicited_writes)
     }
 
     pub fn direct_unsolicited_writes(&self, aws: &Aws) -> bool {
@@ -237,6 +239,7 @@ impl Options {
                     "turning this off needs FI_RX_CQ_DATA"
                 );
                 self.unsolicited_writes = switch()?;
+ self.takes_unsolicited_writes = if enabled { self.takes_unsolicited_writes } else { switch()? };
             }
             _ => return unknown(name),
         }

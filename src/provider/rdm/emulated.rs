@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::wire::{Details, HAS_DATA, Header, OpId, RmaHeader, WANTS_REPLY, kind};
 use crate::efa::Sgl;
-use crate::provider::abi::constants::{FI_DELIVERY_COMPLETE, FI_READ};
+use crate::provider::abi::constants::{FI_DELIVERY_COMPLETE, FI_INJECT, FI_READ};
 use crate::provider::abi::structs::fi_rma_iov;
 use crate::provider::info::PACKET_PAYLOAD;
 use crate::provider::request::Tx;
@@ -17,7 +17,9 @@ pub const MAX_CHUNK: usize = 32 << 10;
 pub struct Transfer {
     pub is_read: bool,
     local: Sgl,
-    /// They hold as many bytes as `local`.
+ /// The bytes of an inject, whose buffer is the program's again before the later packets go.
+ copy: Option<Vec<u8>>,
+ /// They hold as many bytes as `local`.
     ranges: Vec<fi_rma_iov>,
     data: Option<u64>,
     confirms_delivery: bool,
@@ -35,7 +37,12 @@ pub struct Chunk {
 impl Transfer {
     pub fn new(tx: &Tx, flags: u64, ranges: Vec<fi_rma_iov>) -> Self {
         let (is_read, confirms_delivery) = (tx.kind & FI_READ != 0, flags & FI_DELIVERY_COMPLETE != 0);
-        Self { is_read, local: tx.sgl.clone(), ranges, data: tx.data, confirms_delivery, offset: 0 }
+        let copy = (flags & FI_INJECT != 0).then(|| {
+            let mut bytes = Vec::new();
+            tx.sgl.append_to(&mut bytes);
+            bytes
+        });
+        Self { is_read, local: tx.sgl.clone(), copy, ranges, data: tx.data, confirms_delivery, offset: 0 }
     }
 
     pub fn is_over(&self) -> bool {
@@ -60,10 +67,10 @@ impl Transfer {
         let (start, addr) =
             (self.ranges.first().map_or(0, |first| first.addr), range.addr.wrapping_add(within as u64));
         let target = RmaHeader { addr, rkey: range.key as u32, pad: 0, start, total: total as u64 };
-        Chunk {
-            head: [header.as_bytes(), details.as_bytes(), target.as_bytes()].concat(),
-            local,
-            awaits_reply,
-        }
+        let (copied, local) = match &self.copy {
+            Some(bytes) => (&bytes[self.offset - local.len()..self.offset], Sgl::EMPTY),
+            None => (&[][..], local),
+        };
+        Chunk { head: [header.as_bytes(), details.as_bytes(), target.as_bytes(), copied].concat(), local, awaits_reply }
     }
 }
