@@ -24,7 +24,7 @@
 	/* By design. */ \
 	X(poll_count) /* A long transfer, or one that has met receiver-not-ready, needs another number of polls of each side. */ \
 	X(batch) /* An inject with FI_MORE leaves at once, and a bad post is refused at once, not at the end of its batch. */ \
-	X(pci_address) /* fid_nic has none, since MPICH fails on one that hwloc cannot find. */ \
+	X(pci_address) /* Without --instance fid_nic has none, since MPICH fails on one that hwloc cannot find. */ \
 	X(gda) /* "efa gda ops" needs the hardware's queues, which only --verbs has. */
 
 #define X(name) KNOWN_##name,
