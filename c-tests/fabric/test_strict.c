@@ -70,6 +70,21 @@ static void a_crash_becomes_an_error_and_a_report(void)
 	reported("fi_cntr_wait of an object with FI_WAIT_NONE", "crashes", "mend the call");
 }
 
+/* Sandia OpenSHMEM binds its counters so. */
+static void a_wait_runs_an_endpoint_that_was_enabled_first(void)
+{
+	struct fid_cntr *cntr;
+
+	setting("STRICT", "1");
+	START();
+	OK(fi_cntr_open(me.domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_UNSPEC}, &cntr, NULL));
+	close_later(&cntr->fid);
+	OK(fi_ep_bind(me.ep, &cntr->fid, FI_SEND));
+	OK(fi_inject(me.ep, "", 1, me.peer[0]));
+	EQUAL(fi_cntr_read(cntr), 0);
+	OK(fi_cntr_wait(cntr, 1, 5000));
+}
+
 static void a_refusal_becomes_a_report(void)
 {
 	struct fid_av *av;
@@ -141,6 +156,7 @@ const struct test_case cases[] = {
 	CASE(a_first_write_waits_for_its_target, 2),
 	CASE(strict_and_lenient_ranks_talk, 2),
 	CASE(a_crash_becomes_an_error_and_a_report, 1),
+	CASE(a_wait_runs_an_endpoint_that_was_enabled_first, 1),
 	CASE(a_refusal_becomes_a_report, 1),
 	CASE(a_target_that_never_polls_is_reported, 3),
 	DIRECT_CASE(a_write_with_no_receive_is_reported, 3),

@@ -34,8 +34,9 @@ pub struct BoundCq {
     pub err_data: CString,
 }
 
-pub struct BoundCntr {
-    pub cntr: Arc<Cntr>,
+pub struct BoundCntr { pub cntr: Arc<Cntr>,
+ /// Strict endpoints that were enabled before it was bound. As on EFA, reading it does not run them. A wait makes them `eps`.
+ pub late_eps: Vec<usize>,
     pub eps: Vec<usize>,
 }
 

@@ -189,7 +189,7 @@ impl State {
     pub fn remove_ep(&mut self, index: usize) -> Endpoint {
         let lists = self.objects.cqs.iter_mut().map(|(_, cq)| &mut cq.eps);
         lists
-            .chain(self.objects.cntrs.iter_mut().map(|(_, cntr)| &mut cntr.eps))
+            .chain(self.objects.cntrs.iter_mut().flat_map(|(_, cntr)| [&mut cntr.eps, &mut cntr.late_eps]))
             .for_each(|eps| eps.retain(|ep| *ep != index));
         if let Some(addr) = self.eps[index].addr() {
             self.objects.records.retain(|_, record| record.qpn != addr.qpn);

@@ -181,10 +181,9 @@ impl Endpoint {
         Self::check_binding(taken, flags & !COUNTED.iter().sum::<u64>())?;
         slots().for_each(|slot| self.bindings.cntrs[slot] = Some(cntr));
         self.bindings.watched |= flags;
-        let BoundCntr { cntr, eps } = &mut objects.cntrs[cntr];
-        // On EFA, reading a counter that was bound late makes no progress.
-        if !(eps.contains(&index) || self.aws.is_strict && self.is_enabled()) {
-            eps.push(index);
+        let BoundCntr { cntr, eps, late_eps } = &mut objects.cntrs[cntr];
+        if !eps.contains(&index) && !late_eps.contains(&index) {
+            if self.aws.is_strict && self.is_enabled() { late_eps } else { eps }.push(index);
             self.notifiers.add(&cntr.wait.notifier);
         }
         Ok(())

@@ -74,7 +74,7 @@ pub unsafe extern "C" fn cntr_open(
             let cntr = Arc::new(inner::Cntr::new(wait_object(asked.wait_obj, &asked.wait_set)?));
             domain.aws.cntr_open(asked.events, asked.wait_obj)?;
             let child = Child::new(domain, |state| {
-                state.objects.cntrs.insert(BoundCntr { cntr: cntr.clone(), eps: Vec::new() })
+                state.objects.cntrs.insert(BoundCntr { cntr: cntr.clone(), eps: Vec::new(), late_eps: Vec::new() })
             });
             Ok((fid_cntr { fid: Cntr::fid(context), ops: &OPS.0 }, Cntr { child, cntr }))
         })
@@ -114,6 +114,10 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
         let cntr = unsafe { body::<Cntr>(cntr) }?;
         let (index, deadline, spin) = (cntr.child.index, wait::deadline(timeout), wait::Spin::new());
         let errors_before = cntr.cntr.read().1;
+        cntr.child.data(|state| {
+            let BoundCntr { eps, late_eps, .. } = &mut state.objects.cntrs[index];
+            eps.append(late_eps);
+        });
         loop {
             let seen @ (value, errors) = cntr.poll();
             if value >= threshold {
