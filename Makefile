@@ -9,6 +9,7 @@
 # make test-strict   the MPI suites under --strict; needs micromamba
 # make test-differential  generated programs on AWS's provider and on ours; PROGRAMS=100000 runs more; needs micromamba
 # make test-cluster  instance types, simulated hosts and Mooncake, as a user with no privileges; needs micromamba
+# make test-gpu      the stand-in for CUDA, FI_HMEM and NIXL; needs micromamba
 # make test-known-differences  that each known difference still shows; takes minutes
 # make soak           ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
@@ -60,7 +61,7 @@ SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
 .PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-differential \
-	test-known-differences test-strict test-cluster test-packages check-header lint clean
+	test-known-differences test-strict test-cluster test-gpu test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
 # `install` makes a new file, which leaves programs that have the old one mapped unharmed.
@@ -150,6 +151,20 @@ test-cluster: all $(addprefix $(TESTS)/mpi/,checked-ompi4 checked-ompi5 checked-
 	@scripts/need-packages hwloc-nox
 	@$(RUN_TESTS) $(wildcard c-tests/cluster/test_*)
 
+# NVIDIA's headers, for one major version.
+cuda_headers = $(addprefix $(CONDA)/python/cuda$(1)/nvidia/,$(if $(filter 12,$(1)),cuda_runtime cuda_nvcc,cu13))
+cuda_path = $(subst $() ,:,$(addsuffix /include,$(call cuda_headers,$(1))))
+CUDA_TESTS := $(addprefix $(TESTS)/gpu/test_cuda-,12 13 static)
+GPU_BUGS := $(foreach bug,$(wildcard examples/bugs/gpu/*.c),$(BUILD)/$(bug:.c=) $(BUILD)/$(bug:.c=-fixed))
+DEVICE_TESTS := $(addprefix $(TESTS)/fabric/test_,msg multi_recv rma tagged)
+ON_DEVICE := TEST_MEMORY=device $(NEW_LIBFABRIC) $(BUILD)/bin/softefa run --gpus 1
+test-gpu: all $(CUDA_TESTS) $(TESTS)/gpu/test_hmem $(TESTS)/gpu/verbs $(DEVICE_TESTS) $(GPU_BUGS) $(CONDA)/mpich/.ready
+	$(foreach major,12 13,CUDA_HEADERS=$(call cuda_path,$(major)) cargo test --lib cuda::abi -- --ignored &&) true
+	@$(RUN_TESTS) c-tests/gpu/test_programs $(foreach test,$(CUDA_TESTS),'$(BUILD)/bin/softefa run --instance p5en $(test)') \
+		'$(ON_DEVICE) $(TESTS)/gpu/test_hmem' '$(ON_DEVICE) --verbs $(TESTS)/gpu/verbs' \
+		$(foreach test,$(DEVICE_TESTS),'$(ON_DEVICE) $(test)' 'FI_SOFTEFA_CMA=0 $(ON_DEVICE) $(test)' \
+			'c-tests/hosts env $(ON_DEVICE) $(test)') '$(ON_DEVICE) --faults chaos --seed 1 $(TESTS)/fabric/test_rma'
+
 # The slow steps of all the above, which `make -j` can overlap.
 prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/python/.ready
 
@@ -194,6 +209,30 @@ $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(SOAK) $(TESTS)/sanitizers/program
 $(TESTS)/sanitizers/program-tsan: c-tests/sanitizers/program.c $(HARNESS)
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) -fsanitize=thread $< c-tests/fabric/harness/*.c -o $@ -lfabric -lpthread -ldl -lm
+
+# Under `run`, the linker finds softefa's CUDA.
+with_cuda = CPATH=$(call cuda_path,$(1)) $(BUILD)/bin/softefa run --gpus 1 -- $(CC) $(TEST_CFLAGS)
+
+$(CUDA_TESTS): $(TESTS)/gpu/test_cuda-%: c-tests/gpu/test_cuda.c $(HARNESS) $(CONDA)/python/.ready | all
+	@mkdir -p $(@D)
+	$(call with_cuda,$(*:static=12)) $< $(HARNESS) -o $@ -lfabric -lcuda $(if $(filter static,$*),-lcudart_static,-l:libcudart.so.$*)
+
+$(TESTS)/gpu/test_hmem: c-tests/gpu/test_hmem.c $(HARNESS) $(CONDA)/python/.ready | all
+	@mkdir -p $(@D)
+	$(call with_cuda,12) $< $(HARNESS) -o $@ -lfabric -lcuda -lcudart
+
+$(TESTS)/gpu/verbs: c-tests/gpu/verbs.c c-tests/verbs/node.h $(TESTS)/functions.h $(CONDA)/python/.ready | all
+	@mkdir -p $(@D)
+	$(call with_cuda,12) -isystem $(CONDA)/ompi5/include $< -o $@ -L$(CONDA)/ompi5/lib \
+		-Wl,-rpath,"$(abspath $(CONDA))/ompi5/lib" -libverbs -lefa -lcuda -lcudart
+
+$(BUILD)/examples/bugs/gpu/%-fixed: examples/bugs/gpu/%.c $(wildcard examples/bugs/*.h examples/bugs/gpu/*.h) | all
+	@mkdir -p $(@D)
+	$(call with_cuda,12) -U_GNU_SOURCE -DFIXED $< -o $@ -lfabric -lcudart
+
+$(BUILD)/examples/bugs/gpu/%: examples/bugs/gpu/%.c $(wildcard examples/bugs/*.h examples/bugs/gpu/*.h) | all
+	@mkdir -p $(@D)
+	$(call with_cuda,12) -U_GNU_SOURCE $< -o $@ -lfabric -lcudart
 
 # Every function of the header, for the tests to look up with dlsym.
 $(TESTS)/functions.h: include/softefa.h
@@ -251,9 +290,12 @@ $(CONDA)/impi/.ready: | $(CONDA)/mpich/.ready
 	scripts/conda-env $(@D) impi_rt=2021
 	@touch $@
 
+PIP := $(CONDA)/python/bin/pip install --quiet --no-deps --root-user-action=ignore
 $(CONDA)/python/.ready: | $(CONDA)/impi/.ready
-	scripts/conda-env $(@D) libfabric=2.6 python=3.11 pip ruff libnuma libcurl
-	$(@D)/bin/pip install --quiet --no-deps --root-user-action=ignore mooncake-transfer-engine-efa-non-cuda==0.3.13.post1
+	scripts/conda-env $(@D) libfabric=2.6 python=3.11 pip ruff numpy libnuma libcurl libhwloc
+	$(PIP) mooncake-transfer-engine-efa-non-cuda==0.3.13.post1 nixl-cu12==1.5.2
+	$(PIP) --target $(@D)/cuda12 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86
+	$(PIP) --target $(@D)/cuda13 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79
 	@touch $@
 
 include packaging/install.mk

@@ -1,6 +1,6 @@
 //! Generates the C header, builds the libraries that the command preloads, and tells the command where its copy of the plugin comes from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -13,7 +13,7 @@ fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
     link_library_with("-Wl,-z,nodelete");
     link_library_with("-Wl,-soname,libsoftefa.so.0");
-    for input in ["src/capi", SHIMS, PRELOAD, "cbindgen.toml", "include/softefa.h"] {
+    for input in ["src/capi", "src/cuda", SHIMS, PRELOAD, "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
 
@@ -30,7 +30,8 @@ fn main() {
 
     build_shim("libibverbs", &[&format!("{PRELOAD}/paths.c")]);
     build_shim("libefa", &[]);
-    build_library("libsoftefa-hosts", &[&format!("{PRELOAD}/names.c")], &[]);
+    build_cuda();
+    build_library("libsoftefa-hosts.so.1", &[&format!("{PRELOAD}/names.c")], &[]);
 
     let plugin = plugin_to_carry(fetched);
     // `cargo check` links nothing, and still needs a file. An empty one means that none is carried.
@@ -63,20 +64,63 @@ fn build_shim(name: &str, other_sources: &[&str]) {
     let script =
         String::from_iter(versions.iter().map(|(version, symbols)| format!("{version} {{ {symbols} }};\n")));
     let shim = format!("{SHIMS}/shim.c");
-    build_library(name, &[&[&*shim], other_sources].concat(), &[("symbols.h", calls), ("versions", script)]);
+    build_library(
+        &format!("{name}.so.1"),
+        &[&[&*shim], other_sources].concat(),
+        &[("symbols.h", calls), ("versions", script)],
+    );
 }
 
-/// Makes `name.so.1` in OUT_DIR. The `generated` files are for it alone.
+/// Each line of the tables in `src/cuda/ffi` that starts a call gives a symbol.
+fn build_cuda() {
+    let files = fs::read_dir("src/cuda/ffi").expect("the sources").flatten();
+    let text = String::from_iter(files.map(|file| fs::read_to_string(file.path()).expect("the sources")));
+    let names = text.lines().filter_map(|line| Some(line.strip_prefix("    pub ")?.split_once('(')?.0));
+    let names = BTreeSet::from_iter(names.filter(|name| !name.contains(' ')));
+    let symbols = |prefixes: &[&str], is_runtime: bool| {
+        let is_wanted = |name: &&&str| {
+            prefixes.iter().any(|prefix| name.starts_with(prefix)) && name.contains("cuda") == is_runtime
+        };
+        String::from_iter(names.iter().filter(is_wanted).map(|name| format!("PASS_ON({name})\n")))
+    };
+    let (shim, runtime) = (&["src/cuda/shim.c"], symbols(&["cuda", "__cuda"], true));
+    build_library("libcuda.so.1", shim, &[("symbols.h", symbols(&["cu"], false))]);
+    build_library("libgdrapi.so.2", shim, &[("symbols.h", symbols(&["gdr_"], false))]);
+    for (name, version) in [("libcudart.so.12", 12090), ("libcudart.so.13", 13000)] {
+        let calls = format!("#define RUNTIME_VERSION {version}\n{runtime}");
+        build_library(
+            name,
+            shim,
+            &[("symbols.h", calls), ("versions", format!("{name} {{ global: *; }};\n"))],
+        );
+    }
+    // That build's symbols.h serves.
+    let mut archive = cc::Build::new();
+    archive
+        .file(shim[0])
+        .include(out_dir().join("for-libcudart.so.12"))
+        .opt_level(2)
+        .debug(false)
+        .cargo_metadata(false);
+    archive.define("_GNU_SOURCE", None).define("STATIC_FOR", "\"libcudart.so.12\"").compile("cudart_static");
+}
+
+fn out_dir() -> PathBuf {
+    env::var_os("OUT_DIR").expect("OUT_DIR").into()
+}
+
+/// Makes a shared library in OUT_DIR. The `generated` files are for it alone.
 fn build_library(name: &str, sources: &[&str], generated: &[(&str, String)]) {
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR")).join(name);
+    let out = out_dir().join(format!("for-{name}"));
     fs::create_dir_all(&out)
         .and_then(|()| generated.iter().try_for_each(|(file, text)| fs::write(out.join(file), text)))
         .expect("a writable build directory");
     let mut cc = cc::Build::new().opt_level(2).debug(false).get_compiler().to_command();
-    cc.args(["-shared", "-s", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I."]);
+    // Programs close these libraries, and go on using their functions.
+    cc.args(["-shared", "-s", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-I.", "-Wl,-z,nodelete"]);
     cc.args(out.join("versions").exists().then_some("-Wl,--version-script=versions"));
     cc.args(sources.iter().map(|source| std::path::absolute(source).expect("a directory")));
-    cc.args([format!("-Wl,-soname,{name}.so.1"), format!("-o../{name}.so.1"), "-ldl".into()]);
+    cc.args([format!("-Wl,-soname,{name}"), format!("-o../{name}"), "-ldl".into()]);
     assert!(cc.current_dir(out).status().expect("a C compiler").success(), "{name} did not build");
 }
 
@@ -87,7 +131,7 @@ fn link_library_with(argument: &str) {
 /// `cargo install` keeps only the command, so the command has to contain the library. cargo links the
 /// library before it compiles the command, which leaves only the question of where the file will be.
 fn plugin_to_carry(fetched: bool) -> PathBuf {
-    let out = PathBuf::from(env::var_os("OUT_DIR").expect("OUT_DIR"));
+    let out = out_dir();
     let (ours, deps) = (out.join("plugin.so"), out.join("../../../deps"));
     if fetched {
         // cargo would put a hash in its name, and nothing else reads it. The last -o counts.

@@ -39,6 +39,7 @@ impl std::fmt::Debug for Secret {
 pub struct Settings {
     pub devices: u8,
     pub instance: Option<Arc<Instance>>,
+    pub gpus: u8,
     /// The simulated host that this process is on, if it was placed on one.
     pub host: Option<u8>,
     /// How many hosts `softefa run` spreads an MPI job over.
@@ -66,6 +67,7 @@ impl Default for Settings {
         Self {
             devices: 1,
             instance: None,
+            gpus: 0,
             host: None,
             hosts: None,
             cma: true,
@@ -107,6 +109,12 @@ pub const TABLE: &[Setting] = &[
         help: "Instance type, such as p5en.48xlarge, or a TOML file of one. It gives the devices, and turns \
                on STRICT and AS_EFA (default: none)",
         apply: |settings, text| instance(text).map(|instance| settings.set_instance(instance)),
+    },
+    Setting {
+        name: "GPUS",
+        help: "Number of simulated GPUs, 0 to 32. softefa run then loads a stand-in for CUDA, and FI_HMEM is \
+               offered (default: those of the instance type, or 0)",
+        apply: |settings, text| number(text, 0..=MAX_DEVICES).map(|count| settings.gpus = count),
     },
     Setting {
         name: "HOST",
@@ -212,6 +220,7 @@ pub const TABLE: &[Setting] = &[
 impl Settings {
     pub fn set_instance(&mut self, instance: Arc<Instance>) {
         (self.devices, self.strict, self.as_efa) = (instance.efas().len() as u8, true, true);
+        self.gpus = instance.gpus().len() as u8;
         self.instance = Some(instance);
     }
 

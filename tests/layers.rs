@@ -6,7 +6,7 @@ use std::path::Path;
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 const BASE: &[&str] = &["os", "settings", "instance", "logging", "error", "fifo"];
-const UNSAFE_MODULES: &[&str] = &["os::", "capi::", "provider::ffi::", "verbs::ffi::"];
+const UNSAFE_MODULES: &[&str] = &["os::", "capi::", "provider::ffi::", "verbs::ffi::", "cuda::ffi::"];
 /// A file that a model compiles against loom takes these from its parent, which only passes them on.
 const SWAPPED_BY_MODELS: &[&str] = &["sync", "biased"];
 /// The adapter's objects. The driver wraps them, and passes none on to a front.
@@ -16,7 +16,7 @@ type Module = Vec<String>;
 
 fn may_use(layer: &str, other: &str) -> bool {
     let below = match layer {
-        "provider" | "verbs" | "capi" | "cli" => "efa",
+        "provider" | "verbs" | "cuda" | "capi" | "cli" => "efa",
         "efa" => "sim",
         _ => layer,
     };

@@ -8,6 +8,7 @@
  *   test_x [CASE...]   runs the named cases, or all
  *   TEST_PROVIDER      the provider to test (default softefa)
  *   TEST_CASE_TIMEOUT  the seconds that a case may take (default 40)
+ *   TEST_MEMORY=device  buffers lie on a GPU, under `softefa run --gpus 1`
  *   TEST_NETNS=A,B     even ranks enter /run/netns/A and odd ranks /run/netns/B
  */
 #ifndef HARNESS_H
@@ -206,6 +207,8 @@ void fill(void *buf, size_t len, uint64_t seed);
 void verify(const void *buf, size_t len, uint64_t seed);
 /* `len` bytes of a pattern, followed by GUARD blank ones. */
 uint8_t *buffer(size_t len, uint64_t seed);
+/* What libfabric is to call a buffer: under TEST_MEMORY, its device pointer. */
+void *for_libfabric(void *buf);
 /* Verifies a buffer's first `len` bytes, and that the GUARD after them are blank. */
 void verify_buffer(const void *buf, size_t len, uint64_t seed);
 /* Compares memory that a transfer may still be writing. */

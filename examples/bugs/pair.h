@@ -148,6 +148,10 @@ static inline void find_provider(enum fabric choice)
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	/* efa-direct is listed first, and only for programs that accept this mode. */
 	hints->mode = choice == EFA_DIRECT ? FI_CONTEXT2 : 0;
+#ifdef USES_GPU
+	hints->caps |= FI_HMEM;
+	hints->domain_attr->mr_mode |= FI_MR_HMEM;
+#endif
 	setenv("FI_TCP_IFACE", "lo", 1);
 	OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
 	fi_freeinfo(hints);

@@ -1,6 +1,7 @@
 //! `softefa doctor`: whether programs here can use softefa, and what to do if not.
 
 use std::process::Stdio;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -8,13 +9,17 @@ use super::host::Which;
 use super::launch::{Launcher, Options};
 use super::{output, plugin, supervisor};
 use crate::error::{Context, Result};
+use crate::instance::Instance;
 use crate::os::libfabric::{self, Libfabric};
 use crate::os::sys;
-use crate::settings::Settings;
+use crate::settings::{self, MAX_DEVICES, Settings};
 
 const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
 /// What a child reads from its parent's memory.
 static SPECIMEN: [u8; 7] = *b"softefa";
+
+const NEWER_LIBFABRIC: &str = "NIXL, Mooncake and the NCCL plugin need a newer libfabric than this one: \
+    `micromamba install -c conda-forge libfabric`, and put its lib directory on LD_LIBRARY_PATH";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +29,12 @@ pub struct Args {
     /// Check what `softefa run --verbs` needs
     #[arg(long)]
     verbs: bool,
+    /// Check what `softefa run --instance` needs
+    #[arg(long, value_name = "TYPE", value_parser = |text: &str| settings::instance(text.trim()))]
+    instance: Option<Arc<Instance>>,
+    /// Check what `softefa run --gpus` needs
+    #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
+    gpus: Option<u8>,
 }
 
 fn ok(check: &str, found: String) -> Value {
@@ -47,7 +58,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         }
         Err(error) => failed("devices", error, "correct the FI_SOFTEFA_ setting, or make room in /dev/shm"),
     }];
-    checks.extend(ask_child(args.verbs)?);
+    checks.extend(ask_child(args)?);
 
     let failures = checks.iter().filter(|check| check["status"] == "failed").count();
     if json {
@@ -67,21 +78,22 @@ pub fn run(args: Args, json: bool) -> Result<()> {
 }
 
 /// Loading happens in a child, so that a crash is a finding too.
-fn ask_child(verbs: bool) -> Result<Vec<Value>> {
+fn ask_child(Args { verbs, instance, gpus, .. }: Args) -> Result<Vec<Value>> {
     let us = std::env::current_exe().context("cannot find the softefa command itself")?;
     let words =
         [us.into_os_string(), "doctor".into(), format!("--probe={}", SPECIMEN.as_ptr() as u64).into()];
-    let inherited = Settings::from_env_lossy();
-    let verbs = verbs || inherited.verbs;
-    let settings = Settings { trace: None, verbs, as_efa: inherited.as_efa && !verbs, ..inherited };
+    let mut inherited = Settings::from_env_lossy();
+    instance.into_iter().for_each(|instance| inherited.set_instance(instance));
+    let (verbs, gpus) = (verbs || inherited.verbs, gpus.unwrap_or(inherited.gpus));
+    let settings = Settings { trace: None, verbs, gpus, as_efa: inherited.as_efa && !verbs, ..inherited };
     let mut command = match Launcher::new(&settings) {
         Ok(launcher) => {
             let mut command = launcher.command(&settings, &words);
             command.env("FI_PROVIDER", launcher.provider);
             command
         }
-        Err(error) if verbs && plugin::find().is_ok() => {
-            return Ok(vec![failed("verbs", error, "see the message")]);
+        Err(error) if plugin::find().is_ok() && (verbs || gpus > 0 || settings.instance.is_some()) => {
+            return Ok(vec![failed(if verbs { "verbs" } else { "preloading" }, error, "see the message")]);
         }
         // The child will say that the plugin is missing, and can still check the rest.
         Err(_) => {
@@ -116,10 +128,44 @@ fn probe(specimen: u64) -> Result<()> {
         }
         Err(why) => failed("libfabric", why, install),
     })?;
-    output::print_json(&if Settings::from_env_lossy().verbs {
-        verbs(library.ok())
-    } else {
-        plugin(library.ok())
+    let (settings, version) = (Settings::from_env_lossy(), library.as_ref().ok().map(Libfabric::version));
+    output::print_json(&if settings.verbs { verbs(library.ok()) } else { plugin(library.ok()) })?;
+    let of_instance = settings.instance.as_deref().map(|given| instance(given, version));
+    of_instance.into_iter().chain(gpus(settings.gpus)).try_for_each(|check| output::print_json(&check))
+}
+
+fn instance(instance: &Instance, libfabric: Option<(u32, u32)>) -> Value {
+    let shown = std::fs::read_to_string("/sys/class/dmi/id/product_name").unwrap_or_default();
+    if shown.trim() != instance.name() {
+        return failed(
+            "instance",
+            "its files do not show",
+            "let LD_PRELOAD through, and use a dynamic build of softefa",
+        );
+    }
+    let found = format!("{}, with {} EFAs", instance.name(), instance.efas().len());
+    match libfabric.is_some_and(|version| version < (1, 22)) {
+        true => json!({"check": "instance", "status": "ok", "found": found, "remedy": NEWER_LIBFABRIC}),
+        false => ok("instance", found),
+    }
+}
+
+/// `None` where there is no CUDA, real or ours.
+fn gpus(count: u8) -> Option<Value> {
+    Some(match (count, crate::os::gpu::cuda_device_count()) {
+        (0, None) => return None,
+        (0, Some(_)) => ok(
+            "GPUs",
+            "there is a real CUDA, for whose memory FI_HMEM is not offered; --gpus replaces it".into(),
+        ),
+        (_, Some(seen @ 1..)) => {
+            ok("GPUs", format!("{seen} simulated, which hold memory and run no kernels"))
+        }
+        _ => failed(
+            "GPUs",
+            "the stand-in for CUDA does not start",
+            "check CUDA_VISIBLE_DEVICES, and allow 100 GiB of address space",
+        ),
     })
 }
 

@@ -33,6 +33,9 @@ pub struct Options {
     /// Show the devices and PCI tree of an instance type, such as p5en.48xlarge, or of a TOML file
     #[arg(long, value_name = "TYPE", conflicts_with = "devices", value_parser = |text: &str| settings::instance(text.trim()))]
     pub instance: Option<Arc<Instance>>,
+    /// Load a stand-in for CUDA's memory calls, with so many GPUs [default: the instance type's]
+    #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 0..=MAX_DEVICES))]
+    pub gpus: Option<u8>,
     /// Spread an MPI job's ranks over so many simulated hosts, up to 64
     #[arg(long, value_name = "N", value_parser = |text: &str| settings::number(text.trim(), 1..=MAX_HOSTS))]
     pub hosts: Option<u8>,
@@ -83,6 +86,7 @@ impl Options {
             self.verbs.then(|| vec!["--verbs".into()]),
             flag("--devices", self.devices.map(|count| count.to_string().into())),
             flag("--instance", self.instance.as_ref().map(|instance| instance.source.clone().into())),
+            flag("--gpus", self.gpus.map(|count| count.to_string().into())),
             flag("--hosts", self.hosts.map(|count| count.to_string().into())),
             flag("--host", self.host.map(|host| host.to_string().into())),
             flag("--iface", self.iface.clone().map(Into::into)),
@@ -106,6 +110,7 @@ impl Options {
             strict: self.strict.unwrap_or(inherited.strict),
             devices: self.devices.unwrap_or(inherited.devices),
             instance: inherited.instance.filter(|_| self.devices.is_none()),
+            gpus: self.gpus.unwrap_or(inherited.gpus),
             // The launcher of a job on several hosts is on the first, and must not tell the ranks so.
             host: self.host.or(inherited.host.filter(|_| self.hosts.is_none())),
             hosts: self.hosts.or(inherited.hosts.filter(|_| self.host.is_none())),
@@ -120,6 +125,10 @@ impl Options {
             ..inherited
         };
         faults(&settings)?;
+        if let Some(instance) = &settings.instance {
+            let most = instance.gpus().len();
+            ensure!(usize::from(settings.gpus) <= most, libc::EINVAL, "{} has {most} GPUs", instance.name());
+        }
         // A process that is placed by hand does not know how many hosts there are.
         let count = settings.host.map_or(settings.hosts.unwrap_or(1), |_| MAX_HOSTS);
         if let Some(host) = Faults::hosts(&settings.faults).into_iter().find(|host| *host >= count) {
@@ -215,6 +224,10 @@ impl Launcher {
             ("VERBS", settings.verbs.then(|| "1".into())),
             ("STRICT", switch(settings.strict)),
             ("INSTANCE", settings.instance.as_ref().and_then(|instance| text(&instance.source))),
+            (
+                "GPUS",
+                (settings.gpus > 0 || settings.instance.is_some()).then(|| settings.gpus.to_string().into()),
+            ),
             ("HOST", settings.host.map(|host| host.to_string().into())),
             ("HOSTS", settings.hosts.map(|count| count.to_string().into())),
             ("DEVICES", text(&settings.devices.to_string())),

@@ -11,6 +11,7 @@ use crate::settings::Settings;
 
 const AMAZON: u16 = Profile::EFA1.vendor_id as u16;
 const NVIDIA: u16 = 0x10de;
+const H100: u16 = 0x2330;
 
 pub fn of(settings: &Settings) -> Tree {
     let mut tree = Tree::default();
@@ -29,6 +30,13 @@ pub fn of(settings: &Settings) -> Tree {
             bus.add(
                 "sys/devices/pciefa0:00",
                 &Function { kind: Kind::Efa(index), address, pcie, children: vec![] },
+            );
+        }
+        for index in 0..settings.gpus {
+            let (address, pcie) = (PciAddress::new(1, index << 3), Some(PcieLink::GEN4_X8));
+            bus.add(
+                "sys/devices/pciefa0:01",
+                &Function { kind: Kind::Gpu(index), address, pcie, children: vec![] },
             );
         }
         return tree;
@@ -112,7 +120,7 @@ impl Bus<'_> {
         let gpu = self.settings.instance.as_ref().and_then(|instance| instance.gpu.as_ref());
         let (vendor, part, class) = match function.kind {
             Kind::Efa(index) => (AMAZON, Profile::of(self.settings, index).part_id as u16, 0x0200),
-            Kind::Gpu(_) => (NVIDIA, gpu.map_or(0, |gpu| gpu.part.0), 0x0302),
+            Kind::Gpu(_) => (NVIDIA, gpu.map_or(H100, |gpu| gpu.part.0), 0x0302),
             Kind::Bridge => (AMAZON, 0x0200, 0x0604),
         };
         let mut config = vec![0; 256];

@@ -71,6 +71,10 @@ impl Context {
         self.profile.pci.filter(is_shown)
     }
 
+    pub fn has_gpus(&self) -> bool {
+        self.device.settings.gpus > 0
+    }
+
     pub fn name(&self) -> String {
         self.device.name()
     }

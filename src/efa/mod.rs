@@ -5,6 +5,7 @@
 
 mod context;
 mod cq;
+pub mod gpu;
 pub mod mad;
 mod notify;
 mod pd;

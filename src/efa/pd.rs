@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::context::Context;
+use super::gpu;
 use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::os::{Span, sys};
@@ -57,7 +58,20 @@ impl Pd {
             "{len} bytes at {start:#x} are not all mapped and {rights}"
         );
         let _quota = Some(self.context.device.take(Resource::Mr)?);
-        Ok(Mr { region: self.keys.register(span, iova, access, false)?, pd: self.clone(), _quota })
+        Ok(Mr {
+            region: self.keys.register(span, iova, access, false)?,
+            pd: self.clone(),
+            _quota,
+            _pin: None,
+        })
+    }
+
+    /// As `reg_mr`, for `len` bytes at a device pointer. Work requests name them by their view, which is `Mr::span`.
+    pub fn reg_device_mr(self: &Arc<Self>, addr: u64, len: usize, iova: u64, access: Access) -> Result<Mr> {
+        let pin = gpu::Memory::lock()?.pin(addr, len, Some(&self.context))?;
+        let mut mr = self.reg_mr(pin.view, iova, access)?;
+        mr._pin = Some(pin);
+        Ok(mr)
     }
 
     /// Not an EFA feature: lets peers read the buffer of an operation in flight, from address 0 on. It avoids
@@ -67,6 +81,7 @@ impl Pd {
             region: self.keys.register(span, 0, Access::REMOTE_READ, true)?,
             pd: self.clone(),
             _quota: None,
+            _pin: None,
         })
     }
 
@@ -112,9 +127,14 @@ pub struct Mr {
     pd: Arc<Pd>,
     region: Arc<Region>,
     _quota: Option<Quota>,
+    _pin: Option<gpu::Pin>,
 }
 
 impl Mr {
+    pub fn span(&self) -> Span<'static> {
+        self.region.span
+    }
+
     pub fn overlaps(&self, start: u64, len: usize) -> bool {
         let span = self.region.span;
         start < span.addr() + span.len() as u64 && span.addr() < start + len as u64

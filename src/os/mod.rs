@@ -10,6 +10,8 @@ pub mod fence;
 #[allow(unsafe_code)]
 pub mod fork;
 #[allow(unsafe_code)]
+pub mod gpu;
+#[allow(unsafe_code)]
 pub mod libfabric;
 pub mod mapping;
 #[allow(unsafe_code)]

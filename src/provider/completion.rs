@@ -34,9 +34,10 @@ pub struct BoundCq {
     pub err_data: CString,
 }
 
-pub struct BoundCntr { pub cntr: Arc<Cntr>,
- /// Strict endpoints that were enabled before it was bound. As on EFA, reading it does not run them. A wait makes them `eps`.
- pub late_eps: Vec<usize>,
+pub struct BoundCntr {
+    pub cntr: Arc<Cntr>,
+    /// Strict endpoints that were enabled before it was bound. As on EFA, reading it does not run them. A wait makes them `eps`.
+    pub late_eps: Vec<usize>,
     pub eps: Vec<usize>,
 }
 
@@ -57,6 +58,8 @@ pub struct Objects {
     pub avs: Slab<Av>,
     pub cqs: Slab<BoundCq>,
     pub cntrs: Slab<BoundCntr>,
+    /// Some has been registered in the domain.
+    pub has_device_memory: bool,
     pub records: Slab<Record>,
     /// The keys of MRs that peers may read only by RDMA.
     pub send_buffers: FxHashSet<u32>,
@@ -109,6 +112,7 @@ impl Objects {
             Record { entry: report.completion.entry, failure: report.failure, .. } =
                 self.records.remove(index);
         }
+        report.completion.entry.buf = crate::os::gpu::as_given(report.completion.entry.buf);
         match strict {
             Some(Flavor::Rdm) => entries::shape(&mut report),
             Some(_) => {

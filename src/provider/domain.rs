@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::abi::constants::{
-    FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_THREAD_DOMAIN, FI_WRITE,
+    FI_HMEM, FI_READ, FI_RECV, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_SEND, FI_THREAD_DOMAIN, FI_WRITE,
 };
 use super::abi::structs::fi_domain_attr;
 use super::aws::Aws;
@@ -16,9 +16,11 @@ use super::completion::Objects;
 use super::ep::Endpoint;
 use super::info::{Attrs, Flavor, Info};
 use super::wait::WaitObject;
-use crate::efa::{Access, Devices, Pd, Yielding};
+use crate::efa::{Access, Devices, Misuse, Mr, Pd, Yielding};
+
 use crate::error::Result;
 use crate::os::biased::Lock;
+use crate::os::{Span, gpu};
 
 pub struct Fabric {
     pub devices: Arc<Devices>,
@@ -34,6 +36,7 @@ pub struct Domain {
     pub keeps_fabric: Mutex<Option<Arc<()>>>,
     pub aws: Aws,
     pub flavor: Flavor,
+    pub has_hmem: bool,
     /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls enter the
     /// biased lock as its owner, for free. Control calls may come from any thread, as its guests.
     pub serialized: bool,
@@ -81,10 +84,33 @@ impl Domain {
             keeps_fabric,
             aws,
             flavor,
+            has_hmem: info.caps & FI_HMEM != 0,
             serialized,
             is_tracked,
             state: Lock::new(state),
         })
+    }
+
+    /// `as_device` is whether the program says that it is device memory.
+    pub fn reg_mr(&self, span: Span<'static>, iova: u64, access: Access, as_device: bool) -> Result<Mr> {
+        if gpu::view_of(span).is_none() {
+            return self.pd.reg_mr(span, iova, access);
+        }
+        if !(as_device && self.has_hmem) {
+            let error = err!(libc::EFAULT, "fi_mr_reg of {} bytes at {:#x}", span.len(), span.addr());
+            self.pd.context.misuse(Misuse {
+                operation: &error,
+                qpn: None,
+                rule: "that is a device pointer, and it is being registered as host memory",
+                remedy: "ask fi_getinfo for FI_HMEM, and give fi_mr_regattr the iface FI_HMEM_CUDA",
+            });
+            return Err(error);
+        }
+        let mr = self.pd.reg_device_mr(span.addr(), span.len(), iova, access)?;
+        let State { eps, objects, .. } = &mut *self.state.enter();
+        objects.has_device_memory = true;
+        eps.iter_mut().for_each(|(_, ep)| ep.expect_device_memory());
+        Ok(mr)
     }
 
     /// For control calls to tell the tracker, if there is one.

@@ -16,6 +16,7 @@ mod eq;
 #[allow(unsafe_code)]
 mod ffi;
 mod hints;
+mod hmem;
 mod info;
 #[cfg(test)]
 mod model;

@@ -1,13 +1,13 @@
 //! Endpoint options.
 
 use super::abi::constants::{
-    FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_REQUIRED, FI_MSG, FI_OPT_CUDA_API_PERMITTED,
-    FI_OPT_EFA_EMULATED_ATOMICS, FI_OPT_EFA_EMULATED_READ, FI_OPT_EFA_EMULATED_WRITE,
-    FI_OPT_EFA_HOMOGENEOUS_PEERS, FI_OPT_EFA_RNR_RETRY, FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES,
-    FI_OPT_EFA_USE_DEVICE_RDMA, FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV,
-    FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES, FI_OPT_FI_HMEM_P2P, FI_OPT_INJECT_ATOMIC_SIZE,
-    FI_OPT_MAX_MSG_SIZE, FI_OPT_MIN_MULTI_RECV, FI_OPT_SHARED_MEMORY_PERMITTED, FI_RMA, FI_RX_CQ_DATA,
-    FI_TAGGED,
+    FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_PREFERRED, FI_HMEM_P2P_REQUIRED, FI_MSG,
+    FI_OPT_CUDA_API_PERMITTED, FI_OPT_EFA_EMULATED_ATOMICS, FI_OPT_EFA_EMULATED_READ,
+    FI_OPT_EFA_EMULATED_WRITE, FI_OPT_EFA_HOMOGENEOUS_PEERS, FI_OPT_EFA_RNR_RETRY,
+    FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES, FI_OPT_EFA_USE_DEVICE_RDMA,
+    FI_OPT_EFA_USE_UNSOLICITED_WRITE_RECV, FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES, FI_OPT_FI_HMEM_P2P,
+    FI_OPT_INJECT_ATOMIC_SIZE, FI_OPT_MAX_MSG_SIZE, FI_OPT_MIN_MULTI_RECV, FI_OPT_SHARED_MEMORY_PERMITTED,
+    FI_RMA, FI_RX_CQ_DATA, FI_TAGGED,
 };
 use super::atomic;
 use super::aws::Aws;
@@ -45,9 +45,10 @@ pub struct Options {
     pub homogeneous_peers: bool,
     pub permits_shm: bool,
     unsolicited_writes: bool,
- /// What that was at `fi_enable`, which is what counts.
- takes_unsolicited_writes: bool,
+    /// What that was at `fi_enable`, which is what counts.
+    takes_unsolicited_writes: bool,
     device_rdma: bool,
+
     hmem_p2p: i32,
 }
 
@@ -106,9 +107,13 @@ impl Options {
             writes_in_order: false,
             homogeneous_peers: false,
             permits_shm: true,
-            unsolicited_writes: true, takes_unsolicited_writes: true,
+            unsolicited_writes: true,
+            takes_unsolicited_writes: true,
             device_rdma: aws.uses_device_rdma(),
+
             hmem_p2p: match is_rdm {
+                true if aws.may_call_cuda() => FI_HMEM_P2P_PREFERRED,
+                true if aws.has_gpus() => FI_HMEM_P2P_REQUIRED,
                 true if aws.is_strict => FI_HMEM_P2P_DISABLED,
                 true => FI_HMEM_P2P_ENABLED,
                 false => FI_HMEM_P2P_REQUIRED,
@@ -186,9 +191,9 @@ impl Options {
                     "no such FI_HMEM_P2P value"
                 );
                 ensure!(
-                    is_rdm || choice != FI_HMEM_P2P_DISABLED,
+                    (is_rdm && aws.may_call_cuda() == aws.has_gpus()) || choice != FI_HMEM_P2P_DISABLED,
                     libc::EOPNOTSUPP,
-                    "efa-direct has no copying path"
+                    "only fabric efa can copy device memory, from API 1.18 on"
                 );
                 if is_rdm {
                     self.hmem_p2p = choice;
@@ -196,7 +201,9 @@ impl Options {
             }
             FI_OPT_CUDA_API_PERMITTED | FI_OPT_SHARED_MEMORY_PERMITTED | FI_OPT_EFA_HOMOGENEOUS_PEERS
                 if !is_rdm => {}
-            FI_OPT_CUDA_API_PERMITTED => ensure!(!switch()?, libc::EOPNOTSUPP, "softefa has no CUDA support"),
+            FI_OPT_CUDA_API_PERMITTED => {
+                ensure!(!switch()? || aws.has_gpus(), libc::EOPNOTSUPP, "there is no GPU")
+            }
             FI_OPT_SHARED_MEMORY_PERMITTED => self.permits_shm = switch()?,
             FI_OPT_MAX_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => {
                 let (inject, kind) = self.size_option(name)?;
@@ -239,7 +246,8 @@ impl Options {
                     "turning this off needs FI_RX_CQ_DATA"
                 );
                 self.unsolicited_writes = switch()?;
- self.takes_unsolicited_writes = if enabled { self.takes_unsolicited_writes } else { switch()? };
+                self.takes_unsolicited_writes =
+                    if enabled { self.takes_unsolicited_writes } else { switch()? };
             }
             _ => return unknown(name),
         }

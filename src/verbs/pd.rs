@@ -11,7 +11,7 @@ use super::abi::{
 use super::device::Device;
 use crate::efa::{self, Access, Ah, Gid, Sgl};
 use crate::error::Result;
-use crate::os::{Buffer, Span};
+use crate::os::{Buffer, Span, gpu};
 
 /// The hardware's queues have room for only these bits of a key. They still tell a process's MRs apart.
 const LKEY_MASK: u32 = 0xff_ffff;
@@ -46,6 +46,7 @@ impl Pd {
         }))
     }
 
+    /// `span` may be device memory, as with NVIDIA's peer memory module.
     pub fn reg_mr(self: &Arc<Self>, span: Span<'static>, iova: u64, flags: u32) -> Result<Mr> {
         let asked = Access::from_bits_retain(
             flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED),
@@ -66,8 +67,12 @@ impl Pd {
             libc::EOPNOTSUPP,
             "the device does not offer the access {flags:#x}"
         );
-        let mr = Mr { mr: self.pd.reg_mr(span, iova, asked)?, pd: self.clone() };
-        self.regions.write().insert(mr.lkey(), Region { key: mr.rkey(), span, iova });
+        let mr = match gpu::view_of(span) {
+            Some(_) => self.pd.reg_device_mr(span.addr(), span.len(), iova, asked),
+            None => self.pd.reg_mr(span, iova, asked),
+        };
+        let mr = Mr { mr: mr?, pd: self.clone() };
+        self.regions.write().insert(mr.lkey(), Region { key: mr.rkey(), span: mr.mr.span(), iova });
         Ok(mr)
     }
 

@@ -34,7 +34,7 @@ static bool read_completion(struct completion *c)
 	} else {
 		expect_equal("fi_cq_read", count, 1);
 	}
-	*c = (struct completion){e->op_context, e->buf, e->flags, e->data, e->tag,
+	*c = (struct completion){e->op_context, for_the_test(e->buf), e->flags, e->data, e->tag,
 				 e->len, e->olen, e->err, e->prov_errno, source};
 	return true;
 }
@@ -126,7 +126,7 @@ struct completion received(void *context, const void *buf, size_t len, uint64_t 
 
 void wait_for_bytes(const uint8_t *buf, size_t len, uint64_t seed)
 {
-	uint8_t *want = buffer(len, seed);
+	uint8_t *want = host_buffer(len, seed);
 
 	while (!has_landed(buf, want, len))
 		progress();

@@ -30,4 +30,9 @@ void close_all(void);
 /* Fails the case if there is a completion that nobody asked for. */
 void expect_no_strays(void);
 
+uint8_t *host_buffer(size_t len, uint64_t seed);
+bool uses_device(void);
+void *allocate_on_device(size_t size);
+void *for_the_test(void *buf);
+
 #endif

@@ -33,13 +33,21 @@ void fill(void *buf, size_t len, uint64_t seed)
 	}
 }
 
-uint8_t *buffer(size_t len, uint64_t seed)
+static uint8_t *filled(uint8_t *buf, size_t len, uint64_t seed)
 {
-	uint8_t *buf = allocate(len + GUARD);
-
 	fill(buf, len, seed);
 	fill(buf + len, GUARD, BLANK);
 	return buf;
+}
+
+uint8_t *host_buffer(size_t len, uint64_t seed)
+{
+	return filled(allocate(len + GUARD), len, seed);
+}
+
+uint8_t *buffer(size_t len, uint64_t seed)
+{
+	return uses_device() ? filled(allocate_on_device(len + GUARD), len, seed) : host_buffer(len, seed);
 }
 
 static void compare(const uint8_t *got, const uint8_t *want, size_t len)
@@ -54,7 +62,7 @@ static void compare(const uint8_t *got, const uint8_t *want, size_t len)
 
 static void verify_padded(const void *buf, size_t len, uint64_t seed, size_t padding)
 {
-	uint8_t *want = buffer(len, seed);
+	uint8_t *want = host_buffer(len, seed);
 
 	compare(buf, want, len + padding);
 	free(want);
@@ -86,7 +94,7 @@ bool has_landed(const uint8_t *buf, const uint8_t *want, size_t len)
 struct vector scatter(size_t len, size_t count, uint64_t seed)
 {
 	struct vector vector = {.count = MIN(count, MAX_PIECES)};
-	uint8_t *whole = buffer(len, seed);
+	uint8_t *whole = host_buffer(len, seed);
 
 	for (size_t i = 0, at = 0; i < vector.count; i++) {
 		size_t piece = i + 1 == vector.count ? len - at : (len - at) / 3;
@@ -110,7 +118,8 @@ void verify_vector(const struct vector *vector, uint64_t seed)
 
 	for (size_t i = 0; i < want.count; i++) {
 		compare(vector->iov[i].iov_base, want.iov[i].iov_base, want.iov[i].iov_len + GUARD);
-		free(want.iov[i].iov_base);
+		if (!uses_device())
+			free(want.iov[i].iov_base);
 	}
 }
 
@@ -118,14 +127,17 @@ struct fid_mr *register_memory(void *buf, size_t len, uint64_t access)
 {
 	static atomic_uint next_key;
 	struct fid_mr *mr;
+	struct iovec iov = {for_libfabric(buf), MAX(len, 1)};
+	struct fi_mr_attr attr = {.mr_iov = &iov, .iov_count = 1, .access = access, .requested_key = ++next_key,
+				  .iface = iov.iov_base == buf ? FI_HMEM_SYSTEM : FI_HMEM_CUDA};
 
-	OK(fi_mr_reg(me.domain, buf, MAX(len, 1), access, 0, ++next_key, 0, &mr, NULL));
+	OK(fi_mr_regattr(me.domain, &attr, 0, &mr));
 	return mr;
 }
 
 void *descriptor(void *buf, size_t len)
 {
-	if (!buf || !(me.info->domain_attr->mr_mode & FI_MR_LOCAL))
+	if (!buf || (!(me.info->domain_attr->mr_mode & FI_MR_LOCAL) && for_libfabric(buf) == buf))
 		return NULL;
 
 	struct fid_mr *mr = register_memory(buf, len, LOCAL_ACCESS);
@@ -138,7 +150,7 @@ struct window window_of(struct fid_mr *mr, void *buf)
 {
 	bool virtual = me.info->domain_attr->mr_mode & FI_MR_VIRT_ADDR;
 
-	return (struct window){virtual ? (uintptr_t)buf : 0, fi_mr_key(mr)};
+	return (struct window){virtual ? (uintptr_t)for_libfabric(buf) : 0, fi_mr_key(mr)};
 }
 
 struct window expose(int root, void *buf, size_t len, uint64_t access)

@@ -30,6 +30,8 @@ void open_domain(struct setup chosen)
 	setup = chosen;
 	hints->caps = setup.caps | FI_MSG | (variant == TAGGED ? FI_TAGGED : 0);
 	hints->mode |= setup.mode;
+	if (uses_device())
+		hints->caps |= FI_HMEM, hints->domain_attr->mr_mode |= FI_MR_HMEM;
 	hints->tx_attr->op_flags = setup.tx_flags;
 	hints->rx_attr->op_flags = setup.rx_flags;
 	if (variant == PLAIN || variant == TAGGED)
@@ -38,7 +40,7 @@ void open_domain(struct setup chosen)
 	hints->domain_attr->threading = setup.threading;
 	hints->domain_attr->resource_mgmt = setup.resource_mgmt;
 	hints->domain_attr->av_type = setup.av_type;
-	OK(fi_getinfo(setup.api ? setup.api : API, NULL, NULL, 0, hints, &me.info));
+	OK(fi_getinfo(setup.api ? setup.api : uses_device() ? fi_version() : API, NULL, NULL, 0, hints, &me.info));
 	fi_freeinfo(hints);
 
 	OK(fi_fabric(me.info->fabric_attr, &me.fabric, NULL));

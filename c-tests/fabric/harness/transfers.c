@@ -24,16 +24,20 @@ static void prepare_call(struct transfer *t, struct call *c)
 	c->vector = t->vector ? *t->vector : (struct vector){{{t->buf, t->len}}, t->buf != NULL};
 	c->addr = t->peer == ANY_RANK ? FI_ADDR_UNSPEC : me.peer[t->peer];
 	c->tagged = variant == TAGGED || t->tag;
-	t->buf = iov[0].iov_base;
 	t->len = 0;
 	c->desc[0] = NULL;
 
 	size_t count = c->vector.count;
 
 	for (size_t i = 0; i < count; i++) {
+		/* Device memory cannot be injected. */
+		if ((t->form >= INJECT || t->flags & FI_INJECT) && for_libfabric(iov[i].iov_base) != iov[i].iov_base)
+			iov[i].iov_base = memcpy(allocate(iov[i].iov_len + 1), iov[i].iov_base, iov[i].iov_len);
 		c->desc[i] = descriptor(iov[i].iov_base, iov[i].iov_len);
+		iov[i].iov_base = for_libfabric(iov[i].iov_base);
 		t->len += iov[i].iov_len;
 	}
+	t->buf = iov[0].iov_base;
 	c->remote = (struct fi_rma_iov){t->window.addr, t->len, t->window.key};
 	c->msg = (struct fi_msg){iov, c->desc, count, c->addr, t->context, t->data};
 	c->tmsg = (struct fi_msg_tagged){iov, c->desc, count, c->addr, t->tag, t->ignore,

@@ -1,4 +1,5 @@
-//! The libraries and files that show a program softefa's verbs devices, an instance's PCI tree, and simulated hosts.
+//! The libraries and files that show a program softefa's verbs devices and GPUs, an instance's PCI tree, and
+//! simulated hosts.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -20,6 +21,10 @@ macro_rules! carried {
 
 /// They are kept out of every library directory, so that they never shadow the system's.
 const VERBS: [(&str, &[u8]); 2] = [carried!("libibverbs.so.1"), carried!("libefa.so.1")];
+const CUDA: [(&str, &[u8]); 3] =
+    [carried!("libcuda.so.1"), carried!("libcudart.so.12"), carried!("libcudart.so.13")];
+/// These are found by the linker's search, or by `dlopen`'s.
+const CUDA_EXTRAS: [(&str, &[u8]); 2] = [carried!("libgdrapi.so.2"), carried!("libcudart_static.a")];
 const HOST_NAMES: (&str, &[u8]) = carried!("libsoftefa-hosts.so.1");
 
 #[derive(Default)]
@@ -34,13 +39,25 @@ pub fn unpack(plugin: &Path, settings: &Settings) -> Result<Unpacked> {
     let (shows_devices, names_hosts) =
         (settings.verbs || settings.instance.is_some(), settings.host.or(settings.hosts).is_some());
     let verbs = VERBS.into_iter().filter(|_| shows_devices);
-    let libraries = Vec::from_iter(verbs.chain(names_hosts.then_some(HOST_NAMES)));
+    let libraries = Vec::from_iter(
+        verbs.chain(names_hosts.then_some(HOST_NAMES)).chain(CUDA.into_iter().filter(|_| settings.gpus > 0)),
+    );
     if libraries.is_empty() {
         return Ok(Unpacked::default());
     }
     let mut tree = if shows_devices { sysfs::of(settings) } else { Tree::default() };
     tree.nodes.extend(libraries.iter().map(|(name, contents)| (name.into(), Node::File(contents.to_vec()))));
     tree.nodes.insert("libsoftefa.so".into(), Node::Link(plugin.into()));
+    if settings.gpus > 0 {
+        tree.nodes.extend(CUDA_EXTRAS.map(|(name, contents)| (name.into(), Node::File(contents.into()))));
+        let links = CUDA.iter().rev().chain(&CUDA_EXTRAS).flat_map(|(name, _)| {
+            [(*name, name), (name.split_inclusive(".so").next().unwrap_or(name), name)]
+        });
+        tree.nodes.extend(
+            links.map(|(link, name)| (Path::new("cuda").join(link), Node::Link(Path::new("..").join(name)))),
+        );
+        tree.nodes.insert("cuda/libsoftefa.so".into(), Node::Link(plugin.into()));
+    }
     if let Some(count) = settings.hosts {
         tree.text("hosts", Vec::from_iter((0..count).map(|host| format!("host{host}"))).join("\n"));
         tree.text("rsh", include_str!("rsh"));
@@ -73,6 +90,11 @@ pub fn unpack(plugin: &Path, settings: &Settings) -> Result<Unpacked> {
             // Else binding to CPUs would do nothing.
             unless_set("HWLOC_THISSYSTEM", "1"),
         ]);
+    }
+    if settings.gpus > 0 {
+        variables.extend(
+            ["LD_LIBRARY_PATH", "LIBRARY_PATH"].map(|name| after(vec![root.join("cuda").into()], name)),
+        );
     }
     // Else one host's traffic would bypass the adapter.
     variables.extend(settings.verbs.then(|| unless_set("FI_EFA_ENABLE_SHM_TRANSFER", "0")));

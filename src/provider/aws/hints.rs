@@ -2,15 +2,16 @@
 
 use zerocopy::IntoBytes;
 
+use super::transfers::Features;
 use super::{Aws, Place};
 use crate::error::Result;
 use crate::provider::abi::constants::{
-    FI_ADDR_EFA, FI_ATOMIC, FI_AV_TABLE, FI_COMPLETION, FI_CONTEXT2, FI_DIRECTED_RECV, FI_FENCE,
-    FI_INJECT_COMPLETE, FI_LOCAL_COMM, FI_LOCAL_MR, FI_MR_BASIC, FI_MR_LOCAL, FI_MR_PROV_KEY, FI_MR_SCALABLE,
-    FI_MR_VIRT_ADDR, FI_MSG, FI_MSG_PREFIX, FI_MULTI_RECV, FI_MULTICAST, FI_NAMED_RX_CTX, FI_PROGRESS_AUTO,
-    FI_READ, FI_RECV, FI_REMOTE_COMM, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RM_ENABLED, FI_RMA, FI_RMA_EVENT,
-    FI_RX_CQ_DATA, FI_SEND, FI_SOURCE, FI_SOURCE_ERR, FI_TAGGED, FI_THREAD_COMPLETION, FI_THREAD_DOMAIN,
-    FI_THREAD_SAFE, FI_WRITE, version,
+    FI_ADDR_EFA, FI_ATOMIC, FI_AV_TABLE, FI_COMPLETION, FI_CONTEXT2, FI_DIRECTED_RECV, FI_FENCE, FI_HMEM,
+    FI_INJECT_COMPLETE, FI_LOCAL_COMM, FI_LOCAL_MR, FI_MR_BASIC, FI_MR_HMEM, FI_MR_LOCAL, FI_MR_PROV_KEY,
+    FI_MR_SCALABLE, FI_MR_VIRT_ADDR, FI_MSG, FI_MSG_PREFIX, FI_MULTI_RECV, FI_MULTICAST, FI_NAMED_RX_CTX,
+    FI_PROGRESS_AUTO, FI_READ, FI_RECV, FI_REMOTE_COMM, FI_REMOTE_READ, FI_REMOTE_WRITE, FI_RM_ENABLED,
+    FI_RMA, FI_RMA_EVENT, FI_RX_CQ_DATA, FI_SEND, FI_SOURCE, FI_SOURCE_ERR, FI_TAGGED, FI_THREAD_COMPLETION,
+    FI_THREAD_DOMAIN, FI_THREAD_SAFE, FI_WRITE, version,
 };
 use crate::provider::hints::{Fit, lacking, limit, or, raw_addr, require, subset};
 use crate::provider::info::{
@@ -30,7 +31,11 @@ const TARGET_MODES: i32 = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
 impl Aws {
     fn offer(&self, flavor: Flavor) -> Attrs {
         let mut attrs = Attrs::new(&self.context, flavor);
-        let Attrs { tx, rx, domain, .. } = &mut attrs;
+        let Attrs { caps, tx, rx, domain, .. } = &mut attrs;
+        if self.context.has_gpus() && flavor != Flavor::Dgram {
+            (*caps, tx.caps, rx.caps) = (*caps | FI_HMEM, tx.caps | FI_HMEM, rx.caps | FI_HMEM);
+            domain.mr_mode |= FI_MR_HMEM;
+        }
         // What a program has from one of our own entries must not be held against it.
         let theirs = |ours: usize, theirs: usize| if self.is_strict { theirs } else { theirs.max(ours) };
         (domain.max_err_data, domain.av_type) = (theirs(domain.max_err_data, 0), 0);
@@ -78,6 +83,7 @@ impl Aws {
                 attrs.dest_addr = Some(raw_addr("dest_addr", dest_addr)?);
             }
         }
+        self.alter_hmem(&mut attrs, hints)?;
         match flavor {
             Flavor::Rdm => alter_rdm(&mut attrs, hints),
             Flavor::Direct => alter_direct(&mut attrs, hints)?,
@@ -85,6 +91,26 @@ impl Aws {
         }
         self.alter(&mut attrs, hints);
         Ok(attrs)
+    }
+
+    /// Only a program that asks for `FI_HMEM` gets it.
+    fn alter_hmem(&self, attrs: &mut Attrs, hints: Option<&Info>) -> Fit {
+        let Some(hints) = hints.filter(|hints| hints.caps & FI_HMEM != 0) else {
+            attrs.caps &= !FI_HMEM;
+            return Ok(());
+        };
+        require(hints.domain.is_none_or(|domain| domain.mr_mode & FI_MR_HMEM != 0), || {
+            "domain_attr->mr_mode lacks FI_MR_HMEM".into()
+        })?;
+        // AWS's provider may call CUDA only from that version on.
+        if attrs.flavor == Flavor::Rdm && self.api_version < version(1, 18) {
+            let reads = self.features(self.uses_device_rdma(), false).contains(Features::READ);
+            require(reads && hints.caps & FI_ATOMIC == 0, || {
+                "before API 1.18, FI_HMEM needs RDMA and has no atomics".into()
+            })?;
+            attrs.caps &= !FI_ATOMIC;
+        }
+        Ok(())
     }
 
     /// Call when only we have an entry for the hints. `why` is for AWS's entry of the same kind.
@@ -295,9 +321,10 @@ fn trim(whole: u64, asked: u64, offered: u64) -> u64 {
 
 /// Those of the MR modes that matter to a program with these caps.
 fn needed_modes(caps: u64, modes: i32) -> i32 {
+    let modes = if caps & FI_HMEM == 0 { modes & !FI_MR_HMEM } else { modes };
     match caps & (FI_RMA | FI_ATOMIC) != 0 && (caps & TARGET != 0 || caps & RMA_DIRECTIONS == 0) {
         true => modes,
-        false if modes & FI_MR_LOCAL != 0 => modes & !TARGET_MODES,
+        false if modes & (FI_MR_LOCAL | FI_MR_HMEM) != 0 => modes & !TARGET_MODES,
         false => 0,
     }
 }

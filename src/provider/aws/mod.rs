@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::efa::{Context, Devices, Misuse};
 use crate::error::{Error, Result};
+use crate::provider::abi::constants::version;
 use env::Env;
 
 /// Where `fi_getinfo` is to look.
@@ -52,6 +53,15 @@ impl Aws {
             Some(mistake) => aws.crashes(err!(libc::EINVAL, "{mistake}")).map(|()| aws),
             None => Ok(aws),
         }
+    }
+
+    pub fn has_gpus(&self) -> bool {
+        self.context.has_gpus()
+    }
+
+    /// Whether AWS's provider could copy device memory with CUDA's calls.
+    pub fn may_call_cuda(&self) -> bool {
+        self.has_gpus() && self.api_version >= version(1, 18)
     }
 
     fn has_shm(&self) -> bool {

@@ -228,7 +228,7 @@ impl Aws {
             self.refuses(errno, "fi_setopt", rule, "leave the option be, or go on if it is refused")
         };
         match name {
-            FI_OPT_FI_HMEM_P2P | FI_OPT_CUDA_API_PERMITTED if self.is_strict => {
+            FI_OPT_FI_HMEM_P2P | FI_OPT_CUDA_API_PERMITTED if self.is_strict && !self.has_gpus() => {
                 refuse(libc::EINVAL, "there is no GPU")
             }
             _ if len != 1 => Ok(()),

@@ -88,7 +88,13 @@ pub fn noun(kind: u64) -> &'static str {
 
 impl fmt::Display for Post {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} of {} bytes at {:#x}", noun(self.kind), self.sgl.len(), self.sgl.first().addr())?;
+        write!(
+            f,
+            "{} of {} bytes at {:#x}",
+            noun(self.kind),
+            self.sgl.len(),
+            crate::os::gpu::as_given(self.sgl.first().addr())
+        )?;
         if self.is_tagged() {
             write!(f, ", tag {:#x}", self.tag)?;
         }

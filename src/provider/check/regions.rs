@@ -45,8 +45,11 @@ impl Tracker {
                 continue;
             };
             if region.get(buffer.addr().wrapping_sub(region.addr()) as usize, buffer.len()).is_none() {
-                let what =
-                    format_args!("{post} (the region is {} bytes at {:#x})", region.len(), region.addr());
+                let what = format_args!(
+                    "{post} (the region is {} bytes at {:#x})",
+                    region.len(),
+                    crate::os::gpu::as_given(region.addr())
+                );
                 self.report(&what, Some(post.qpn), rules::DESCRIPTOR_SHORT);
             } else if post.fills() && !access.contains(Access::LOCAL_WRITE) {
                 self.blame(post, rules::DESCRIPTOR_READ_ONLY);

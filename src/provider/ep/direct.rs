@@ -4,6 +4,7 @@ use crate::efa::{Op, Profile, Sgl, WrFlags};
 use crate::error::Result;
 use crate::provider::abi::constants::FI_INJECT;
 use crate::provider::aws::Aws;
+use crate::provider::hmem;
 use crate::provider::options::Options;
 
 fn check_keys(sgl: &Sgl, aws: &Aws) -> Result<()> {
@@ -25,16 +26,25 @@ pub fn check_write(op: Op, sgl: &Sgl, flags: u64) -> Result<()> {
     Ok(())
 }
 
+fn is_inline(op: Op, sgl: &Sgl, profile: &Profile) -> bool {
+    op == Op::Send && sgl.len() <= profile.max_inline && !hmem::is_on_device(sgl)
+}
+
 /// Checks a send or an RMA.
 pub fn check_transmit(op: Op, sgl: &mut Sgl, flags: u64, profile: &Profile, aws: &Aws) -> Result<()> {
     let (len, is_inject) = (sgl.len(), flags & FI_INJECT != 0);
-    // Small sends go inline, and then no descriptor is looked at.
-    if len == 0 || (op == Op::Send && len <= profile.max_inline) {
+    // No descriptor is looked at for those.
+    if len == 0 || is_inline(op, sgl, profile) {
         sgl.forget_keys();
         return Ok(());
     }
 
-    ensure!(!is_inject, libc::EOPNOTSUPP, "cannot inject {len} bytes: the limit is {}", profile.max_inline);
+    ensure!(
+        !is_inject,
+        libc::EOPNOTSUPP,
+        "cannot inject {len} bytes: the limit is {}, of host memory",
+        profile.max_inline
+    );
     check_keys(sgl, aws)?;
     ensure!(
         op == Op::Send || sgl.count() <= profile.max_rdma_sge,
@@ -46,7 +56,7 @@ pub fn check_transmit(op: Op, sgl: &mut Sgl, flags: u64, profile: &Profile, aws:
 
 pub fn wr_flags(op: Op, sgl: &Sgl, options: &Options, profile: &Profile) -> WrFlags {
     let mut flags = WrFlags::empty();
-    flags.set(WrFlags::INLINE, op == Op::Send && sgl.len() <= profile.max_inline);
+    flags.set(WrFlags::INLINE, is_inline(op, sgl, profile));
     flags.set(
         WrFlags::IN_ORDER,
         (op == Op::Send && options.sends_in_order) || (op == Op::Write && options.writes_in_order),

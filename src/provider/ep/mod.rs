@@ -236,7 +236,7 @@ impl Endpoint {
         for cq in [tx_cq, rx_cq].into_iter().flatten().filter(|_| cntrs != [None; 6]) {
             objects.cqs[cq].bypass = None;
         }
-        let is_watched = objects.tracker.is_some() || self.strict.is_some();
+        let is_watched = objects.tracker.is_some() || self.strict.is_some() || objects.has_device_memory;
         self.is_plain = is_rdm && self.prefix == 0 && !is_watched && !tsan::is_on();
         self.bindings.watched |= if is_watched { !0 } else { 0 };
         self.bindings.qpn = qp.addr().qpn;
@@ -245,6 +245,11 @@ impl Endpoint {
         });
         self.enabled = Some(Enabled { qp, pending: Slab::new(), rdm });
         Ok(())
+    }
+
+    /// Takes it off the fast path, which knows only host memory.
+    pub fn expect_device_memory(&mut self) {
+        (self.is_plain, self.bindings.watched) = (false, !0);
     }
 
     pub fn addr(&self) -> Option<Addr> {

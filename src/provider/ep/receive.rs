@@ -8,6 +8,7 @@ use crate::provider::abi::constants::{
 };
 use crate::provider::aws::transfers;
 use crate::provider::completion::{Objects, Reporter};
+use crate::provider::hmem;
 use crate::provider::info::Flavor;
 use crate::provider::rdm::Receiving;
 use crate::provider::request::{Rx, Tx};
@@ -21,6 +22,7 @@ impl Endpoint {
     #[inline(never)]
     fn recv_otherwise(&mut self, objects: &mut Objects, mut rx: Rx) -> Result<()> {
         self.rx.check(&rx.sgl)?;
+        hmem::to_views(&mut rx.sgl, false)?;
         if self.strict.is_some() && self.flavor == Flavor::Rdm {
             rx.form = transfers::receive_form(rx.form);
         }

@@ -7,9 +7,10 @@ use crate::provider::abi::constants::{FI_ATOMIC, FI_INJECT, FI_READ, FI_RMA, FI_
 use crate::provider::abi::structs::fi_rma_iov;
 use crate::provider::aws::{survives, transfers};
 use crate::provider::completion::{Objects, Reporter};
+use crate::provider::hmem;
 use crate::provider::info::Flavor;
 use crate::provider::rdm::Transfer;
-use crate::provider::request::{AtomicArgs, Call, QUIET, Tx, device_op};
+use crate::provider::request::{AtomicArgs, Call, Form, QUIET, Tx, device_op};
 use crate::provider::wr_id::WrId;
 
 impl Endpoint {
@@ -38,6 +39,7 @@ impl Endpoint {
         mut tx: Tx,
         atomic: Option<AtomicArgs>,
     ) -> Result<()> {
+        hmem::to_views(&mut tx.sgl, matches!(tx.form, Form::Inject))?;
         if tx.kind & FI_SEND != 0 {
             self.strip_prefix(&mut tx.sgl)?;
         }

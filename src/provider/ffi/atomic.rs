@@ -1,7 +1,6 @@
 //! `fi_atomic`.
 
 use std::ffi::c_int;
-use std::ptr::null;
 
 use super::args::{array, gather, read, write};
 use super::ep::Ep;
@@ -19,6 +18,7 @@ use crate::provider::abi::structs::{
 };
 use crate::provider::atomic::{Atomic, Family};
 use crate::provider::aws::{crash, survives};
+use crate::provider::hmem;
 use crate::provider::info::Flavor;
 use crate::provider::request::{AtomicArgs, Form, Tx};
 
@@ -28,7 +28,7 @@ type Iocs = *const fi_ioc;
 #[derive(Clone, Copy)]
 enum List {
     None,
-    One(Buf, usize),
+    One(Buf, usize, usize),
     Many(Iocs, usize, Descs),
 }
 
@@ -38,24 +38,30 @@ impl List {
     unsafe fn iocs(self) -> Result<Vec<fi_ioc>> {
         Ok(match self {
             Self::None => Vec::new(),
-            Self::One(addr, count) => vec![fi_ioc { addr, count }],
+            Self::One(addr, count, _) => vec![fi_ioc { addr, count }],
             // SAFETY: the caller's promise.
             Self::Many(iocs, count, _) => unsafe { array(iocs, count) }?.to_vec(),
         })
     }
 
-    /// Operands are copied at once, and results by the CPU, so descriptors play no part.
+    /// Operands are copied at once, and results by the CPU, so descriptors matter only for device memory.
     ///
     /// # Safety
     /// The caller's pointers.
     unsafe fn sgl(self, size: usize) -> Result<Sgl> {
+        let descs: Descs = match &self {
+            Self::None => std::ptr::null(),
+            Self::One(_, _, desc) => desc,
+            Self::Many(_, _, descs) => *descs,
+        };
         // SAFETY: the caller's promise.
-        unsafe {
+        let mut sgl = unsafe {
             let iocs = self.iocs()?;
-            gather(iocs.as_ptr(), std::ptr::null(), iocs.len(), |ioc| {
-                (ioc.addr, ioc.count.saturating_mul(size))
-            })
-        }
+            gather(iocs.as_ptr(), descs, iocs.len(), |ioc| (ioc.addr, ioc.count.saturating_mul(size)))
+        }?;
+        hmem::to_views(&mut sgl, false)?;
+        sgl.forget_keys();
+        Ok(sgl)
     }
 }
 
@@ -136,50 +142,50 @@ unsafe fn from_msg(
 }
 
 transfers! {
-    plain(buf: Buf, count: usize, _desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(buf, count), List::None, List::None)?;
-    plainv(iocs: Iocs, _descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, null()), List::None, List::None)?;
+    plain(buf: Buf, count: usize, desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(buf, count, desc), List::None, List::None)?;
+    plainv(iocs: Iocs, descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, descs), List::None, List::None)?;
     plainmsg(msg: *const fi_msg_atomic, flags: u64) => atomic from_msg(msg, flags, List::None, List::None)?;
     inject(buf: Buf, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32) =>
-        atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count), List::None, List::None)?;
+        atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count, 0), List::None, List::None)?;
 
     fetch(
-        buf: Buf, count: usize, _desc: usize, result: Buf, _result_desc: usize,
+        buf: Buf, count: usize, desc: usize, result: Buf, result_desc: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::One(buf, count), List::None, List::One(result, count))?
+        request(Form::Defaults, call, List::One(buf, count, desc), List::None, List::One(result, count, result_desc))?
     };
     fetchv(
-        iocs: Iocs, _descs: Descs, count: usize, results: Iocs, result_descs: Descs, result_count: usize,
+        iocs: Iocs, descs: Descs, count: usize, results: Iocs, result_descs: Descs, result_count: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::Many(iocs, count, null()), List::None, List::Many(results, result_count, result_descs))?
+        request(Form::Defaults, call, List::Many(iocs, count, descs), List::None, List::Many(results, result_count, result_descs))?
     };
     fetchmsg(msg: *const fi_msg_atomic, results: Iocs, result_descs: Descs, result_count: usize, flags: u64) =>
         atomic from_msg(msg, flags, List::None, List::Many(results, result_count, result_descs))?;
 
     swap(
-        buf: Buf, count: usize, _desc: usize, compare: Buf, _compare_desc: usize, result: Buf, _result_desc: usize,
+        buf: Buf, count: usize, desc: usize, compare: Buf, compare_desc: usize, result: Buf, result_desc: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::One(buf, count), List::One(compare, count), List::One(result, count))?
+        request(Form::Defaults, call, List::One(buf, count, desc), List::One(compare, count, compare_desc), List::One(result, count, result_desc))?
     };
     swapv(
-        iocs: Iocs, _descs: Descs, count: usize, compares: Iocs, _compare_descs: Descs, compare_count: usize,
+        iocs: Iocs, descs: Descs, count: usize, compares: Iocs, compare_descs: Descs, compare_count: usize,
         results: Iocs, result_descs: Descs, result_count: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
-        let (compares, results) = (List::Many(compares, compare_count, null()), List::Many(results, result_count, result_descs));
-        request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, null()), compares, results)?
+        let (compares, results) = (List::Many(compares, compare_count, compare_descs), List::Many(results, result_count, result_descs));
+        request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, descs), compares, results)?
     };
     swapmsg(
-        msg: *const fi_msg_atomic, compares: Iocs, _compare_descs: Descs, compare_count: usize,
+        msg: *const fi_msg_atomic, compares: Iocs, compare_descs: Descs, compare_count: usize,
         results: Iocs, result_descs: Descs, result_count: usize, flags: u64
-    ) => atomic from_msg(msg, flags, List::Many(compares, compare_count, null()), List::Many(results, result_count, result_descs))?;
+    ) => atomic from_msg(msg, flags, List::Many(compares, compare_count, compare_descs), List::Many(results, result_count, result_descs))?;
 }
 
 pub fn ops() -> *const fi_ops_atomic {

@@ -74,7 +74,11 @@ pub unsafe extern "C" fn cntr_open(
             let cntr = Arc::new(inner::Cntr::new(wait_object(asked.wait_obj, &asked.wait_set)?));
             domain.aws.cntr_open(asked.events, asked.wait_obj)?;
             let child = Child::new(domain, |state| {
-                state.objects.cntrs.insert(BoundCntr { cntr: cntr.clone(), eps: Vec::new(), late_eps: Vec::new() })
+                state.objects.cntrs.insert(BoundCntr {
+                    cntr: cntr.clone(),
+                    eps: Vec::new(),
+                    late_eps: Vec::new(),
+                })
             });
             Ok((fid_cntr { fid: Cntr::fid(context), ops: &OPS.0 }, Cntr { child, cntr }))
         })

@@ -17,9 +17,9 @@ pub const MAX_CHUNK: usize = 32 << 10;
 pub struct Transfer {
     pub is_read: bool,
     local: Sgl,
- /// The bytes of an inject, whose buffer is the program's again before the later packets go.
- copy: Option<Vec<u8>>,
- /// They hold as many bytes as `local`.
+    /// The bytes of an inject, whose buffer is the program's again before the later packets go.
+    copy: Option<Vec<u8>>,
+    /// They hold as many bytes as `local`.
     ranges: Vec<fi_rma_iov>,
     data: Option<u64>,
     confirms_delivery: bool,
@@ -71,6 +71,10 @@ impl Transfer {
             Some(bytes) => (&bytes[self.offset - local.len()..self.offset], Sgl::EMPTY),
             None => (&[][..], local),
         };
-        Chunk { head: [header.as_bytes(), details.as_bytes(), target.as_bytes(), copied].concat(), local, awaits_reply }
+        Chunk {
+            head: [header.as_bytes(), details.as_bytes(), target.as_bytes(), copied].concat(),
+            local,
+            awaits_reply,
+        }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags};
 
 use super::table::{self, KeyMap, QpEntry, SLOTS, Scope};
 use crate::error::{Context, Result};
-use crate::os::attach::RemoteRange;
+use crate::os::attach::{GuardedList, RemoteRange};
 use crate::os::fork::{Fd, PerProcess};
+use crate::os::gpu::HEAP_BYTES;
 use crate::os::sys::{self, Flow};
 use crate::os::thread::{self, State, ThreadId};
 use crate::os::{Mmap, Span};
@@ -37,6 +38,8 @@ pub struct PeerProcess {
     /// The slot that was free last time. It is likely to be free again, and still in our cache.
     slot: AtomicUsize,
     device_name: String,
+    /// Its GPUs' heap, once a copy has needed it.
+    heap: OnceLock<Option<Mmap<HEAP_BYTES>>>,
 }
 
 impl PeerProcess {
@@ -86,13 +89,35 @@ impl PeerProcess {
             .context("cannot reach its memory")?;
         let counters = open(&path.with_file_name(keys.load(table::COUNTERS_FD).to_string()))?;
         let counters = Arc::new(TableMap::new(counters.as_fd())?);
-        Ok(Self { pid, keys, counters, slot: AtomicUsize::new(0), device_name: device_name.into() })
+        Ok(Self {
+            pid,
+            keys,
+            counters,
+            slot: AtomicUsize::new(0),
+            device_name: device_name.into(),
+            heap: OnceLock::new(),
+        })
     }
 
     /// Needs no system call: when the process dies, the kernel marks the robust futexes in its slots.
     #[inline]
     fn lives(&self) -> bool {
         self.keys.list(self.slot.load(Ordering::Relaxed)).owner_lives()
+    }
+
+    /// Our mapping of its GPUs' heap, and the address of its own, if an address of the process lies there.
+    #[inline(always)]
+    fn heap_with(&self, addr: u64) -> Option<(Span<'_>, u64)> {
+        let start = Some(self.keys.load(table::HEAP_ADDR))
+            .filter(|start| *start != 0 && addr.wrapping_sub(*start) < HEAP_BYTES as u64)?;
+        Some((self.heap.get_or_init(|| self.map_heap()).as_ref()?.span(), start))
+    }
+
+    #[cold]
+    fn map_heap(&self) -> Option<Mmap<HEAP_BYTES>> {
+        let path = format!("/proc/{}/fd/{}", self.pid, self.keys.load(table::HEAP_FD));
+        let file = Fd::open(|| fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())).ok()?;
+        (self.lives() && sys::is_sealed(file.as_fd(), HEAP_BYTES)).then(|| Mmap::new(file.as_fd()).ok())?
     }
 
     /// Makes one system call, if `is_allowed` holds once the copy has been announced.
@@ -105,6 +130,17 @@ impl PeerProcess {
         remote: &[RemoteRange],
         is_allowed: impl FnOnce() -> bool,
     ) -> Result<(), CopyError> {
+        self.announced(scope, remote, |list| is_allowed().then(|| list.copy(flow, local, remote)))
+    }
+
+    /// `copy` gives how many bytes it has moved, or `None` if it was not allowed.
+    #[inline(always)]
+    fn announced(
+        &self,
+        scope: Scope,
+        remote: &[RemoteRange],
+        copy: impl FnOnce(GuardedList) -> Option<std::io::Result<usize>>,
+    ) -> Result<(), CopyError> {
         let thread = ThreadId::current().map_err(|_| CopyError::Unavailable)?;
         let takes = |slot: &usize| {
             self.keys.note_slot_used(*slot);
@@ -113,7 +149,7 @@ impl PeerProcess {
         let slot = Some(self.slot.load(Ordering::Relaxed)).filter(takes).or_else(|| self.find_slot(takes));
         let slot = slot.ok_or(CopyError::Cancelled)?;
         let list = self.keys.list(slot);
-        let moved = is_allowed().then(|| list.copy(flow, local, remote));
+        let moved = copy(list);
         self.keys.slot(slot).release();
         match moved.map(|moved| moved.map_err(|error| error.raw_os_error())) {
             Some(Ok(moved)) if moved == remote.iter().map(|range| range.len).sum::<usize>() => Ok(()),
@@ -207,6 +243,42 @@ impl RemoteQp {
                 && QpEntry::unpack(keys.qp_word(qpn)) == checked.qp
         };
         let flow = if op == Op::Read { Flow::In } else { Flow::Out };
-        self.process.copy(Scope::Rdma { qpn, key: checked.key }, flow, local, remote, is_unchanged)
+        let Some((heap, start)) = self.process.heap_with(checked.addr) else {
+            return self.process.copy(
+                Scope::Rdma { qpn, key: checked.key },
+                flow,
+                local,
+                remote,
+                is_unchanged,
+            );
+        };
+        let ranges =
+            remote.iter().map_while(|range| heap.get(range.addr.wrapping_sub(start) as usize, range.len));
+        self.process.announced(Scope::Mapped { qpn, key: checked.key }, remote, |list| {
+            (is_unchanged() && list.owner_lives()).then(|| Ok(copy_mapped(flow, local, ranges)))
+        })
     }
+
+    /// Whether `copy` would need no system call.
+    pub fn is_mapped(&self, checked: &Checked) -> bool {
+        self.process.heap_with(checked.addr).is_some()
+    }
+}
+
+/// As the kernel would, in order. Gives how many bytes moved.
+fn copy_mapped<'a>(flow: Flow, local: &[Span], remote: impl Iterator<Item = Span<'a>>) -> usize {
+    let (mut local, mut ours, mut moved) = (local.iter(), Span::EMPTY, 0);
+    for mut theirs in remote {
+        while !theirs.is_empty() {
+            if ours.is_empty() {
+                let Some(next) = local.next() else { return moved };
+                ours = *next;
+            }
+            let len = ours.len().min(theirs.len());
+            let (from, into) = if flow == Flow::In { (theirs, ours) } else { (ours, theirs) };
+            into.write(from.slice(0, len).view());
+            (ours, theirs, moved) = (ours.skip(len), theirs.skip(len), moved + len);
+        }
+    }
+    moved
 }

@@ -19,6 +19,7 @@ use crate::error::{Context, Result};
 use crate::os::attach::{FutexHolder, GuardedList};
 use crate::os::clock;
 use crate::os::fork::Fd;
+use crate::os::gpu::AddressSpace;
 use crate::os::thread::{self, State, ThreadId};
 use crate::os::{Mmap, sys};
 use crate::sim::host::{MAX_QPN, Table};
@@ -48,6 +49,9 @@ pub const NAMESPACES: usize = PID + 8;
 pub const COUNTERS_FD: usize = PID + 16;
 const KEY_OFFSET: usize = PID + 24;
 const AHS_USED: usize = PID + 32;
+/// The owner's descriptor for its GPUs' heap, and where it has that mapped. Both are 0 while it has none.
+pub const HEAP_FD: usize = PID + 40;
+pub const HEAP_ADDR: usize = PID + 48;
 const QPS: usize = READ_ONLY + 64;
 const AHS: usize = QPS + 8 * MAX_QPN;
 const MRS: usize = AHS + 8 * MAX_AHS;
@@ -68,11 +72,15 @@ pub fn file_name(device_name: &str) -> String {
     format!("softefa-keys{VERSION}-{device_name}")
 }
 
+const MAPPED: u64 = 1 << 62;
+
 /// What a copy is for, and so what cancels it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
     /// RDMA with a key, through a queue pair.
     Rdma { qpn: u16, key: u32 },
+    /// The same, by a copy to or from a mapping. That cannot be cancelled, only waited for.
+    Mapped { qpn: u16, key: u32 },
     /// A transfer that a lane's record describes, by the low 63 bits of its stamp.
     Record(u64),
 }
@@ -82,6 +90,7 @@ impl Scope {
     pub fn pack(self) -> u64 {
         match self {
             Self::Rdma { qpn, key } => u64::from(qpn) << 32 | u64::from(key),
+            Self::Mapped { qpn, key } => Self::Rdma { qpn, key }.pack() | MAPPED,
             Self::Record(stamp) => stamp | 1 << 63,
         }
     }
@@ -318,6 +327,10 @@ impl KeyTable {
     pub fn add_mr(&self, pd: u16, region: &Region) {
         let Some(Published { map, .. }) = &self.published else { return };
         let at = map.mr_position(region.key);
+        if let Some(space) = AddressSpace::get() {
+            self.publish(HEAP_FD, space.heap.as_fd().as_raw_fd() as u64);
+            self.publish(HEAP_ADDR, space.heap_view());
+        }
         for (field, value) in [(8, region.span.addr()), (16, region.span.len() as u64), (24, region.iova)] {
             self.publish(at + field, value);
         }
@@ -335,7 +348,7 @@ impl KeyTable {
     }
 
     pub fn cancel_qp(&self, qpn: u16) -> bool {
-        self.cancel(|scope| scope >> 32 == u64::from(qpn))
+        self.cancel(|scope| (scope & !MAPPED) >> 32 == u64::from(qpn))
     }
 
     pub fn cancel_record(&self, stamp: u64) -> bool {
@@ -354,7 +367,9 @@ impl KeyTable {
                 slot.take_from_the_dead(holder);
                 true
             }
-            Some((_, state)) => state == State::Elsewhere,
+            Some((_, state)) => {
+                state == State::Elsewhere && slot.scope.load(Ordering::Acquire) & (1 << 63 | MAPPED) != MAPPED
+            }
             None => true,
         };
         // All are cancelled, even if an earlier one has to be waited for.
@@ -370,7 +385,7 @@ pub fn wait_for_copies(mut have_ended: impl FnMut() -> bool) {
     let (started, mut said) = (clock::now(), false);
     while !have_ended() {
         if (clock::now() - started) > Duration::from_secs(5) && !std::mem::replace(&mut said, true) {
-            log::error!("closing waits for a copy that the kernel has not finished");
+            log::error!("closing waits for a copy that the kernel, or a stopped peer, has not finished");
         }
         clock::sleep(((clock::now() - started) / 8).min(Duration::from_millis(10)));
     }

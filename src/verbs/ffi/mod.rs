@@ -32,7 +32,8 @@ functions! {
     context: ibv_query_device ibv_query_port ibv_query_port_speed ibv_query_gid ibv_query_gid_type _ibv_query_gid_ex
         _ibv_query_gid_table ibv_query_pkey ibv_get_pkey_index ibv_get_async_event efadv_query_device
         efadv_get_max_sq_depth efadv_get_max_rq_depth;
-    pd: ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_reg_mr_iova ibv_reg_mr_iova2 ibv_rereg_mr ibv_dereg_mr efadv_query_mr
+    pd: ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_reg_mr_iova ibv_reg_mr_iova2 ibv_reg_dmabuf_mr ibv_rereg_mr ibv_dereg_mr
+        efadv_query_mr
         ibv_create_ah ibv_init_ah_from_wc ibv_create_ah_from_wc ibv_destroy_ah efadv_query_ah;
     cq: ibv_create_comp_channel ibv_destroy_comp_channel ibv_create_cq efadv_create_cq ibv_destroy_cq
         efadv_cq_from_ibv_cq_ex efadv_query_cq ibv_get_cq_event ibv_ack_cq_events;

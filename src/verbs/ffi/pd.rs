@@ -2,11 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
+use std::os::fd::BorrowedFd;
+use std::ptr::without_provenance_mut;
 use std::sync::Arc;
 
 use super::context::context_of;
 use super::object::{Body, Object, body, check_flags, or_errno, or_null, read, write, write_sized};
 use crate::efa::Ah;
+use crate::efa::gpu::dmabuf_address;
+use crate::error::Result;
 use crate::os::Span;
 use crate::os::sys::set_errno;
 use crate::verbs::abi::{
@@ -103,12 +107,49 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     access: u32,
 ) -> *mut ibv_mr {
     // SAFETY: the caller's pointer, and its memory, which registering checks.
-    or_null(|| unsafe {
+    or_null(|| unsafe { register(pd, Span::from_raw(addr.cast(), length), addr, iova, access) })
+}
+
+/// # Safety
+/// The caller's pointer.
+unsafe fn register(
+    pd: *mut ibv_pd,
+    span: Span<'static>,
+    addr: *mut c_void,
+    iova: u64,
+    access: u32,
+) -> Result<*mut ibv_mr> {
+    // SAFETY: the caller's promise.
+    unsafe {
         let parent = Object::<PdHandle>::of(pd)?;
-        let mr = parent.body.pd.reg_mr(Span::from_raw(addr.cast(), length), iova, access)?;
+        let (mr, length) = (parent.body.pd.reg_mr(span, iova, access)?, span.len());
         let c =
             ibv_mr { context: (*pd).context, pd, addr, length, handle: 0, lkey: mr.lkey(), rkey: mr.rkey() };
         Object::create(&parent.family, vec![parent.as_parent()], |_| Ok((c, mr)))
+    }
+}
+
+pub unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    iova: u64,
+    fd: c_int,
+    access: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the caller's pointer and descriptor.
+    or_null(|| unsafe {
+        // Programs probe with no descriptor, and take any other error to mean that there are dmabufs.
+        ensure!(body::<PdHandle>(pd)?.pd.device.context.has_gpus(), libc::EOPNOTSUPP, "there are no GPUs");
+        ensure!(fd >= 0, libc::EBADF, "there is no descriptor");
+        let addr = dmabuf_address(BorrowedFd::borrow_raw(fd), offset, length)?;
+        register(
+            pd,
+            Span::from_raw(without_provenance_mut(addr as usize), length),
+            without_provenance_mut(offset as usize),
+            iova,
+            access,
+        )
     })
 }
 

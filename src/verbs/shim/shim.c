@@ -6,44 +6,11 @@
  */
 #include <dlfcn.h>
 #include <errno.h>
-#include <limits.h>
-#include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-/* No verb has more arguments, or one that is not an integer or a pointer. */
-typedef long verb(long, long, long, long, long, long);
-
-static verb *find(const char *name)
-{
-	char path[PATH_MAX];
-	Dl_info self;
-
-	dladdr(find, &self);
-	snprintf(path, sizeof path, "%.*s/libsoftefa.so", (int)(strrchr(self.dli_fname, '/') - self.dli_fname),
-		 self.dli_fname);
-
-	void *library = dlopen(path, RTLD_NOW);
-	verb *(*lookup)(const char *) = library ? dlsym(library, "softefa_verbs_function") : NULL;
-	verb *found = lookup ? lookup(name) : NULL;
-
-	if (!found) {
-		fprintf(stderr, "softefa: there is no %s: %s\n", name, dlerror() ?: "libsoftefa.so is of another release");
-		_exit(127);
-	}
-	return found;
-}
-
-#define PASS_ON(name) \
-	long name(long a, long b, long c, long d, long e, long f) \
-	{ \
-		static verb *_Atomic known; \
-		if (!known) \
-			known = find(#name); \
-		return known(a, b, c, d, e, f); \
-	}
+#define LOOKUP "softefa_verbs_function"
+#include "../../cli/preload/pass_on.h"
 
 /* Where softefa's own provider stands for AWS's, those that are built into libfabric must not open the devices too. */
 #define PASS_ON_LISTING(name) \
@@ -52,7 +19,7 @@ static verb *find(const char *name)
 		Dl_info caller; \
 		if (getenv("FI_SOFTEFA_VERBS") || !dladdr(__builtin_return_address(0), &caller) || \
 		    !strstr(caller.dli_fname, "/libfabric")) \
-			return find(#name)((long)count, 0, 0, 0, 0, 0); \
+			return ((long (*)(int *))find(#name))(count); \
 		if (count) \
 			*count = 0; \
 		return (long)calloc(1, sizeof(void *)); \

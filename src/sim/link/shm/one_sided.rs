@@ -264,7 +264,14 @@ impl OneSided {
         let (mut budget, mut moved) = (TURN * LARGEST_CHUNK, false);
         while let Some(first) = self.queue.get(self.ended).filter(|_| budget > 0) {
             let is_long = first.fragment.len >= SMALLEST_SHARED && first.done == 0 && !first.is_in_order();
-            if is_long && self.shared.is_none() && first.end == End::Status(Status::Ok) {
+            // A helper would need system calls, which a copy to mapped memory does without.
+            let is_mapped =
+                |target: &mut RemoteQp| first.check(target).is_ok_and(|checked| target.is_mapped(&checked));
+            if is_long
+                && self.shared.is_none()
+                && first.end == End::Status(Status::Ok)
+                && !self.target.as_mut().is_some_and(is_mapped)
+            {
                 self.shared =
                     producer.ask_for_help(&first.fragment, first.span()).map(|pos| (pos, Leader::default()));
             }

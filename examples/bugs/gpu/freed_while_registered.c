@@ -1,0 +1,19 @@
+/* Frees device memory, and keeps its region as a cache would. */
+#include "gpu.h"
+
+int main(void)
+{
+	void *pointer = start_with_gpu();
+	struct fid_mr *region = register_as(FI_HMEM_CUDA, pointer);
+
+	POST(fi_send(ep, pointer, LEN, fi_mr_desc(region), peer, &context));
+	next_completion();
+#ifdef FIXED
+	OK(fi_close(&region->fid));
+	cudaFree(pointer);
+#else
+	cudaFree(pointer);
+	OK(fi_close(&region->fid));
+#endif
+	return finish();
+}
