@@ -163,7 +163,7 @@ test-gpu: all $(CUDA_TESTS) $(TESTS)/gpu/test_hmem $(TESTS)/gpu/verbs $(DEVICE_T
 	@$(RUN_TESTS) c-tests/gpu/test_programs $(foreach test,$(CUDA_TESTS),'$(BUILD)/bin/softefa run --instance p5en $(test)') \
 		'$(ON_DEVICE) $(TESTS)/gpu/test_hmem' '$(ON_DEVICE) --verbs $(TESTS)/gpu/verbs' \
 		$(foreach test,$(DEVICE_TESTS),'$(ON_DEVICE) $(test)' 'FI_SOFTEFA_CMA=0 $(ON_DEVICE) $(test)' \
-			'c-tests/hosts env $(ON_DEVICE) $(test)') '$(ON_DEVICE) --faults chaos --seed 1 $(TESTS)/fabric/test_rma'
+			'$(ON_DEVICE) c-tests/hosts $(test)') '$(ON_DEVICE) --faults chaos --seed 1 $(TESTS)/fabric/test_rma'
 
 # The slow steps of all the above, which `make -j` can overlap.
 prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/python/.ready

@@ -3,6 +3,7 @@
 #ifndef GROUP_H
 #define GROUP_H
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -39,6 +40,8 @@ enum { MAX_RANKS = 65 };
 
 struct region {
 	char *at;
+	/* The same, unless that is on a GPU. */
+	char *on_host;
 	void *desc;
 	uint64_t addr, key;
 };
@@ -152,6 +155,8 @@ static inline struct fi_info *wish(const char *provider, uint64_t caps)
 	hints->domain_attr->threading = getenv("THREAD_SAFE") ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->fabric_attr->prov_name = strdup(provider);
+	if (getenv("ON_GPU"))
+		hints->caps |= FI_HMEM, hints->domain_attr->mr_mode |= FI_MR_HMEM;
 	return hints;
 }
 
@@ -176,14 +181,31 @@ static inline void join(struct fi_info *hints)
 			DIE("fi_av_insert failed");
 }
 
+#define CUDA(name, ...) OK(((int (*)())dlsym(RTLD_DEFAULT, #name))(__VA_ARGS__))
+
+/* Between a region and its `on_host`. */
+static inline void copy(void *to, const void *from, size_t size)
+{
+	if (to != from)
+		CUDA(cudaMemcpy, to, from, size, 4 /* cudaMemcpyDefault */);
+}
+
 static inline struct region region(size_t size)
 {
 	static uint64_t next_key;
-	struct region r = {.at = memset(aligned_alloc(4096, (size + 4096) & ~4095ul), 0, size)};
+	struct region r = {.on_host = memset(aligned_alloc(4096, (size + 4096) & ~4095ul), 0, size)};
 	struct fid_mr *mr;
 
-	OK(fi_mr_reg(domain, r.at, size, FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
-		     0, ++next_key, 0, &mr, NULL));
+	r.at = r.on_host;
+	if (getenv("ON_GPU"))
+		CUDA(cudaMalloc, &r.at, size);
+	copy(r.at, r.on_host, size);
+
+	struct fi_mr_attr attr = {.mr_iov = &(struct iovec){r.at, size}, .iov_count = 1, .requested_key = ++next_key,
+				  .access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
+				  .iface = r.at == r.on_host ? FI_HMEM_SYSTEM : FI_HMEM_CUDA};
+
+	OK(fi_mr_regattr(domain, &attr, 0, &mr));
 	r.desc = fi_mr_desc(mr);
 	r.key = fi_mr_key(mr);
 	r.addr = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)r.at : 0;

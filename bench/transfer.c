@@ -3,7 +3,8 @@
  *   spin         half a round trip of writes, each of which its target awaits by watching its memory
  *   bw, rate     windowed tagged sends, in GB/s or millions of messages a second
  *   write, read  windowed RMA, in GB/s
- * IDLE=N adds N peers that have talked to both ranks, and then sleep. */
+ * IDLE=N adds N peers that have talked to both ranks, and then sleep.
+ * ON_GPU=1 puts the buffers in device memory, under `softefa run --gpus 1`. */
 #include "group.h"
 
 enum { WINDOW = 64, MOST_ROUNDS = 4000 };
@@ -150,7 +151,9 @@ int main(int argc, char **argv)
 		meet(2, true);
 		last = board->over;
 		for (size_t at = 0; at < size * window && (last || !rounds); at++)
-			out.at[at] = pattern(at, 2 * last + rank);
+			out.on_host[at] = pattern(at, 2 * last + rank);
+		if (last || !rounds)
+			copy(out.at, out.on_host, size * window);
 		meet(2, true);
 
 		double began = now();
@@ -163,8 +166,9 @@ int main(int argc, char **argv)
 		took[rounds] = (now() - began) / steps;
 	}
 	meet(2, true);
+	copy(in.on_host, in.at, size * window);
 	for (size_t at = 0; at < size * window && (rank == !read || lat); at++)
-		if (in.at[at] != pattern(at, 2 + !rank))
+		if (in.on_host[at] != pattern(at, 2 + !rank))
 			DIE("wrong byte at offset %zu", at);
 	qsort(took + 1, rounds - 2, sizeof *took, ascending);
 

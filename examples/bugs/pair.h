@@ -151,6 +151,8 @@ static inline void find_provider(enum fabric choice)
 #ifdef USES_GPU
 	hints->caps |= FI_HMEM;
 	hints->domain_attr->mr_mode |= FI_MR_HMEM;
+	/* Before API 1.18, EFA offers FI_HMEM only with this. */
+	setenv("FI_EFA_USE_DEVICE_RDMA", "1", 1);
 #endif
 	setenv("FI_TCP_IFACE", "lo", 1);
 	OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
@@ -177,7 +179,7 @@ static inline void fork_ranks(void)
 		if (WIFSIGNALED(status) && !result)
 			fprintf(stderr, "rank %d: %s\n", rank, strsignal(WTERMSIG(status)));
 		if (status && ranks[!rank])
-			kill(ranks[!rank], SIGTERM);
+			kill(ranks[!rank], SIGKILL);
 		ranks[rank] = 0;
 	}
 	exit(result);
