@@ -4,6 +4,7 @@
 # make test-user     the C tests as a user with no privileges and 1024 descriptors
 # make test-network  the C and MPI tests between network namespaces, with and without loss; WIDE=1 runs more
 # make test-chaos    the C and MPI tests under chaos and the checker; SEEDS="1 2 3" chooses seeds
+# make test-hunt     softefa hunt on examples/bugs, with its reports and files; REPLAYS=100 SEEDS=20 runs more
 # make test-conda    the C tests on libfabric 2.6, with Open MPI 5 and MPICH 5; needs micromamba
 # make test-verbs    verbs programs, AWS's provider and UCX under `softefa run --verbs`; needs micromamba
 # make test-strict   the MPI suites under --strict; needs micromamba
@@ -35,8 +36,8 @@ COMMAND_TESTS := $(wildcard c-tests/command/test_*)
 EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 STRESS_TESTS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/stress/test_*.c))
 VERBS_PROGRAMS := $(patsubst c-tests/%.c,$(TESTS)/%,$(wildcard c-tests/verbs/*.c))
-SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan
-SANITIZERS := valgrind tsan
+SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan $(TESTS)/sanitizers/program-asan
+SANITIZERS := valgrind tsan valgrind-check asan-check
 SOAK := $(TESTS)/stress/soak
 LINK_TEST := $(TESTS)/network/test_link
 BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale)
@@ -60,7 +61,7 @@ CLEAR := FI_SOFTEFA_KEY=none
 SEEDS ?= 1
 CHAOS = FI_SOFTEFA_FAULTS=chaos FI_SOFTEFA_SEED=$(seed)
 
-.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-conda test-verbs test-differential \
+.PHONY: all prepare debug-builds demo bench soak test test-user test-network test-chaos test-hunt test-conda test-verbs test-differential \
 	test-known-differences test-strict test-cluster test-gpu test-packages check-header lint clean
 .DELETE_ON_ERROR:
 
@@ -104,6 +105,11 @@ test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi
 	@$(RUN_TESTS) $(foreach seed,$(SEEDS),$(foreach test,$(TRAFFIC_TESTS),'$(CHAOS) $(test)') \
 		$(call between_hosts,$(CHAOS),$(TRAFFIC_TESTS)) \
 		$(foreach suite,ompi4-mtl ompi4-btl hpcc,'$(CHAOS) FI_SOFTEFA_CHECK=abort c-tests/mpi/run $(suite)'))
+
+BUGS := $(basename $(notdir $(wildcard examples/bugs/*.c)))
+test-hunt: all $(foreach bug,$(BUGS),$(addprefix $(BUILD)/examples/bugs/,$(bug) $(bug)-fixed)) $(TESTS)/hunt/prey
+	@scripts/need-packages libxml2-utils
+	@$(RUN_TESTS) c-tests/hunt/test_reports $(foreach bug,$(BUGS),'c-tests/hunt/test_examples $(bug)')
 
 test-user: all $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS)
 	@$(RUN_TESTS) $(foreach test,$(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS),'c-tests/as-user $(test)')
@@ -206,9 +212,9 @@ $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(SOAK) $(TESTS)/sanitizers/program
 	@mkdir -p $(@D)
 	$(CC) $(TEST_CFLAGS) $< $(HARNESS) -o $@ -lfabric -lpthread -ldl -lm
 
-$(TESTS)/sanitizers/program-tsan: c-tests/sanitizers/program.c $(HARNESS)
+$(TESTS)/sanitizers/program-%: c-tests/sanitizers/program.c $(HARNESS)
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) -fsanitize=thread $< c-tests/fabric/harness/*.c -o $@ -lfabric -lpthread -ldl -lm
+	$(CC) $(TEST_CFLAGS) -fsanitize=$(if $(filter tsan,$*),thread,address) $< c-tests/fabric/harness/*.c -o $@ -lfabric -lpthread -ldl -lm
 
 # Under `run`, the linker finds softefa's CUDA.
 with_cuda = CPATH=$(call cuda_path,$(1)) $(BUILD)/bin/softefa run --gpus 1 -- $(CC) $(TEST_CFLAGS)
@@ -228,11 +234,23 @@ $(TESTS)/gpu/verbs: c-tests/gpu/verbs.c c-tests/verbs/node.h $(TESTS)/functions.
 
 $(BUILD)/examples/bugs/gpu/%-fixed: examples/bugs/gpu/%.c $(wildcard examples/bugs/*.h examples/bugs/gpu/*.h) | all
 	@mkdir -p $(@D)
-	$(call with_cuda,12) -U_GNU_SOURCE -DFIXED $< -o $@ -lfabric -lcudart
+	$(call with_cuda,12) -U_GNU_SOURCE -g -DFIXED $< -o $@ -lfabric -lcudart
 
 $(BUILD)/examples/bugs/gpu/%: examples/bugs/gpu/%.c $(wildcard examples/bugs/*.h examples/bugs/gpu/*.h) | all
 	@mkdir -p $(@D)
-	$(call with_cuda,12) -U_GNU_SOURCE $< -o $@ -lfabric -lcudart
+	$(call with_cuda,12) -U_GNU_SOURCE -g $< -o $@ -lfabric -lcudart
+
+$(BUILD)/examples/bugs/%-fixed: examples/bugs/%.c examples/bugs/pair.h | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -U_GNU_SOURCE -g -DFIXED $< -o $@ -lfabric -lpthread
+
+$(BUILD)/examples/bugs/%: examples/bugs/%.c examples/bugs/pair.h | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -U_GNU_SOURCE -g $< -o $@ -lfabric -lpthread
+
+$(TESTS)/hunt/prey: c-tests/hunt/prey.c examples/bugs/pair.h | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -U_GNU_SOURCE -g -O0 $< -o $@ -lfabric
 
 # Every function of the header, for the tests to look up with dlsym.
 $(TESTS)/functions.h: include/softefa.h

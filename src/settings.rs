@@ -56,6 +56,8 @@ pub struct Settings {
     /// Kept as text, since the adapter parses it.
     pub faults: String,
     pub seed: Option<u64>,
+    pub replay: Option<PathBuf>,
+    pub findings: Option<PathBuf>,
     pub check: Check,
     pub trace: Option<PathBuf>,
     pub job: String,
@@ -81,6 +83,8 @@ impl Default for Settings {
             timeout: Duration::from_secs(10),
             faults: String::new(),
             seed: None,
+            replay: None,
+            findings: None,
             check: Check::Off,
             trace: None,
             job: String::new(),
@@ -183,13 +187,18 @@ pub const TABLE: &[Setting] = &[
     },
     Setting {
         name: "FAULTS",
-        help: "Faults to inject: chaos, efa-timing, or a list such as delay=15us,drop=1% (default: none)",
+        help: "Faults to inject: explore, chaos, efa-timing, or a list such as delay=15us,drop=1% (default: none)",
         apply: |settings, text| anything(text).map(|list| settings.faults = list),
     },
     Setting {
         name: "SEED",
         help: "Seed for the faults' choices (default: one is picked and printed)",
         apply: |settings, text| number(text, 0..=u64::MAX).map(|n| settings.seed = Some(n)),
+    },
+    Setting {
+        name: "REPLAY",
+        help: "File of faults to replay, as softefa hunt saves it (default: none)",
+        apply: |settings, text| anything(text).map(|path| settings.replay = Some(path)),
     },
     Setting {
         name: "CHECK",
@@ -210,6 +219,11 @@ pub const TABLE: &[Setting] = &[
         },
     },
     Setting {
+        name: "FINDINGS",
+        help: "Directory through which the job reports to softefa hunt (default: none; softefa hunt sets it)",
+        apply: |settings, text| anything(text).map(|path| settings.findings = Some(path)),
+    },
+    Setting {
         name: "LAUNCHER",
         help: "PID of the process that started the job. Where Yama restricts ptrace, its descendants may \
                still use cross-memory attach on each other (default: none; softefa run sets it)",
@@ -222,6 +236,12 @@ impl Settings {
         (self.devices, self.strict, self.as_efa) = (instance.efas().len() as u8, true, true);
         self.gpus = instance.gpus().len() as u8;
         self.instance = Some(instance);
+    }
+
+    /// `name` is as a flag has it. On failure, says what the setting takes.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let setting = TABLE.iter().find(|setting| setting.name == name.to_uppercase().replace('-', "_"));
+        (setting.ok_or("is no setting")?.apply)(self, value)
     }
 
     pub fn from_env() -> Result<Self> {

@@ -24,7 +24,7 @@ static inline void watch(void)
 
 static inline const char *said(void)
 {
-	static char text[1 << 12];
+	static char text[1 << 14];
 	ssize_t len = pread(capture, text, sizeof text - 1, 0);
 
 	CHECK(len >= 0);
@@ -34,7 +34,7 @@ static inline const char *said(void)
 
 #define SILENT() AT(*said() ? fail("a false alarm: %s", said()) : (void)0)
 
-/* There is one line, and it has all its parts. */
+/* There is one report, with all its parts and a call stack. */
 static inline void reported(const char *operation, const char *rule, const char *remedy)
 {
 	const char *text = said();
@@ -52,7 +52,8 @@ static inline void reported(const char *operation, const char *rule, const char 
 	SAYS(text, rule);
 	SAYS(text, ". Remedy: ");
 	SAYS(strstr(text, ". Remedy: "), remedy);
-	CHECK(strchr(text, '\n') == text + strlen(text) - 1);
+	CHECK(!strstr(text + 1, "softefa: misuse"));
+	SAYS(text, ".\nsoftefa:    called in ");
 }
 
 static inline void *recv_anywhere(size_t len)

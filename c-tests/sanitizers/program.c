@@ -1,4 +1,4 @@
-/* Correct and faulty uses of the provider, for Valgrind and ThreadSanitizer to tell apart. */
+/* Correct and faulty uses of the provider, for Valgrind and the sanitizers to tell apart. */
 #include "../fabric/harness.h"
 
 #include <pthread.h>
@@ -139,6 +139,18 @@ static void reads_past_the_message(void)
 		note("it happens to be 1");
 }
 
+static void touches_a_receive_in_flight(void)
+{
+	uint8_t *buf = buffer(100, 1);
+
+	START(.caps = CAPS);
+	void *work = rank ? RECV(0, buf, 100) : NULL;
+	if (rank && *(volatile uint8_t *)(buf + 50) == 1)
+		note("it is not there yet");
+	barrier();
+	done(rank ? work : SEND(1, buf, 100));
+}
+
 static atomic_bool is_posted;
 
 static void *scribble(void *buf)
@@ -168,5 +180,6 @@ const struct test_case cases[] = {
 	CASE(correct_threads, 2),
 	CASE(reads_past_the_message, 2),
 	CASE(races_with_its_send, 2),
+	CASE(touches_a_receive_in_flight, 2),
 	{0},
 };

@@ -19,6 +19,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_ext.h>
 #include <rdma/fi_rma.h>
 
 enum { ROUNDS = 8, TIMEOUT_SECONDS = 60 };
@@ -148,6 +149,9 @@ static inline void find_provider(enum fabric choice)
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	/* efa-direct is listed first, and only for programs that accept this mode. */
 	hints->mode = choice == EFA_DIRECT ? FI_CONTEXT2 : 0;
+#ifdef THREADING
+	hints->domain_attr->threading = THREADING;
+#endif
 #ifdef USES_GPU
 	hints->caps |= FI_HMEM;
 	hints->domain_attr->mr_mode |= FI_MR_HMEM;
@@ -187,8 +191,6 @@ static inline void fork_ranks(void)
 
 static inline void start(enum fabric choice, void *bytes, size_t len)
 {
-	struct fi_context2 contexts[2];
-
 	fork_ranks();
 	find_provider(choice);
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
@@ -198,6 +200,10 @@ static inline void start(enum fabric choice, void *bytes, size_t len)
 	OK(fi_endpoint(domain, info, &ep, NULL));
 	OK(fi_ep_bind(ep, &av->fid, 0));
 	OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
+#ifdef RNR_RETRY
+	/* Other providers lack the option. */
+	fi_setopt(&ep->fid, FI_OPT_ENDPOINT, FI_OPT_EFA_RNR_RETRY, &(size_t){RNR_RETRY}, sizeof(size_t));
+#endif
 	OK(fi_enable(ep));
 	mr = register_memory(memory = bytes, len);
 	desc = fi_mr_desc(mr);
@@ -208,12 +214,15 @@ static inline void start(enum fabric choice, void *bytes, size_t len)
 	key = board[!rank].key;
 	if (fi_av_insert(av, board[!rank].address, 1, &peer, 0, NULL) != 1)
 		FAIL("cannot insert the peer's address");
-	barrier();
 
 	/* Some providers connect at the first message. */
+#ifndef SURVIVES_ERRORS
+	struct fi_context2 contexts[2];
 	POST(fi_recv(ep, memory, 0, desc, FI_ADDR_UNSPEC, &contexts[0]));
+	barrier();
 	POST(fi_send(ep, memory, 0, desc, peer, &contexts[1]));
 	completions(2);
+#endif
 	barrier();
 }
 

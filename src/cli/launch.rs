@@ -48,7 +48,7 @@ pub struct Options {
     /// File with the secret that seals packets between hosts
     #[arg(long, value_name = "FILE")]
     pub key_file: Option<PathBuf>,
-    /// Faults to inject: chaos, efa-timing, or a list such as delay=15us,drop=1%
+    /// Faults to inject: explore, chaos, efa-timing, or a list such as delay=15us,drop=1%
     #[arg(long, value_name = "LIST", value_parser = |list: &str| list.parse::<Faults>().map(|_| list.to_owned()))]
     pub faults: Option<String>,
     /// Seed for the faults' choices
@@ -98,7 +98,10 @@ impl Options {
 
     /// The settings that the program will have, checked here so that a mistake is not reported once per rank.
     pub fn settings(&self) -> Result<Settings> {
-        let mut inherited = Settings::from_env()?;
+        self.override_in(Settings::from_env()?)
+    }
+
+    pub fn override_in(&self, mut inherited: Settings) -> Result<Settings> {
         if let Some(instance) = &self.instance {
             inherited.set_instance(instance.clone());
         }
@@ -236,6 +239,8 @@ impl Launcher {
             ("KEY_FILE", settings.key_file.clone().map(Into::into)),
             ("FAULTS", text(&settings.faults)),
             ("SEED", settings.seed.map(|seed| seed.to_string().into())),
+            ("REPLAY", settings.replay.clone().map(Into::into)),
+            ("FINDINGS", settings.findings.clone().map(Into::into)),
             ("CHECK", text(check)),
             ("TRACE", settings.trace.clone().map(Into::into)),
             ("JOB", text(&job_name(settings, program[0].as_ref()))),

@@ -45,7 +45,7 @@ enum Command {
     /// Run a program, or an MPI job, over softefa
     Run(run::Args),
     /// Run a program under many seeds of faults, to find the bugs that only EFA shows
-    Hunt(hunt::Args),
+    Hunt(Box<hunt::Args>),
     /// Show or change the faults of programs that are running
     Fault(fault::Args),
     /// Run libfabric's fi_pingpong over softefa
@@ -94,7 +94,7 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
             return ExitCode::from(2);
         }
         Command::Run(args) => return run::run(args),
-        Command::Hunt(args) => return hunt::run(args, json),
+        Command::Hunt(args) => return hunt::run(*args, json),
         Command::Fault(args) => fault::run(args, json),
         Command::Demo => demo::run(json),
         Command::Doctor(args) => doctor::run(args, json),

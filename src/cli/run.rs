@@ -11,21 +11,26 @@ use rustix::process::{Pid, Signal};
 
 use super::launch::{self, Launcher, Options};
 use super::{output, trace};
-use crate::efa::JobTraffic;
+use crate::efa::{JobTraffic, Replay};
 use crate::error::{Context, Error, Result};
 use crate::os::process::{self, Signals};
 use crate::os::sys;
+use crate::settings::Settings;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   softefa run -- mpirun -n 4 ./app
   softefa run --faults chaos --seed 7 --check -- ./app
+  softefa run --replay softefa-3f2a91c0.replay -- ./app
 
 The exit status is the program's. If it did not start, the status is 127 (not found), 126 (not
 executable), 125 (a bad setting) or 2 (a bad flag).")]
 pub struct Args {
     #[command(flatten)]
     options: Options,
+    /// Take the settings and faults of a file that `softefa hunt` saved
+    #[arg(long, value_name = "FILE")]
+    replay: Option<PathBuf>,
     /// Record every operation of the job, in the Chrome trace format that Perfetto opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -70,7 +75,20 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, String)> {
-    let mut settings = args.options.settings()?;
+    let mut inherited = Settings::from_env()?;
+    if let Some(path) = args.replay.clone().or(inherited.replay.take()) {
+        for (name, value) in Replay::read(&path)?.settings {
+            inherited.set(&name, &value).map_err(|takes| err!(libc::EINVAL, "{path:?}: {name} {takes}"))?;
+        }
+        ensure!(
+            path.is_file(),
+            libc::EINVAL,
+            "every rank reads the replay file, so {path:?} has to be a regular file"
+        );
+        // Ranks may start in another directory.
+        inherited.replay = Some(std::path::absolute(&path).context("cannot find the replay file")?);
+    }
+    let mut settings = args.options.override_in(inherited)?;
     let launcher = Launcher::new(&settings)?;
     let trace = args.trace.as_deref().map(trace::start).transpose()?;
     settings.trace = trace.clone().or(settings.trace);

@@ -11,6 +11,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use crate::error::{Context, Result};
 use crate::os::process::{Signals, die_of};
+use crate::os::thread::Family;
 
 /// How long a launcher has, after SIGTERM, to remove its files and end its ranks on other hosts.
 const GRACE: Duration = Duration::from_secs(2);
@@ -169,15 +170,7 @@ impl Drop for Supervisor {
 }
 
 fn children() -> Vec<Pid> {
-    let us = std::process::id().to_string();
-    let child = |entry: std::fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        // The state and the parent follow the name, which may hold anything.
-        let after_name = stat.rsplit(|byte| *byte == b')').next()?;
-        (after_name.split(|byte| *byte == b' ').nth(2)? == us.as_bytes()).then_some(pid)
-    };
-    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    Family::now().children(std::process::id()).filter_map(|pid| Pid::from_raw(pid as i32)).collect()
 }
 
 /// Such as "exited with status 1".

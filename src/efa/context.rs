@@ -1,6 +1,7 @@
 //! Open devices.
 
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::instance::PciAddress;
 use crate::os::fork::PerProcess;
-use crate::settings::{MAX_DEVICES, MAX_HOSTS, Settings};
+use crate::settings::{Check, MAX_DEVICES, MAX_HOSTS, Settings};
 use crate::sim::{
     self, Access, Condition, Device, Faults, Gid, HostId, Misuse, Profile, QpTrace, TraceEvent, User,
 };
@@ -21,6 +22,8 @@ pub struct Context {
     pub profile: Profile,
     pub is_strict: bool,
     pub(super) device: Arc<Device>,
+    /// How many pages this process's MRs take, if that is checked.
+    pub(super) pages: AtomicUsize,
 }
 
 impl Context {
@@ -32,7 +35,13 @@ impl Context {
             "simulated hosts have no network interface; use either FI_SOFTEFA_IFACE or them"
         );
         let device = Arc::new(Device::open(HostId::current()?.with_index(host), index, profile, settings)?);
-        Ok(Self { dev_idx: index.into(), profile: device.profile, is_strict: settings.strict, device })
+        Ok(Self {
+            dev_idx: index.into(),
+            profile: device.profile,
+            is_strict: settings.strict,
+            device,
+            pages: 0.into(),
+        })
     }
 
     /// For a tool; programs go through `Devices`. Unless the settings have an instance type, the device is as the last
@@ -156,6 +165,11 @@ impl Context {
         if self.is_strict { self.device.checker.insist(misuse) } else { self.misuse(misuse) }
     }
 
+    /// Whether `explore`, `errors` or a replay file may choose operations of this process.
+    pub fn explores(&self) -> bool {
+        self.device.faults.explores()
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.device.trace.is_some()
     }
@@ -188,6 +202,10 @@ impl Devices {
         }
         let settings = Settings::from_env()?;
         ensure!(settings.devices > 0, libc::ENODEV, "there are no devices: FI_SOFTEFA_DEVICES is 0");
+        if settings.check != Check::Off {
+            crate::os::poison::init();
+            crate::os::tsan::hide_from_valgrind();
+        }
         let contexts = (0..settings.devices)
             .map(|index| Context::open(index, Some(Profile::of(&settings, index)), &settings).map(Arc::new));
         let devices = Arc::new(Self { contexts: contexts.collect::<Result<_>>()? });

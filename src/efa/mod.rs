@@ -9,6 +9,7 @@ pub mod gpu;
 pub mod mad;
 mod notify;
 mod pd;
+mod pinning;
 mod qp;
 mod qp_state;
 mod sample;
@@ -22,6 +23,7 @@ pub use context::{Context, Devices};
 pub use cq::Cq;
 pub use notify::{Channel, Notifier, Owner};
 pub use pd::{Ah, Mr, Pd};
+pub use pinning::PinnedPages;
 pub use qp::{Caps, Notifiers, Qp, SendQueue, Slot};
 pub use qp_state::QpAttr;
 pub use sample::Sample;
@@ -30,8 +32,8 @@ pub use yielding::Yielding;
 
 // Plain values, which hold nothing of the adapter, and the trait through which a poll hands them to a front.
 pub use crate::sim::{
-    Access, Addr, Chaos, Faults, Gid, JobTraffic, MAX_LARGE_SEND, MAX_PACKET, MAX_QPN, Message, Misuse, Op,
-    PeerTrace, Placement, Profile, QpConfig, QpState, QpTrace, QpType, RNR_FOREVER, Remote, Route, SendWr,
-    Sgl, Sink, Status, Stream, TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags, WriteCheck,
-    check_trace_file,
+    Access, Addr, Chaos, Choice, Faults, Gid, JobTraffic, Kinds, LONG_HOLD, MAX_LARGE_SEND, MAX_PACKET,
+    MAX_QPN, Message, Misuse, Op, PeerTrace, Placement, Posted, Profile, QpConfig, QpState, QpTrace, QpType,
+    RNR_FOREVER, Remote, Replay, Route, SendWr, Sgl, Sink, Status, Stream, TraceEvent, UD_PREFIX, User, Wc,
+    WcKind, WrFlags, WriteCheck, check_trace_file, findings,
 };

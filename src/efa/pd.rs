@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::context::Context;
 use super::gpu;
+use super::pinning::PageEntries;
 use crate::error::Result;
 use crate::os::fork::PerProcess;
 use crate::os::{Span, sys};
@@ -42,6 +43,16 @@ impl Pd {
 
     /// Peers name the first byte `iova`.
     pub fn reg_mr(self: &Arc<Self>, span: Span<'static>, iova: u64, access: Access) -> Result<Mr> {
+        self.register(span, iova, access, None)
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        span: Span<'static>,
+        iova: u64,
+        access: Access,
+        _pin: Option<gpu::Pin>,
+    ) -> Result<Mr> {
         let (start, len, most) = (span.addr(), span.len(), self.context.profile.max_mr_size);
         ensure!(len <= most, libc::EINVAL, "an MR holds {most} bytes at most, not {len}");
         ensure!(iova.checked_add(len as u64).is_some(), libc::EINVAL, "the MR's addresses wrap around");
@@ -57,21 +68,21 @@ impl Pd {
             libc::EFAULT,
             "{len} bytes at {start:#x} are not all mapped and {rights}"
         );
+        let _entries = PageEntries::take(&self.context, span, _pin.is_some())?;
         let _quota = Some(self.context.device.take(Resource::Mr)?);
         Ok(Mr {
             region: self.keys.register(span, iova, access, false)?,
             pd: self.clone(),
             _quota,
-            _pin: None,
+            _entries,
+            _pin,
         })
     }
 
     /// As `reg_mr`, for `len` bytes at a device pointer. Work requests name them by their view, which is `Mr::span`.
     pub fn reg_device_mr(self: &Arc<Self>, addr: u64, len: usize, iova: u64, access: Access) -> Result<Mr> {
         let pin = gpu::Memory::lock()?.pin(addr, len, Some(&self.context))?;
-        let mut mr = self.reg_mr(pin.view, iova, access)?;
-        mr._pin = Some(pin);
-        Ok(mr)
+        self.register(pin.view, iova, access, Some(pin))
     }
 
     /// Not an EFA feature: lets peers read the buffer of an operation in flight, from address 0 on. It avoids
@@ -81,6 +92,7 @@ impl Pd {
             region: self.keys.register(span, 0, Access::REMOTE_READ, true)?,
             pd: self.clone(),
             _quota: None,
+            _entries: None,
             _pin: None,
         })
     }
@@ -127,6 +139,7 @@ pub struct Mr {
     pd: Arc<Pd>,
     region: Arc<Region>,
     _quota: Option<Quota>,
+    _entries: Option<PageEntries>,
     _pin: Option<gpu::Pin>,
 }
 

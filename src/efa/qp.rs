@@ -1,6 +1,7 @@
 //! Queue pairs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -10,8 +11,8 @@ use super::qp_state::QpAttr;
 use crate::error::Result;
 use crate::os::Span;
 use crate::sim::{
-    self, Access, Addr, Delivery, Events, Listener, Op, Posting, Profile, QpConfig, QpState, QpType,
-    RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
+    self, Access, Addr, Delivery, Events, Kinds, Listener, Op, Posted, Posting, Profile, QpConfig, QpState,
+    QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
 };
 
 /// The sizes of the work queues.
@@ -184,6 +185,11 @@ impl Qp {
             pd: &self.pd,
             offloads: self.config.offloads,
         }
+    }
+
+    /// Call before posting a receive. It may wait, or give one of the `offered` kinds for the caller to carry out.
+    pub fn explore_receive(&mut self, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
+        self.adapter.explore_receive(offered, posted)
     }
 
     pub fn post_recv(&mut self, wr_id: u64, sgl: &Sgl) {

@@ -18,7 +18,13 @@ impl Host {
     /// Its device, as a process with these settings would open it.
     pub fn open(&self, settings: &Settings) -> Arc<Context> {
         let device = Arc::new(Device::open(self.0, 0, Some(Profile::EFA1), settings).unwrap());
-        Arc::new(Context { dev_idx: 0, profile: device.profile, is_strict: settings.strict, device })
+        Arc::new(Context {
+            pages: 0.into(),
+            dev_idx: 0,
+            profile: device.profile,
+            is_strict: settings.strict,
+            device,
+        })
     }
 }
 

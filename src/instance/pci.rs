@@ -6,8 +6,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 
 /// In domain 0000.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PciAddress {
     pub bus: u8,
     pub slot: u8,
@@ -37,14 +36,27 @@ impl fmt::Display for PciAddress {
     }
 }
 
-impl TryFrom<String> for PciAddress {
-    type Error = String;
+/// With `try_from`, a mistake in a list would get the line on which the list starts.
+impl<'de> Deserialize<'de> for PciAddress {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_str(AddressText)
+    }
+}
 
-    fn try_from(text: String) -> Result<Self, String> {
+struct AddressText;
+
+impl serde::de::Visitor<'_> for AddressText {
+    type Value = PciAddress;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a PCI address in quotes")
+    }
+
+    fn visit_str<E: serde::de::Error>(self, text: &str) -> Result<PciAddress, E> {
         let parts = text.trim().trim_start_matches("0000:").split([':', '.']);
         match parts.map(|part| u8::from_str_radix(part, 16)).collect::<Result<Vec<_>, _>>().as_deref() {
-            Ok(&[bus, slot @ ..32, function @ ..8]) => Ok(Self { bus, slot, function }),
-            _ => Err(format!("{text:?} is no PCI address of domain 0000, such as \"55:00.0\"")),
+            Ok(&[bus, slot @ ..32, function @ ..8]) => Ok(PciAddress { bus, slot, function }),
+            _ => Err(E::custom(format!("{text:?} is no PCI address of domain 0000, such as \"55:00.0\""))),
         }
     }
 }

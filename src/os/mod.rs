@@ -21,10 +21,17 @@ pub mod model_sync;
 #[cfg(test)]
 pub mod models;
 #[allow(unsafe_code)]
+pub mod pages;
+#[allow(unsafe_code)]
+pub mod poison;
+#[allow(unsafe_code)]
 pub mod process;
 #[allow(unsafe_code)]
 mod racy;
+pub mod rank;
 pub mod signal;
+#[allow(unsafe_code)]
+pub mod stack;
 pub mod sync;
 #[allow(unsafe_code)]
 pub mod sys;

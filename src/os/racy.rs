@@ -5,7 +5,21 @@
 
 use std::arch::asm;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+
+type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+
+static MEMMOVE: AtomicPtr<c_void> = AtomicPtr::new(libc::memmove as Memmove as *mut c_void);
+
+/// Has `copy` call libc's own `memmove`, and not a sanitizer's. False if it cannot.
+pub fn bypass_interceptors() -> bool {
+    // SAFETY: libc is loaded already, and stays so.
+    let own = unsafe {
+        let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if libc.is_null() { libc } else { libc::dlsym(libc, c"memmove".as_ptr()) }
+    };
+    (!own.is_null()).then(|| MEMMOVE.store(own, Ordering::Relaxed)).is_some()
+}
 
 /// # Safety
 /// `into.len()` bytes at `from` may be read.
@@ -56,7 +70,12 @@ pub unsafe fn store(into: *mut u8, from: &[u8]) {
 /// `len` bytes at `from` may be read, and as many at `into` written. They may overlap.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
-    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memmove;
-    // SAFETY: the caller's promise. The volatile read hides which function is called.
-    unsafe { (&raw const MEMMOVE).read_volatile()(into.cast(), from.cast(), len) };
+    // SAFETY: the caller's promise, and it is a `memmove`. The compiler cannot know which function is called.
+    unsafe {
+        std::mem::transmute::<*mut c_void, Memmove>(MEMMOVE.load(Ordering::Relaxed))(
+            into.cast(),
+            from.cast(),
+            len,
+        )
+    };
 }

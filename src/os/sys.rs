@@ -1,7 +1,8 @@
 //! System calls that have no safe wrapper elsewhere.
 //!
 //! Those that libc makes cancellation points are made with `syscall`: `pthread_cancel` would unwind
-//! through Rust frames, which aborts the process.
+//! through Rust frames, which aborts the process. So are those that touch the program's buffers, which a
+//! sanitizer would check.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -42,7 +43,10 @@ pub fn read_process(into: Span, pid: i32, theirs: u64) -> io::Result<()> {
     copy_all(into, |rest, done| {
         let source = libc::iovec { iov_base: theirs.wrapping_add(done) as *mut _, iov_len: rest.len() };
         // SAFETY: a span is laid out as an iovec, and the kernel checks both ranges.
-        unsafe { libc::process_vm_readv(pid, (&raw const rest).cast(), 1, &source, 1, 0) }
+        unsafe {
+            libc::syscall(libc::SYS_process_vm_readv, pid, &raw const rest, 1usize, &source, 1usize, 0usize)
+                as isize
+        }
     })
 }
 

@@ -96,6 +96,27 @@ pub fn namespaces() -> Option<u64> {
     Some(inode("pid").ok()? << 32 | inode("time").unwrap_or(0))
 }
 
+/// The processes of one moment, eldest first, each with its parent.
+pub struct Family(Vec<(ThreadId, u32)>);
+
+impl Family {
+    pub fn now() -> Self {
+        let of = |entry: std::fs::DirEntry| stat(entry.file_name().to_str()?.parse().ok()?).ok();
+        let list = || std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(of);
+        let mut all: Vec<_> = uncancellable(|| list().map(|stat| (stat.id, stat.parent)).collect());
+        all.sort_by_key(|(id, _)| id.0);
+        Self(all)
+    }
+
+    pub fn parent(&self, pid: u32) -> Option<u32> {
+        self.0.iter().find(|(id, _)| id.0 as u32 == pid).map(|(_, parent)| *parent)
+    }
+
+    pub fn children(&self, pid: u32) -> impl Iterator<Item = u32> + use<'_> {
+        self.0.iter().filter(move |(_, parent)| *parent == pid).map(|(id, _)| id.0 as u32)
+    }
+}
+
 /// Whether this process is `pid`, or descends from it.
 pub fn descends_from(pid: u32) -> bool {
     std::iter::successors(Some(std::process::id()), |child| Some(stat(*child).ok()?.parent))

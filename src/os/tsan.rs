@@ -8,6 +8,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use super::memory::Span;
+use super::valgrind;
 
 type Hook = unsafe extern "C" fn(*const c_void, usize);
 
@@ -40,6 +41,25 @@ pub fn init() {
         })
     };
     let _ = hooks().map(|hooks| HOOKS.set(hooks));
+}
+
+/// Has Valgrind too ignore all that we do, so that we may fill buffers that the program may not touch.
+pub fn hide_from_valgrind() {
+    extern "C" fn nothing(_: *const c_void, _: usize) {}
+    extern "C" fn set_quiet<const IS_QUIET: bool>(_: *const c_void, _: usize) {
+        valgrind::set_quiet(IS_QUIET);
+    }
+    if valgrind::is_running() {
+        let [release, acquire, read, write] = [nothing as Hook; 4];
+        let _ = HOOKS.set(Hooks {
+            begin_ignoring: set_quiet::<true>,
+            end_ignoring: set_quiet::<false>,
+            release,
+            acquire,
+            read,
+            write,
+        });
+    }
 }
 
 pub fn is_on() -> bool {

@@ -1,6 +1,7 @@
 //! Fabrics and domains. A domain holds the state of all its objects, under one lock.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -16,7 +17,8 @@ use super::completion::Objects;
 use super::ep::Endpoint;
 use super::info::{Attrs, Flavor, Info};
 use super::wait::WaitObject;
-use crate::efa::{Access, Devices, Misuse, Mr, Pd, Yielding};
+use crate::efa::findings::{self, Watched};
+use crate::efa::{Access, Devices, Misuse, Mr, Pd, Posted, Yielding};
 
 use crate::error::Result;
 use crate::os::biased::Lock;
@@ -37,9 +39,13 @@ pub struct Domain {
     pub aws: Aws,
     pub flavor: Flavor,
     pub has_hmem: bool,
-    /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time, so those calls enter the
-    /// biased lock as its owner, for free. Control calls may come from any thread, as its guests.
+    /// `FI_THREAD_DOMAIN`: the program makes one data transfer call at a time.
     pub serialized: bool,
+    /// It is taken at its word, so those calls enter the biased lock as its owner, for free. Control calls may come
+    /// from any thread, as its guests.
+    pub is_trusted: bool,
+    /// Otherwise, how many such calls are under way.
+    calls: AtomicUsize,
     /// Its state has a `Tracker`, for the misuse checker or the trace.
     pub is_tracked: bool,
     pub state: Lock<State>,
@@ -59,8 +65,23 @@ pub enum Waitable {
     Cntr(usize),
 }
 
+/// A data transfer call that the program has promised to make alone.
+pub struct Alone<'a>(&'a AtomicUsize);
+
+impl Drop for Alone<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Watched for Domain {
+    fn pending(&self) -> Vec<(u16, Posted)> {
+        self.state.enter().objects.tracker.as_ref().map(|tracker| tracker.pending()).unwrap_or_default()
+    }
+}
+
 impl Domain {
-    pub fn open(fabric: &Arc<Fabric>, info: &Info) -> Result<Self> {
+    pub fn open(fabric: &Arc<Fabric>, info: &Info) -> Result<Arc<Self>> {
         let name =
             info.domain_name.as_deref().ok_or_else(|| err!(libc::EINVAL, "the info names no domain"))?;
         let flavors = Flavor::ALL.into_iter().filter(|flavor| (*flavor == Flavor::Direct) == fabric.direct);
@@ -78,7 +99,7 @@ impl Domain {
         state.objects.tracker =
             is_tracked.then(|| Box::new(Tracker::new(context.clone(), flavor != Flavor::Rdm)));
         let keeps_fabric = Mutex::new(Some(fabric.children.clone()));
-        Ok(Self {
+        let domain = Arc::new(Self {
             pd,
             fabric: fabric.clone(),
             keeps_fabric,
@@ -86,9 +107,22 @@ impl Domain {
             flavor,
             has_hmem: info.caps & FI_HMEM != 0,
             serialized,
+            is_trusted: serialized && !context.is_checking(),
+            calls: 0.into(),
             is_tracked,
             state: Lock::new(state),
-        })
+        });
+        findings::watch(Arc::downgrade(&domain) as _);
+        Ok(domain)
+    }
+
+    /// Reports if another thread is in a data transfer call.
+    #[cold]
+    pub fn check_alone(&self) -> Alone<'_> {
+        if self.calls.fetch_add(1, Ordering::Relaxed) > 0 {
+            check::report_overlap(&self.pd.context);
+        }
+        Alone(&self.calls)
     }
 
     /// `as_device` is whether the program says that it is device memory.
@@ -101,6 +135,7 @@ impl Domain {
             self.pd.context.misuse(Misuse {
                 operation: &error,
                 qpn: None,
+                posted: None,
                 rule: "that is a device pointer, and it is being registered as host memory",
                 remedy: "ask fi_getinfo for FI_HMEM, and give fi_mr_regattr the iface FI_HMEM_CUDA",
             });

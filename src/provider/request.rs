@@ -3,7 +3,7 @@
 use super::abi::constants::{FI_COMPLETION, FI_READ, FI_REMOTE_CQ_DATA, FI_RMA};
 use super::abi::structs::{fi_cq_tagged_entry, fi_rma_iov};
 use super::atomic::Atomic;
-use crate::efa::{Addr, Op, Remote, Sgl};
+use crate::efa::{Addr, Op, Posted, Remote, Sgl};
 
 /// Where a call's flags come from.
 #[derive(Clone, Copy)]
@@ -99,6 +99,8 @@ pub struct Call {
     pub dest: Addr,
     /// As for `Sender::send_awaited`.
     pub rendezvous: Option<bool>,
+    /// Set while it waits, and may be started by another call.
+    pub posted: Option<Posted>,
 }
 
 #[inline(always)]

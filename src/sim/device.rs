@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::faults::{ActiveFaults, Faults};
+use super::findings;
 use super::host::{Admin, HostId, Profile, QpTable, Resource, Table};
 use super::keys::{KeyTable, Pd};
 use super::link::Fabric;
@@ -47,11 +48,14 @@ impl Device {
         let table = Arc::new(Table::open(host, index, &settings.job)?);
         let profile = table.share_profile(profile);
         let place = if host.index == 0 { String::new() } else { format!("host{}'s ", host.index) };
+        let qps = Arc::new(QpTable::new(table.clone()));
+        settings.findings.as_deref().inspect(|directory| findings::start(directory));
+        findings::watch(Arc::downgrade(&qps) as _);
         Ok(Self {
             gid: fabric.gid,
             profile,
             settings: settings.clone(),
-            qps: Arc::new(QpTable::new(table.clone())),
+            qps,
             faults: Arc::new(ActiveFaults::new(settings, host, table.clone())?),
             checker: Checker { mode: settings.check, device_name: place + &profile.device_name(index) },
             table,

@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::efa::findings::{self, Watched};
 use crate::efa::shared::{Completion, Opcode, Request};
-use crate::efa::{Context, Misuse, Op, Sample, Sgl, Status};
+use crate::efa::{Context, Misuse, Mr, Op, PinnedPages, Posted, Sample, Sgl, Status};
 
 /// A longer source is only sampled.
 const LONGEST_COPY: usize = 16 << 10;
@@ -51,25 +52,12 @@ const UNACKED: Rule = (
 );
 
 struct Work {
-    wr_id: u64,
+    posted: Posted,
     qpn: u16,
     /// `None` for a receive.
     op: Option<Op>,
     sgl: Sgl,
     source: Sample,
-}
-
-impl fmt::Display for Work {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let name = self.op.map_or("receive".into(), |op| format!("{op:?}").to_lowercase());
-        write!(
-            f,
-            "a {name} of {} bytes at {:#x}, wr_id {:#x}",
-            self.sgl.len(),
-            self.sgl.first().addr(),
-            self.wr_id
-        )
-    }
 }
 
 #[derive(Default)]
@@ -102,38 +90,59 @@ impl InFlight {
 pub struct Tracker {
     context: Arc<Context>,
     in_flight: Mutex<InFlight>,
+    /// By the MR's key.
+    pinned: Mutex<BTreeMap<u32, PinnedPages>>,
+}
+
+impl Watched for Tracker {
+    fn pending(&self) -> Vec<(u16, Posted)> {
+        self.in_flight.lock().work.values().map(|work| (work.qpn, work.posted)).collect()
+    }
 }
 
 impl Tracker {
-    pub fn new(context: Arc<Context>) -> Self {
-        Self { context, in_flight: Mutex::default() }
+    pub fn new(context: Arc<Context>) -> Arc<Self> {
+        let tracker = Arc::new(Self { context, in_flight: Mutex::default(), pinned: Mutex::default() });
+        findings::watch(Arc::downgrade(&tracker) as _);
+        tracker
     }
 
-    fn report(&self, operation: &dyn fmt::Display, qpn: Option<u16>, (rule, remedy): Rule) {
-        self.context.misuse(Misuse { operation, qpn, rule, remedy });
+    fn report(&self, operation: &dyn fmt::Display, work: Option<&Work>, (rule, remedy): Rule) {
+        let (qpn, posted) = work.map(|work| (work.qpn, work.posted.site)).unzip();
+        self.context.misuse(Misuse { operation, qpn, posted, rule, remedy });
+    }
+
+    fn blame(&self, work: &Work, rule: Rule) {
+        self.report(&work.posted, Some(work), rule);
     }
 
     /// Gives the ticket, which has replaced the request's `wr_id`.
     pub fn posting_send(&self, qpn: u16, request: &mut Request) -> u64 {
-        let Request { wr_id, op, ref local, .. } = *request;
+        let (posted, Request { op, local, .. }) = (request.describe(), &*request);
+        let op = *op;
+        let is_stale =
+            |(buffer, key)| self.pinned.lock().get(&key).is_some_and(|pages| pages.are_stale(buffer));
         let source = if op == Op::Read { Sample::default() } else { Sample::take(local, LONGEST_COPY) };
-        request.wr_id =
-            self.in_flight.lock().add(Work { wr_id, qpn, op: Some(op), sgl: local.clone(), source });
+        let work = Work { posted, qpn, op: Some(op), sgl: local.clone(), source };
+        if local.entries().any(is_stale) {
+            self.blame(&work, (PinnedPages::STALE, PinnedPages::REMEDY));
+        }
+        request.wr_id = self.in_flight.lock().add(work);
         request.wr_id
     }
 
     /// Receives that start at one address are allowed, as benchmarks throw their messages away so. The adapter writes
     /// nothing to the first `prefix` bytes.
-    pub fn posting_recv(&self, qpn: u16, wr_id: u64, sgl: &Sgl, prefix: usize) -> u64 {
+    pub fn posting_recv(&self, qpn: u16, posted: Posted, sgl: &Sgl, prefix: usize) -> u64 {
         let (mut in_flight, first) = (self.in_flight.lock(), sgl.first());
         let (start, end) = (first.addr(), first.addr() + first.len().saturating_sub(prefix) as u64);
-        let work = Work { wr_id, qpn, op: None, sgl: sgl.clone(), source: Sample::default() };
+        let work = Work { posted, qpn, op: None, sgl: sgl.clone(), source: Sample::default() };
         let before =
             in_flight.receives.range(..(start, 0)).next_back().is_some_and(|(_, ends)| *ends > start);
         let after =
             in_flight.receives.range((start + 1, 0)..).next().is_some_and(|((starts, _), _)| *starts < end);
         if start < end && (before || after) {
-            self.report(&work, Some(qpn), RECEIVES_OVERLAP);
+            self.blame(&work, RECEIVES_OVERLAP);
         }
         let ticket = in_flight.add(work);
         in_flight.receives.extend((start < end).then_some(((start, ticket), end)));
@@ -163,12 +172,15 @@ impl Tracker {
         let (ticket, is_posted) =
             (completion.wr_id, completion.opcode != Opcode::Written { unsolicited: true });
         let Some(work) = is_posted.then(|| in_flight.remove(ticket)).flatten() else { return };
-        completion.wr_id = work.wr_id;
+        completion.wr_id = work.posted.context.1;
+        if !completion.status.is_ok() {
+            findings::failed(work.qpn, &work.posted, completion.status, "");
+        }
         match completion.status {
-            Status::InvalidLkey => self.report(&work, Some(work.qpn), BAD_LKEY),
-            Status::InvalidAh => self.report(&work, Some(work.qpn), NO_AH),
-            Status::BadAddress => self.report(&work, Some(work.qpn), BAD_RKEY),
-            Status::UnknownPeer => self.report(&work, Some(work.qpn), NO_AH_AT_TARGET),
+            Status::InvalidLkey => self.blame(&work, BAD_LKEY),
+            Status::InvalidAh => self.blame(&work, NO_AH),
+            Status::BadAddress => self.blame(&work, BAD_RKEY),
+            Status::UnknownPeer => self.blame(&work, NO_AH_AT_TARGET),
             _ if ticket > in_flight.answered => self.check_source(&work),
             _ => {}
         }
@@ -176,18 +188,19 @@ impl Tracker {
 
     fn check_source(&self, work: &Work) {
         if let Some(at) = work.source.first_change() {
-            self.report(&format_args!("{work} (at byte {at})"), Some(work.qpn), SOURCE_CHANGED);
+            self.report(&format_args!("{} (at byte {at})", work.posted), Some(work), SOURCE_CHANGED);
         }
+    }
+
+    pub fn registered(&self, mr: &Mr) {
+        self.pinned.lock().insert(mr.key(), PinnedPages::of(mr.span()));
     }
 
     /// A receive may lose its MR, as long as no message meets it.
     pub fn deregistering(&self, key: u32) {
+        self.pinned.lock().remove(&key);
         let uses_it = |work: &&Work| work.op.is_some() && work.sgl.entries().any(|(_, its)| its == key);
-        self.in_flight
-            .lock()
-            .unanswered()
-            .find(uses_it)
-            .inspect(|work| self.report(work, Some(work.qpn), MR_GONE));
+        self.in_flight.lock().unanswered().find(uses_it).inspect(|work| self.blame(work, MR_GONE));
     }
 
     pub fn overflowed(&self, size: usize) {

@@ -22,7 +22,7 @@ pub struct Device {
     /// Started for the first CQ, since programs open devices only to look at them.
     background: Mutex<Option<Arc<Background>>>,
     pub context: Arc<Context>,
-    pub tracker: Option<Tracker>,
+    pub tracker: Option<Arc<Tracker>>,
     keeps_order: AtomicBool,
     _devices: Arc<Devices>,
 }

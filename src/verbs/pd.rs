@@ -72,6 +72,7 @@ impl Pd {
             None => self.pd.reg_mr(span, iova, asked),
         };
         let mr = Mr { mr: mr?, pd: self.clone() };
+        self.device.tracker.iter().for_each(|tracker| tracker.registered(&mr.mr));
         self.regions.write().insert(mr.lkey(), Region { key: mr.rkey(), span: mr.mr.span(), iova });
         Ok(mr)
     }

@@ -10,7 +10,9 @@ use super::abi::{
 use super::cq::Cq;
 use super::pd::{LONGEST_RECV_SGE, Pd};
 use crate::efa::shared::{Request, SharedQp};
-use crate::efa::{Access, Caps, Op, Owner, Profile, QpAttr, QpConfig, QpState, QpType, Status, UD_PREFIX};
+use crate::efa::{
+    Access, Caps, Op, Owner, Posted, Profile, QpAttr, QpConfig, QpState, QpType, Status, UD_PREFIX,
+};
 use crate::error::Result;
 
 /// The attributes that can be both set and queried.
@@ -149,8 +151,10 @@ impl Qp {
         let sgl =
             self.pd.sgl(sges.iter().map(|sge| ibv_sge { length: sge.length.min(LONGEST_RECV_SGE), ..*sge }));
         let Some(tracker) = &self.pd.device.tracker else { return self.shared.post_recv(&[(wr_id, sgl)]) };
-        let ticket = tracker.posting_recv(self.number, wr_id, &sgl, self.prefix);
-        self.shared.post_recv(&[(ticket, sgl)]).inspect_err(|_| tracker.refused(&[ticket]))
+        let posted = Posted::work(None, &sgl, wr_id);
+        let ticket = tracker.posting_recv(self.number, posted, &sgl, self.prefix);
+        Posted::during(Some(posted), || self.shared.post_recv(&[(ticket, sgl)]))
+            .inspect_err(|_| tracker.refused(&[ticket]))
     }
 
     fn forget_work(&self) {

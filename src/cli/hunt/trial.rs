@@ -1,158 +1,209 @@
-//! One run of the hunted program, and how it went.
+//! Running the hunted program.
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
-use std::process::ExitStatus;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
-use serde_json::Value;
 
 use super::faults::list;
+use super::outcome::Outcome;
+use super::suppressions::Suppressions;
 use crate::cli::launch::{Launcher, job_name};
 use crate::cli::supervisor::{Run, Supervisor};
-use crate::cli::trace;
-use crate::efa::JobTraffic;
+use crate::efa::findings::{Entry, Event};
+use crate::efa::{Choice, JobTraffic, Replay};
 use crate::error::{Context, Result};
 use crate::os::sys;
 use crate::settings::Settings;
 
-/// How the checker's lines start. A launcher may put the rank before it.
-const MISUSE: &str = "softefa: misuse: ";
 /// Misuse often leads to a hang, which need not be sat out.
 const AFTER_MISUSE: Duration = Duration::from_secs(1);
-/// How many reports, lines of output and faulted operations are kept.
-const KEPT: usize = 10;
-/// The faults that change the order in which things happen.
-const REORDERING: [&str; 4] = ["reorder", "split", "late", "completions"];
+/// How long the processes of a run that has hung have, to say what they are doing.
+const TO_ANSWER: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Misuse,
-    Hang,
-    /// An exit status other than 0, or a signal.
-    Failure,
+/// What one run is given.
+#[derive(Clone, Default)]
+pub struct Trial {
+    pub seed: u64,
+    pub faults: Vec<String>,
+    pub choices: Vec<Choice>,
 }
 
-#[derive(Default)]
-pub struct Outcome {
-    /// `None` if it had to be stopped.
-    pub status: Option<ExitStatus>,
-    /// The checker's first reports.
-    pub misuse: Vec<String>,
-    /// The last of its other lines.
-    pub output: VecDeque<String>,
-    /// It is known to have used softefa.
-    pub has_traffic: bool,
-}
-
-impl Outcome {
-    /// `None` if it passed.
-    pub fn kind(&self) -> Option<Kind> {
-        match self.status {
-            _ if !self.misuse.is_empty() => Some(Kind::Misuse),
-            None => Some(Kind::Hang),
-            Some(status) => (!status.success()).then_some(Kind::Failure),
-        }
+impl Trial {
+    pub fn without_faults(seed: u64) -> Self {
+        Self { seed, ..Self::default() }
     }
 
-    fn take_lines(&mut self, run: &mut Run) {
-        for line in run.lines.drain(..).filter(|line| !line.is_empty()) {
-            match line.split_once(MISUSE) {
-                Some((_, report)) if self.misuse.len() < KEPT => self.misuse.push(report.into()),
-                Some(_) => {}
-                None => keep_last(&mut self.output, line),
-            }
-        }
+    pub fn has_faults(&self) -> bool {
+        !self.faults.is_empty() || !self.choices.is_empty()
     }
-}
-
-fn keep_last<T>(kept: &mut VecDeque<T>, item: T) {
-    if kept.len() == KEPT {
-        kept.pop_front();
-    }
-    kept.push_back(item);
-}
-
-/// What a run's trace shows.
-#[derive(Default)]
-pub struct Traced {
-    pub operations: u64,
-    /// The last events that changed an order, or if there are none, the last of any fault.
-    pub faults: Vec<Value>,
 }
 
 /// A private directory, which goes with all that is in it.
-struct Scratch(PathBuf);
+pub struct Scratch(pub PathBuf);
 
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
+impl Scratch {
+    pub fn new() -> Result<Self> {
+        let dir = std::env::temp_dir().join(format!("softefa-hunt-{:016x}", sys::random()));
+        let make = || fs::DirBuilder::new().mode(0o700).create(&dir).and_then(|()| std::path::absolute(&dir));
+        make().map(Self).context(format_args!("cannot make {dir:?}"))
+    }
+
+    fn write(&self, name: &str, text: &str) -> Result<PathBuf> {
+        let path = self.0.join(name);
+        fs::write(&path, text).context(format_args!("cannot write {path:?}")).map(|()| path)
     }
 }
 
-pub struct Trials {
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+struct Running {
+    scratch: Scratch,
+    log: BufReader<File>,
+    /// The start of a line that is being written.
+    unfinished: Vec<u8>,
+    traffic: Option<JobTraffic>,
+    outcome: Outcome,
+    has_logged_misuse: bool,
+    started: Instant,
+    limit: Duration,
+    asked: Option<Instant>,
+}
+
+impl Running {
+    fn read(&mut self, run: &mut Run, suppressions: &Suppressions) {
+        while self.log.read_until(b'\n', &mut self.unfinished).is_ok() && self.unfinished.ends_with(b"\n") {
+            match serde_json::from_slice(&std::mem::take(&mut self.unfinished)) {
+                Ok(entry @ Entry { event: Event::Misuse { .. }, .. }) => {
+                    self.has_logged_misuse = true;
+                    self.outcome.misuse.extend(Some(entry).filter(|entry| !suppressions.cover_misuse(entry)));
+                }
+                entry => self.outcome.entries.extend(entry),
+            }
+        }
+        // What the program prints on being stopped would crowd out what it was doing.
+        run.lines.drain(..).filter(|_| self.asked.is_none()).for_each(|line| self.outcome.add_line(line));
+        self.outcome.printed.retain(|entry| !self.has_logged_misuse && !suppressions.cover_misuse(entry));
+    }
+
+    fn is_over(&mut self, run: &Run) -> Result<bool> {
+        let Some(asked) = self.asked else {
+            let is_running = self.outcome.status.is_none();
+            is_running
+                .then(|| (self.outcome.status, self.outcome.took) = (run.status, self.started.elapsed()));
+            if !self.outcome.misuse.is_empty() || !self.outcome.printed.is_empty() {
+                self.limit = self.limit.min(self.outcome.took + AFTER_MISUSE);
+            }
+            if self.outcome.status.is_none() && self.outcome.took >= self.limit {
+                self.asked = Some(self.scratch.write(Entry::ASK, "").map(|_| Instant::now())?);
+            }
+            return Ok(self.outcome.status.is_some());
+        };
+        let has_answered = |pid| {
+            self.outcome.entries.iter().any(|entry| entry.pid == pid && matches!(entry.event, Event::Idle(_)))
+        };
+        let is_awaited = |entry: &Entry| {
+            Path::new(&format!("/proc/{}/exe", entry.pid)).exists() && !has_answered(entry.pid)
+        };
+        Ok(asked.elapsed() > TO_ANSWER || !self.outcome.of(Event::Opened).any(is_awaited))
+    }
+
+    fn finish(mut self) -> Outcome {
+        let outcome = &mut self.outcome;
+        outcome.misuse.append(&mut outcome.printed);
+        let has_traffic = outcome.of(Event::Traffic).next().is_some()
+            || self.traffic.is_some_and(|traffic| traffic.has_any());
+        Outcome { has_traffic, ..self.outcome }
+    }
+}
+
+pub struct Runner {
     pub launcher: Launcher,
     pub settings: Settings,
     pub program: Vec<OsString>,
-    pub timeout: Duration,
+    pub suppressions: Suppressions,
     pub progress: ProgressBar,
     /// Dropped last, since that may end the process.
     pub supervisor: Supervisor,
 }
 
-impl Trials {
-    pub fn run(&mut self, faults: &[String], seed: u64) -> Result<Outcome> {
-        self.run_with(faults, seed, None)
+impl Runner {
+    pub fn run(&mut self, trial: &Trial, limit: Duration) -> Result<Outcome> {
+        Ok(self.run_together(std::slice::from_ref(trial), limit)?.remove(0))
     }
 
-    fn run_with(&mut self, faults: &[String], seed: u64, trace: Option<PathBuf>) -> Result<Outcome> {
-        let job = job_name(&self.settings, &self.program[0]);
-        let traffic = JobTraffic::count(&job);
-        let settings =
-            Settings { faults: list(faults), seed: Some(seed), trace, job, ..self.settings.clone() };
+    pub fn run_together(&mut self, trials: &[Trial], limit: Duration) -> Result<Vec<Outcome>> {
+        let all = trials
+            .iter()
+            .map(|trial| self.start(trial, limit, Scratch::new()?, None))
+            .collect::<Result<_>>()?;
+        self.attend(all)
+    }
+
+    /// With the stacks of the choices, and perhaps a trace. Both slow a program, so the search goes without.
+    pub fn run_in_detail(&mut self, trial: &Trial, limit: Duration, trace: Option<&Path>) -> Result<Outcome> {
+        let scratch = Scratch::new()?;
+        scratch.write(Entry::STACKS, "")?;
+        let running = self.start(trial, limit, scratch, trace.map(crate::cli::trace::start).transpose()?)?;
+        Ok(self.attend(vec![running])?.remove(0))
+    }
+
+    fn start(
+        &mut self,
+        trial: &Trial,
+        limit: Duration,
+        scratch: Scratch,
+        trace: Option<PathBuf>,
+    ) -> Result<Running> {
+        let log = BufReader::new(File::open(scratch.write(Entry::LOG, "")?).context("cannot open the log")?);
+        let replay = Replay { choices: trial.choices.clone(), ..Replay::default() }.to_string();
+        let settings = Settings {
+            faults: list(&trial.faults),
+            seed: Some(trial.seed),
+            replay: (!trial.choices.is_empty()).then(|| scratch.write("replay", &replay)).transpose()?,
+            findings: Some(scratch.0.clone()),
+            job: job_name(&self.settings, &self.program[0]),
+            trace,
+            ..self.settings.clone()
+        };
+        // For a program that has a /tmp of its own. A name that the user chose may be another job's too.
+        let traffic = self.settings.job.is_empty().then(|| JobTraffic::count(&settings.job)).flatten();
         self.supervisor.start(self.launcher.command(&settings, &self.program))?;
-        let (mut outcome, mut deadline) = (Outcome::default(), Instant::now() + self.timeout);
-        while outcome.status.is_none() && Instant::now() < deadline {
+        let (unfinished, outcome, has_logged_misuse, asked) = Default::default();
+        Ok(Running {
+            scratch,
+            log,
+            unfinished,
+            traffic,
+            outcome,
+            has_logged_misuse,
+            started: Instant::now(),
+            limit,
+            asked,
+        })
+    }
+
+    fn attend(&mut self, mut all: Vec<Running>) -> Result<Vec<Outcome>> {
+        let mut is_over = false;
+        while !std::mem::replace(&mut is_over, true) {
             self.progress.tick();
             self.supervisor.step()?;
-            outcome.take_lines(&mut self.supervisor.runs[0]);
-            outcome.status = self.supervisor.runs[0].status;
-            if !outcome.misuse.is_empty() {
-                deadline = deadline.min(Instant::now() + AFTER_MISUSE);
+            for (running, run) in all.iter_mut().zip(&mut self.supervisor.runs) {
+                running.read(run, &self.suppressions);
+                is_over &= running.is_over(run)?;
             }
         }
-        let (mut run, before) = (self.supervisor.finish().remove(0), outcome.output.clone());
-        outcome.take_lines(&mut run);
-        outcome.has_traffic = traffic.is_some_and(|traffic| traffic.has_any());
-        if outcome.status.is_none() {
-            // What the program prints on being stopped would crowd out what it was doing.
-            outcome.output = before;
+        for (running, mut run) in all.iter_mut().zip(self.supervisor.finish()) {
+            running.read(&mut run, &self.suppressions);
         }
-        Ok(outcome)
-    }
-
-    /// Tracing slows a program and fills a disk, so the search itself goes without.
-    pub fn run_traced(&mut self, faults: &[String], seed: u64) -> Result<(Outcome, Traced)> {
-        let dir = std::env::temp_dir().join(format!("softefa-hunt-{:016x}", sys::random()));
-        std::fs::DirBuilder::new().mode(0o700).create(&dir).context(format_args!("cannot make {dir:?}"))?;
-        let scratch = Scratch(dir);
-        let path = trace::start(&scratch.0.join("trace.json"))?;
-        let outcome = self.run_with(faults, seed, Some(path.clone()))?;
-
-        let (mut operations, mut reordered, mut others) = (0, VecDeque::new(), VecDeque::new());
-        for event in trace::events(&path).context("cannot read the trace")? {
-            let event = event.context("cannot read the trace")?;
-            operations += u64::from(event["ph"] == "b");
-            match event["args"]["fault"].as_str() {
-                Some(fault) if REORDERING.contains(&fault) => keep_last(&mut reordered, event),
-                Some(_) => keep_last(&mut others, event),
-                None => {}
-            }
-        }
-        let faults = if reordered.is_empty() { others } else { reordered };
-        Ok((outcome, Traced { operations, faults: faults.into() }))
+        Ok(all.into_iter().map(Running::finish).collect())
     }
 }

@@ -150,7 +150,7 @@ impl Memory {
         if let Some((_, (_, context))) = self.registered.iter().find(|(_, (range, _))| is_orphan(range)) {
             context.misuse(Misuse {
                 operation: &format_args!("the freeing of {} bytes of device memory at {addr:#x}", removed.range.end - addr),
-                qpn: None,
+                qpn: None, posted: None,
                 rule: "it is still registered, so operations in flight, and any with its key, reach memory that is gone",
                 remedy: "read the completions, and close the memory region, before freeing it",
             });

@@ -17,7 +17,7 @@ use crate::efa::qp::{Caps, Qp, WorkQueue};
 use crate::efa::qp_state::QpAttr;
 use crate::efa::var::{Hold, Var};
 use crate::error::Result;
-use crate::sim::{QpConfig, QpState, QpType, Sgl};
+use crate::sim::{Kinds, Posted, QpConfig, QpState, QpType, Sgl};
 
 pub struct Snapshot {
     pub state: QpState,
@@ -71,6 +71,7 @@ impl SharedQp {
         let qp = Qp::with_listener(pd, config, caps, this.completions.clone())?;
         this.completions.started.lock().qpn = qp.addr().qpn;
         *this.state.lock() = Some(OpenQp {
+            explores: pd.context.explores(),
             qp,
             completions: this.completions.clone(),
 
@@ -154,6 +155,7 @@ impl SharedQp {
             // A doorbell ring from before this call must not launch this call's requests.
             open.answer_doorbell();
             for mut request in requests {
+                open.explores.then(|| request.describe());
                 let (wr_id, opcode) = (request.wr_id, Opcode::Sent(request.op));
                 let work = Work { wr_id, opcode, held: (open.qp.sq.take(), request.ah.take()) };
                 if stage { &mut open.staged } else { &mut open.held }.push_back((request, work));
@@ -175,6 +177,12 @@ impl SharedQp {
             ensure!(takes_receives, libc::EINVAL, "a QP in {state} takes no receives");
             check_room(&open.qp.rq, "receive", requests.len())?;
             for (wr_id, sgl) in requests {
+                if open.explores {
+                    open.qp.explore_receive(
+                        Kinds::empty(),
+                        &Posted::current().unwrap_or_else(|| Posted::work(None, sgl, *wr_id)),
+                    );
+                }
                 let id = open.completions.start(Work {
                     wr_id: *wr_id,
                     opcode: Opcode::Recv,

@@ -10,7 +10,7 @@ use crate::efa::qp::Qp;
 use crate::efa::qp_state::QpAttr;
 use crate::efa::var::{Binding, Hold};
 use crate::error::Result;
-use crate::sim::{Addr, Op, QpState, QpType, Remote, SendWr, Sgl, Status, WrFlags};
+use crate::sim::{Addr, Op, Posted, QpState, QpType, Remote, SendWr, Sgl, Status, WrFlags};
 
 /// A request for the send queue, which owns all that it needs to be launched later.
 pub struct Request {
@@ -27,16 +27,28 @@ pub struct Request {
     pub in_order: bool,
     /// It is to end with this status, and do nothing.
     pub refusal: Option<Status>,
+    /// Set if a report may need it.
+    pub posted: Option<Posted>,
 }
 
 impl Request {
     pub fn new(wr_id: u64, op: Op, imm: Option<u32>) -> Self {
         let (dest, remote, inline, ah, in_order, refusal) = Default::default();
-        Self { wr_id, op, imm, dest, remote, inline, local: Sgl::EMPTY, ah, in_order, refusal }
+        Self { wr_id, op, imm, dest, remote, inline, local: Sgl::EMPTY, ah, in_order, refusal, posted: None }
+    }
+    /// The first call has to come from within the program's post.
+    pub fn describe(&mut self) -> Posted {
+        let Self { op, local, wr_id, inline, posted, .. } = self;
+        *posted.get_or_insert_with(|| Posted {
+            len: local.len() + inline.len(),
+            ..Posted::work(Some(*op), local, *wr_id)
+        })
     }
 }
 
 pub struct OpenQp {
+    /// Whether it was created under `explore` or a replay file.
+    pub explores: bool,
     pub qp: Qp,
     pub completions: Arc<Completions>,
 
@@ -155,8 +167,10 @@ impl OpenQp {
     pub fn launch(&mut self) -> bool {
         let mut any = false;
         while self.qp.state() == QpState::Rts
-            && let Some((Request { op, imm, dest, remote, inline, local, in_order, refusal, .. }, work)) =
-                self.held.pop_front()
+            && let Some((
+                Request { op, imm, dest, remote, inline, local, in_order, refusal, posted, .. },
+                work,
+            )) = self.held.pop_front()
         {
             let id = self.completions.start(work);
             let mut flags = WrFlags::SIGNALED;
@@ -165,7 +179,7 @@ impl OpenQp {
             let wr = SendWr { imm, remote, head: &inline, ..SendWr::new(id, op, flags, &local) };
             let is_offered = op == Op::Send || self.qp.pd.context.rights().contains(op.remote_right());
             match refusal.or((!is_offered).then_some(Status::UnsupportedOp)) {
-                None => self.qp.send_queue().post_pinned(dest, &wr),
+                None => Posted::during(posted, || self.qp.send_queue().post_pinned(dest, &wr)),
                 Some(status) => self.qp.send_queue().reject(dest, &wr, status),
             }
             if self.qp.config.kind == QpType::Ud {

@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::efa::{Context, Devices, Misuse};
 use crate::error::{Error, Result};
+use crate::os::{Span, sys};
 use crate::provider::abi::constants::version;
 use env::Env;
 
@@ -75,7 +76,22 @@ impl Aws {
 
     /// Has the checker report a call that AWS's provider takes, and gets wrong.
     fn warns(&self, call: impl Display, rule: &'static str, remedy: &'static str) {
-        self.context.misuse(Misuse { operation: &call, qpn: None, rule, remedy });
+        self.context.misuse(Misuse { operation: &call, qpn: None, posted: None, rule, remedy });
+    }
+
+    /// Whether the text of an error may be written to `room`, which `fi_cq_readerr` was given as `size` bytes.
+    pub fn takes_err_data(&self, room: Span, size: usize) -> bool {
+        let is_usable = size <= u32::MAX as usize && sys::populate(room, true).is_ok();
+        if !is_usable {
+            self.context.grave_misuse(Misuse {
+                operation: &format_args!("fi_cq_readerr with err_data {:#x} and err_data_size {size:#x}", room.addr()),
+                qpn: None,
+                posted: None,
+                rule: "its entry is not initialised, and the provider would write the error's text to that address",
+                remedy: "zero the struct fi_cq_err_entry before each call, or set both fields to a buffer of your own",
+            });
+        }
+        is_usable
     }
 
     /// A call that only AWS's provider refuses. Where we take it, the checker reports it.
@@ -110,7 +126,7 @@ pub fn crash(error: Error) -> Error {
 fn report_crash(context: &Context, error: Error) -> Error {
     let (rule, remedy) =
         ("AWS's provider does not check for this, and crashes", "mend the call, as no error will tell you");
-    context.grave_misuse(Misuse { operation: &error, qpn: None, rule, remedy });
+    context.grave_misuse(Misuse { operation: &error, qpn: None, posted: None, rule, remedy });
     error
 }
 

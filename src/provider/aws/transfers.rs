@@ -1,7 +1,7 @@
 //! The protocol that AWS's provider would choose for a transfer, as far as a program can tell.
 
 use super::Aws;
-use crate::efa::{Access, Op};
+use crate::efa::{Access, Chaos, Op};
 
 use crate::provider::abi::constants::{
     FI_ATOMIC, FI_COMPLETION, FI_DELIVERY_COMPLETE, FI_DIRECTED_RECV, FI_FENCE, FI_INJECT,
@@ -27,7 +27,12 @@ bitflags::bitflags! {
 impl Aws {
     /// Until the program sets the option.
     pub fn uses_device_rdma(&self) -> bool {
-        let by_default = self.api_version >= version(1, 18) || self.context.profile.part_id > 0xefa1;
+        let (profile, faults) = (&self.context.profile, self.context.faults());
+        // With no instance type, the faults that act on RDMA are for an adapter that uses it.
+        let is_asked = faults.device_rdma || faults.chaos.contains(Chaos::SPLIT);
+        let by_default = self.api_version >= version(1, 18)
+            || profile.part_id > 0xefa1
+            || (is_asked && profile.pci.is_none());
         !self.is_strict || self.env.use_device_rdma.unwrap_or(by_default)
     }
 

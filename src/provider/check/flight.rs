@@ -5,11 +5,14 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
+use super::late::Hold;
 use super::ticket::Ticket;
-use crate::efa::Sample;
-use crate::efa::Sgl;
+use crate::efa::{Posted, Sample, Sgl};
+use crate::os::poison::Poison;
+use crate::os::stack::CallSite;
 use crate::provider::abi::constants::{
-    FI_ATOMIC, FI_COMPLETION, FI_INJECT, FI_READ, FI_RECV, FI_TAGGED, FI_WRITE,
+    FI_ATOMIC, FI_COMPLETION, FI_DISCARD, FI_INJECT, FI_MULTI_RECV, FI_PEEK, FI_READ, FI_RECV, FI_TAGGED,
+    FI_WRITE,
 };
 
 /// `sizeof(struct fi_context2)`
@@ -37,6 +40,9 @@ pub struct Post {
     pub cntr: Option<usize>,
     /// It is one work request, on `efa-direct` or a datagram endpoint.
     pub is_direct: bool,
+    pub site: CallSite,
+    /// What the explorer has chosen for a receive, until that is carried out.
+    pub hold: Option<Hold>,
 }
 
 impl Post {
@@ -60,6 +66,22 @@ impl Post {
     /// Whether the adapter writes its buffers.
     pub fn fills(&self) -> bool {
         self.kind & (FI_RECV | FI_READ) != 0 && self.kind & FI_ATOMIC == 0
+    }
+
+    /// Whether one entry will end it, and tell the program that the adapter has filled its buffers.
+    pub fn fills_once(&self) -> bool {
+        self.fills() && !self.is_silent() && self.flags & (FI_MULTI_RECV | FI_PEEK | FI_DISCARD) == 0
+    }
+
+    pub fn posted(&self) -> Posted {
+        Posted {
+            site: self.site,
+            noun: noun(self.kind),
+            addr: self.sgl.first().addr(),
+            len: self.sgl.len(),
+            tag: self.is_tagged().then_some(self.tag),
+            context: ("context", self.context as u64),
+        }
     }
 
     /// The keys of the memory regions that it needs.
@@ -88,26 +110,16 @@ pub fn noun(kind: u64) -> &'static str {
 
 impl fmt::Display for Post {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{} of {} bytes at {:#x}",
-            noun(self.kind),
-            self.sgl.len(),
-            crate::os::gpu::as_given(self.sgl.first().addr())
-        )?;
-        if self.is_tagged() {
-            write!(f, ", tag {:#x}", self.tag)?;
-        }
-        if self.context != 0 {
-            write!(f, ", context {:#x}", self.context)?;
-        }
-        Ok(())
+        self.posted().fmt(f)
     }
 }
 
 pub struct Flight {
     pub post: Post,
+
     pub sample: Sample,
+    /// Its buffers, under a sanitizer.
+    pub poison: Vec<Poison>,
     /// The adapter is done with it, which the program may not know yet.
     pub has_ended: bool,
     /// Its post has been written to the trace.
@@ -130,18 +142,22 @@ pub struct Flights {
 }
 
 impl Flights {
-    pub fn add(&mut self, post: Post, samples: bool) -> Ticket {
+    pub fn add(&mut self, post: Post, is_checking: bool) -> Ticket {
         let most = if self.sampled < SAMPLE_BUDGET { LARGE_SAMPLE } else { SMALL_SAMPLE };
-        let lends_source = samples && !post.fills() && post.flags & FI_INJECT == 0;
+        let lends_source = is_checking && !post.fills() && post.flags & FI_INJECT == 0;
         let sample = if lends_source { Sample::take(&post.sgl, most) } else { Sample::default() };
+        let buffers = post.sgl.entries().filter(|_| is_checking && post.fills_once());
+        let poison = buffers.filter_map(|(buffer, _)| Poison::new(buffer)).collect();
         self.sampled += sample.len();
         self.last = self.last.wrapping_add(1);
         while self.last == 0 || self.all.contains_key(&self.last) {
             self.last = self.last.wrapping_add(1);
         }
         self.by_key.extend(post.keys().map(|key| (key, self.last)));
-        self.all
-            .insert(self.last, Flight { post, sample, has_ended: false, is_traced: false, is_orphan: false });
+        self.all.insert(
+            self.last,
+            Flight { post, sample, poison, has_ended: false, is_traced: false, is_orphan: false },
+        );
         self.last
     }
 

@@ -9,6 +9,8 @@
 
 mod batch;
 mod flight;
+mod holds;
+mod late;
 mod regions;
 mod rules;
 mod ticket;
@@ -16,6 +18,7 @@ mod trace;
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use serde_json::json;
@@ -26,11 +29,13 @@ use super::abi::constants::{
 use super::cq::{Completion, Entry, Report};
 use super::info::RX_SIZE;
 use super::request::QUIET;
-use crate::efa::{Access, Context, Cq, Misuse, Status};
+use crate::efa::{Access, Context, Cq, Misuse, PinnedPages, Posted, Sgl, Status, findings};
 use crate::os::Span;
+use crate::os::stack::CallSite;
 use batch::Batch;
 pub use flight::Post;
 use flight::{Flight, Flights};
+pub use late::Hold;
 use rules::Rule;
 use ticket::ticket_of;
 pub use ticket::{Ticket, stamp};
@@ -40,7 +45,7 @@ pub struct Tracker {
     context: Arc<Context>,
     is_direct: bool,
     flights: Flights,
-    regions: FxHashMap<u32, (Span<'static>, Access)>,
+    regions: FxHashMap<u32, (Span<'static>, Access, PinnedPages)>,
     /// For a QP, a posted receive whose memory region has been closed.
     orphans: FxHashMap<u16, Ticket>,
     /// The open `FI_MORE` batches, by QP and by whether they are of receives.
@@ -51,20 +56,33 @@ pub struct Tracker {
     unpolled: Vec<Ticket>,
     /// For a CQ, the entries that the device has been given cause to write since the last poll.
     due: FxHashMap<usize, usize>,
+    /// The ends of receives that the explorer has chosen, and when each is due.
+    held: Vec<(Instant, Report)>,
 }
 
-fn report_misuse(context: &Context, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
-    context.misuse(Misuse { operation, qpn, rule: rule.broken, remedy: rule.remedy });
+fn report_misuse(
+    context: &Context,
+    operation: &dyn Display,
+    qpn: Option<u16>,
+    posted: Option<CallSite>,
+    rule: &Rule,
+) {
+    context.misuse(Misuse { operation, qpn, posted, rule: rule.broken, remedy: rule.remedy });
 }
 
 /// `fi_close` has found an object's children open.
 pub fn report_leak(context: &Context, object: &str, children: &str) {
-    report_misuse(context, &format_args!("fi_close of {object} with {children}"), None, rules::LEAK);
+    report_misuse(context, &format_args!("fi_close of {object} with {children}"), None, None, rules::LEAK);
+}
+
+/// A call has begun while another thread was in one.
+pub fn report_overlap(context: &Context) {
+    report_misuse(context, &"a data transfer call or a read of a CQ or counter", None, None, rules::THREADS);
 }
 
 impl Tracker {
     pub fn is_needed(context: &Context) -> bool {
-        context.is_checking() || context.is_tracing()
+        context.is_checking() || context.is_tracing() || context.explores()
     }
 
     pub fn new(context: Arc<Context>, is_direct: bool) -> Self {
@@ -78,15 +96,20 @@ impl Tracker {
             spares_batches: false,
             unpolled: Vec::new(),
             due: FxHashMap::default(),
+            held: Vec::new(),
         }
     }
 
     fn report(&self, operation: &dyn Display, qpn: Option<u16>, rule: &Rule) {
-        report_misuse(&self.context, operation, qpn, rule);
+        report_misuse(&self.context, operation, qpn, None, rule);
     }
 
     fn blame(&self, post: &Post, rule: &Rule) {
-        self.report(post, Some(post.qpn), rule);
+        self.blame_with(post, &"", rule);
+    }
+
+    fn blame_with(&self, post: &Post, detail: &dyn Display, rule: &Rule) {
+        report_misuse(&self.context, &format_args!("{post}{detail}"), Some(post.qpn), Some(post.site), rule);
     }
 
     /// Call before a post, which may end the operation at once, and call `posted` after it.
@@ -95,12 +118,14 @@ impl Tracker {
         if is_checking {
             self.check_descriptors(post);
             if let Some(data) = post.data.filter(|data| *data > u32::MAX.into()) {
-                self.report(&format_args!("{post}, data {data:#x}"), Some(post.qpn), rules::WIDE_DATA);
+                self.blame_with(post, &format_args!(", data {data:#x}"), rules::WIDE_DATA);
             }
         }
         // Injects and probes leave nothing of the program's in our hands.
         let holds_nothing = post.flags & (QUIET | FI_PEEK | FI_DISCARD) != 0;
-        if holds_nothing || !(is_checking || post.is_receive()) {
+        if holds_nothing
+            || !(is_checking || post.hold.is_some() || (post.is_receive() && self.context.is_tracing()))
+        {
             return 0;
         }
         self.flights.add(post.clone(), is_checking)
@@ -145,7 +170,7 @@ impl Tracker {
         for (holder, rule) in clashes {
             if let Some(holder) = holder.flatten() {
                 let other = &self.flights.all[&holder].post;
-                self.report(&format_args!("{post} (the other is {other})"), Some(post.qpn), rule);
+                self.blame_with(post, &format_args!(" (the other is {other})"), rule);
             }
         }
         if post.is_receive() {
@@ -168,12 +193,16 @@ impl Tracker {
             batch.held.push(report);
             return None;
         }
+        if self.hold(&report) {
+            return None;
+        }
         if let (FI_RMA, false, Some(cq)) =
             (entry.flags & (FI_RMA | FI_READ | FI_WRITE), self.is_direct, report.cq)
         {
             *self.due.entry(cq).or_default() += 1;
         }
         self.check_status(&report, status);
+        self.tell_failure(&report);
         let Some(Flight { post, is_orphan, .. }) = self.flights.all.get(&ticket) else { return Some(report) };
         let err = failure.map_or(0, |failure| failure.err);
         let is_cancelled = err == libc::ECANCELED;
@@ -183,9 +212,13 @@ impl Tracker {
         if !is_last(post, entry.flags) {
             return Some(report);
         }
-        let is_silent = post.is_silent();
+        let (is_silent, is_receive) = (post.is_silent(), post.is_receive());
         self.trace(ticket, Some(json!({"received": entry.len, "status": status as u8, "err": err})));
-        self.flights.all.entry(ticket).and_modify(|flight| flight.has_ended = true);
+        let mut filled = if is_receive { entry.len } else { usize::MAX };
+        self.flights.all.entry(ticket).and_modify(|flight| {
+            flight.has_ended = true;
+            flight.poison.iter_mut().for_each(|buffer| filled -= buffer.fill(filled));
+        });
         if is_cancelled || is_silent {
             self.flights.remove(ticket);
         } else if report.cq.is_none() {
@@ -194,6 +227,19 @@ impl Tracker {
             self.flights.count(cntr, ticket);
         }
         Some(report)
+    }
+
+    fn tell_failure(&self, Report { completion: Completion { entry, .. }, failure, qpn, .. }: &Report) {
+        let Some(failure) = failure.filter(|failure| !matches!(failure.err, libc::ECANCELED | libc::ENOMSG))
+        else {
+            return;
+        };
+        // An inject has no record, so it is shown with the call that found its failure.
+        let posted = self.flights.all.get(&ticket_of(entry.flags)).map(|flight| flight.post.posted());
+        let noun = flight::noun(entry.flags);
+        let posted =
+            posted.unwrap_or_else(|| Posted { noun, len: entry.len, ..Posted::work(None, &Sgl::EMPTY, 0) });
+        findings::failed(*qpn, &posted, failure.status, format_args!("libfabric's error {}", failure.err));
     }
 
     /// Reports the mistakes that only the target can see, and that come back as a status.
@@ -219,7 +265,7 @@ impl Tracker {
 
     fn check_source(&self, Flight { post, sample, .. }: &Flight) {
         if let Some(at) = sample.first_change() {
-            self.report(&format_args!("{post} (at byte {at})"), Some(post.qpn), rules::SOURCE_CHANGED);
+            self.blame_with(post, &format_args!(" (at byte {at})"), rules::SOURCE_CHANGED);
         }
     }
 
@@ -257,7 +303,7 @@ impl Tracker {
         }
     }
 
-    /// Call after progress. Gives the reports of batches that the program waits for in vain.
+    /// Call after progress. Gives the reports that are no longer held, as are those of a batch that never ends.
     pub fn polled(&mut self) -> Vec<Report> {
         // Check now: once a silent operation has ended, a change to its buffer may be a lawful one.
         for ticket in std::mem::take(&mut self.unpolled) {
@@ -269,12 +315,13 @@ impl Tracker {
             self.blame(&batch.last, rules::BATCH_OPEN);
             self.spares_batches = true;
         }
-        stuck.into_iter().flat_map(|batch| batch.held).collect()
+        stuck.into_iter().flat_map(|batch| batch.held).chain(self.release()).collect()
     }
 
-    /// Whether a blocking call must go on polling, for a batch to be judged.
+    /// Whether a blocking call must go on polling, for a batch to be judged or a hold to end.
     pub fn forbids_sleep(&self) -> bool {
-        self.batches.values().any(|batch| !batch.last.is_receive() || !batch.held.is_empty())
+        !self.held.is_empty()
+            || self.batches.values().any(|batch| !batch.last.is_receive() || !batch.held.is_empty())
     }
 
     /// Closing an endpoint gives back all that its operations hold.
@@ -286,6 +333,12 @@ impl Tracker {
             self.trace(ticket, Some(json!({"status": Status::Flushed as u8})));
             self.flights.remove(ticket);
         }
+    }
+
+    /// The operations that the adapter has not ended, each with its queue pair.
+    pub fn pending(&self) -> Vec<(u16, Posted)> {
+        let pending = self.flights.all.values().filter(|flight| !flight.has_ended);
+        pending.map(|flight| (flight.post.qpn, flight.post.posted())).collect()
     }
 
     pub fn open_regions(&self) -> usize {

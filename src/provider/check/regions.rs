@@ -2,13 +2,15 @@
 
 use super::flight::Post;
 use super::{Tracker, rules};
-use crate::efa::{Access, Sgl};
+use crate::efa::{Access, PinnedPages, Sgl};
 use crate::os::Span;
 use crate::provider::abi::constants::{FI_INJECT, FI_SEND};
 
 impl Tracker {
     pub fn mr_opened(&mut self, key: u32, span: Span<'static>, access: Access) {
-        self.regions.insert(key, (span, access));
+        if self.context.is_checking() {
+            self.regions.insert(key, (span, access, PinnedPages::of(span)));
+        }
     }
 
     pub fn mr_closed(&mut self, key: u32) {
@@ -36,7 +38,7 @@ impl Tracker {
         }
         let is_inline = post.kind & FI_SEND != 0 && post.sgl.len() <= self.context.profile.max_inline;
         for (buffer, key) in post.sgl.entries() {
-            let Some((region, access)) = self.regions.get(&key) else {
+            let Some((region, access, pages)) = self.regions.get(&key) else {
                 if key != Sgl::UNKEYED {
                     self.blame(post, rules::DESCRIPTOR_STALE);
                 } else if post.is_direct && !is_inline {
@@ -46,13 +48,15 @@ impl Tracker {
             };
             if region.get(buffer.addr().wrapping_sub(region.addr()) as usize, buffer.len()).is_none() {
                 let what = format_args!(
-                    "{post} (the region is {} bytes at {:#x})",
+                    " (the region is {} bytes at {:#x})",
                     region.len(),
                     crate::os::gpu::as_given(region.addr())
                 );
-                self.report(&what, Some(post.qpn), rules::DESCRIPTOR_SHORT);
+                self.blame_with(post, &what, rules::DESCRIPTOR_SHORT);
             } else if post.fills() && !access.contains(Access::LOCAL_WRITE) {
                 self.blame(post, rules::DESCRIPTOR_READ_ONLY);
+            } else if pages.are_stale(buffer) {
+                self.blame(post, rules::STALE_PAGES);
             }
         }
     }

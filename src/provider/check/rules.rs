@@ -1,12 +1,14 @@
 //! The rules, each with its remedy. The adapter has two more, about retries that never end.
 
+use crate::efa::PinnedPages;
+
 pub struct Rule {
     pub broken: &'static str,
     pub remedy: &'static str,
 }
 
 macro_rules! rules {
-    ($($name:ident: $broken:literal, $remedy:literal;)+) => {
+    ($($name:ident: $broken:expr, $remedy:expr;)+) => {
         $(pub const $name: &Rule = &Rule { broken: $broken, remedy: $remedy };)+
     };
 }
@@ -26,10 +28,11 @@ rules! {
         "register the whole buffer, and again when it grows or moves";
     DESCRIPTOR_READ_ONLY: "its descriptor's memory region lacks the right to be written",
         "register the buffer with FI_RECV for a receive, or FI_READ for a read";
+    STALE_PAGES: PinnedPages::STALE, PinnedPages::REMEDY;
     MR_CLOSED: "its memory region was closed while it was in flight",
         "read the operation's completion, or close the endpoint, before closing the region";
     REMOTE_KEY: "the target has no open memory region with that key, range and right",
-        "use the target's virtual address and its fi_mr_key, of a region that has FI_REMOTE_READ or FI_REMOTE_WRITE and stays open";
+        "use the target's virtual address and its fi_mr_key, of a region that has FI_REMOTE_READ or FI_REMOTE_WRITE, is of the domain of the endpoint that is addressed, and stays open";
     WIDE_DATA: "its CQ data is wider than the 32 bits that EFA carries",
         "keep to domain_attr->cq_data_size, and put the rest in the payload";
     BATCH_OPEN: "it has FI_MORE, and no post without that flag followed, so the device would never start it",
@@ -38,6 +41,8 @@ rules! {
         "have the target call fi_av_insert for the initiator before it gives out its key";
     CQ_OVERFLOW: "the device's CQ would overflow",
         "open the CQ with room for all that can complete between reads, or read it more often";
+    THREADS: "another thread is in such a call on the same domain, which is FI_THREAD_DOMAIN and so has no lock",
+        "ask fi_getinfo for FI_THREAD_SAFE, or hold one lock of your own around all of a domain's calls";
     LEAK: "objects that were opened from it are still open",
         "close endpoints first, then regions, CQs, counters and AVs, then the domain, then the fabric";
 }

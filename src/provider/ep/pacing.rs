@@ -1,7 +1,7 @@
 //! The waits of a strict endpoint: for room that only a poll frees, for a handshake, and for the end of a batch.
 
 use super::{Enabled, Endpoint, not_enabled};
-use crate::efa::{Op, Status};
+use crate::efa::{Op, Posted, Status};
 use crate::error::Result;
 use crate::provider::abi::constants::{FI_ATOMIC, FI_DELIVERY_COMPLETE, FI_INJECT, FI_MORE, FI_RMA, FI_SEND};
 use crate::provider::aws::entries;
@@ -49,7 +49,7 @@ impl Endpoint {
         if !needs_handshake {
             return self.batch(objects, call);
         }
-        strict.before_handshake.push(call);
+        strict.before_handshake.push(Call { posted: Posted::current(), ..call });
         Ok(())
     }
 
@@ -177,7 +177,7 @@ impl Endpoint {
                     0,
                     Failure::of(status, call.dest),
                 ),
-                _ => self.start_as_aws(objects, call),
+                _ => Posted::during(call.posted, || self.start_as_aws(objects, call)),
             }
         }
     }

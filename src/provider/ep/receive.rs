@@ -7,6 +7,7 @@ use crate::provider::abi::constants::{
     FI_ADDR_UNSPEC, FI_DIRECTED_RECV, FI_DISCARD, FI_MORE, FI_MULTI_RECV, FI_PEEK,
 };
 use crate::provider::aws::transfers;
+use crate::provider::check::Hold;
 use crate::provider::completion::{Objects, Reporter};
 use crate::provider::hmem;
 use crate::provider::info::Flavor;
@@ -31,7 +32,14 @@ impl Endpoint {
             self.strip_prefix(&mut rx.sgl)?;
         }
         let call = Tx { tag: rx.tag, ..Tx::new(rx.kind, rx.form, rx.sgl.clone(), rx.src, rx.context) };
-        self.track(objects, self.describe(objects, &call), |ep, objects, ticket| {
+        let mut post = self.describe(objects, &call);
+        if let (Some(post), Some(Enabled { qp, .. })) = (&mut post, &mut self.enabled)
+            && flags & FI_PEEK == 0
+        {
+            let chosen = qp.explore_receive(post.allowed(post.sgl.len()), &post.posted());
+            post.hold = chosen.map(|chosen| Hold::new(chosen, &mut rx.sgl));
+        }
+        self.track(objects, post, |ep, objects, ticket| {
             match (ep.flavor, Rx { kind: rx.kind | ticket, ..rx }) {
                 (Flavor::Rdm, rx) => ep.post_recv(objects, rx),
                 (_, rx) => ep.post_direct_recv(rx, flags, objects.tracker.is_some()),

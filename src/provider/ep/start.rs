@@ -79,7 +79,7 @@ impl Endpoint {
             {
                 rdm.pings.greet(&mut qp.send_queue(), dest);
             }
-            let call = Call { tx, atomic, flags, dest, rendezvous: None };
+            let call = Call { tx, atomic, flags, dest, rendezvous: None, posted: None };
             if ep.strict.is_some() { ep.pace(objects, call) } else { ep.start(objects, call) }
         })
     }
@@ -88,7 +88,7 @@ impl Endpoint {
         if call.tx.ranges.is_some() {
             return self.start_in_parts(objects, call);
         }
-        let Call { mut tx, atomic, flags, dest, rendezvous } = call;
+        let Call { mut tx, atomic, flags, dest, rendezvous, .. } = call;
         let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else {
             return self.start_direct(objects, tx, flags, dest);
         };
@@ -142,7 +142,7 @@ impl Endpoint {
                 ..Tx::new(tx.kind, tx.form, sgl, tx.dest, tx.context)
             };
             let atomic = atomic.as_ref().map(|all| AtomicArgs { len, compare, result, ..*all });
-            self.start(objects, Call { tx: part, atomic, flags, dest, rendezvous: None })?;
+            self.start(objects, Call { tx: part, atomic, flags, dest, rendezvous: None, posted: None })?;
             offset += len;
         }
         Ok(())

@@ -2,8 +2,9 @@
 //! program ThreadSanitizer.
 
 use super::Endpoint;
-use crate::efa::Sgl;
+use crate::efa::{Posted, Sgl};
 use crate::error::Result;
+use crate::os::stack::CallSite;
 use crate::os::tsan;
 use crate::provider::abi::constants::{FI_INJECT, FI_READ, FI_RECV, FI_RMA};
 use crate::provider::check::{self, Post};
@@ -49,6 +50,8 @@ impl Endpoint {
             cq: if tx.kind & FI_RECV != 0 { self.bindings.rx_cq } else { self.bindings.tx_cq },
             cntr: self.bindings.cntr(tx.kind),
             is_direct: self.flavor != Flavor::Rdm,
+            site: CallSite::here(),
+            hold: None,
         })
     }
 
@@ -62,7 +65,8 @@ impl Endpoint {
     ) -> Result<()> {
         let ticket =
             post.as_ref().zip(objects.tracker.as_mut()).map_or(0, |(post, tracker)| tracker.posting(post));
-        let result = start(self, objects, check::stamp(ticket));
+        let result =
+            Posted::during(post.as_ref().map(Post::posted), || start(self, objects, check::stamp(ticket)));
         if let (Some(post), Some(tracker)) = (post, &mut objects.tracker) {
             tracker
                 .posted(post, ticket, result.is_ok())

@@ -9,6 +9,7 @@ use super::args::{control_wait, copy_text, read, write};
 use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open};
 use crate::efa::{self, Status, Yielding};
 use crate::error::Result;
+use crate::os::Span;
 use crate::provider::abi::constants::{
     FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
     FI_EAVAIL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_UNSPEC, version,
@@ -317,7 +318,17 @@ unsafe extern "C" fn readerr(cq: *mut fid, out: *mut fi_cq_err_entry, _flags: u6
                     (*out).err_data = null_mut();
                 }
                 0
-            } else if has_size && (*out).err_data_size > 0 && !(*out).err_data.is_null() {
+            } else if has_size
+                && (*out).err_data_size > 0
+                && !(*out).err_data.is_null()
+                && child.domain.aws.takes_err_data(
+                    Span::from_raw(
+                        (*out).err_data.cast(),
+                        (*out).err_data_size.min(cq.err_data.count_bytes() + 1),
+                    ),
+                    (*out).err_data_size,
+                )
+            {
                 copy_text(cq.err_data.to_bytes(), (*out).err_data.cast(), (*out).err_data_size)
             } else {
                 // With a size, as on EFA, a program that reuses its entry passes our buffer back as its own.

@@ -62,7 +62,7 @@ pub unsafe extern "C" fn domain2(
         let parent = fabric_of(fabric)?;
         let info = read_info(info, parent.api_version)?;
         open(out, || {
-            let domain = Domain(Arc::new(inner::Domain::open(parent, &info)?));
+            let domain = Domain(inner::Domain::open(parent, &info)?);
             Ok((fid_domain { fid: Domain::fid(context), ops: &OPS.0, mr: &MR_OPS.0 }, domain))
         })?;
         opened::add_domain(fabric.addr(), (*out).cast::<fid>().expose_provenance(), &info);

@@ -193,10 +193,12 @@ impl Child {
     /// For data transfer calls.
     #[inline(always)]
     pub fn data<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
-        let mut entered = if self.domain.serialized {
+        let _alone;
+        let mut entered = if self.domain.is_trusted {
             // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
             unsafe { self.domain.state.own(|_| ()) }
         } else {
+            _alone = self.domain.serialized.then(|| self.domain.check_alone());
             self.domain.state.enter()
         };
         call(&mut entered)

@@ -1,7 +1,7 @@
 //! A queue pair: the program's handle on it, and the order in which its requester and responder are run.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::attention::{Attention, SOCKETS, SWEEP};
 use super::events::Events;
@@ -12,10 +12,12 @@ use crate::error::Result;
 use crate::os::biased::{Guard, Owner};
 use crate::os::clock;
 use crate::os::{Span, fence};
+use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::host::{Admin, Counters, QpRecord};
 use crate::sim::keys::{Pd, Pins, wait_for_copies};
 use crate::sim::link::{Ports, Request};
+use crate::sim::posted::Posted;
 use crate::sim::work::{
     Access, Addr, Delivery, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags,
 };
@@ -96,6 +98,16 @@ impl Qp {
     #[inline(always)]
     pub fn posting(&mut self) -> Posting<'_> {
         Posting(self.engine().0)
+    }
+
+    /// Call before posting a receive. It may wait, or give one of the `offered` kinds for the caller to carry out.
+    pub fn explore_receive(&mut self, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
+        let chosen = self.engine().0.requester.explore_receive(offered, posted)?;
+        let (Kinds::RNR, hold) = chosen else { return Some(chosen) };
+        // The service thread refuses sends meanwhile.
+        self.park();
+        clock::sleep(hold);
+        None
     }
 
     pub fn post_recv(&mut self, wr_id: u64, sgl: &Sgl) {

@@ -10,11 +10,14 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::replay::Replay;
 use super::spec::Faults;
 use crate::error::Result;
 use crate::os::clock;
+use crate::os::rank::Rank;
 use crate::os::sys;
 use crate::settings::Settings;
+use crate::sim::choice::Choice;
 use crate::sim::host::{HostId, SharedText, Table};
 
 /// A list of faults, and when it came into force.
@@ -32,6 +35,11 @@ pub struct Condition {
     pub port_down: bool,
     /// The device has failed, and stays so until it is opened anew.
     pub fatal: bool,
+}
+
+pub fn kill_process() {
+    log::error!("process {}: killed by a fault", std::process::id());
+    let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
 impl Plan {
@@ -54,8 +62,7 @@ impl Plan {
     /// It does not return once `kill` is due.
     pub fn condition(&self, now: Instant) -> Condition {
         if self.faults.kill && self.edges().0 <= now {
-            log::error!("process {}: killed by a fault", std::process::id());
-            let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+            kill_process();
         }
         let (port_down, fatal) = (self.faults.port_down, self.faults.fatal);
         Condition { port_down: port_down && self.in_outage(now), fatal: fatal && self.edges().0 <= now }
@@ -94,6 +101,8 @@ pub struct ActiveFaults {
     said_down: Mutex<bool>,
     shares_outages: AtomicBool,
     seed: Option<u64>,
+    /// The replay file's choices for this process.
+    pub(super) replayed: Vec<Choice>,
 }
 
 impl ActiveFaults {
@@ -102,9 +111,17 @@ impl ActiveFaults {
         let plan = Plan::new(text, host).map_err(|why| err!(libc::EINVAL, "FI_SOFTEFA_FAULTS: {why}"))?;
         let current = Mutex::new((table.own().changes().load(Ordering::SeqCst), plan));
         let (dead, said_down, shares_outages) = Default::default();
-        let faults = Self { table, current, dead, said_down, shares_outages, seed: settings.seed };
+        let mut replayed =
+            settings.replay.as_deref().map(Replay::read).transpose()?.unwrap_or_default().choices;
+        replayed.retain(|choice| choice.rank == Rank::own().name);
+        let faults = Self { table, current, dead, said_down, shares_outages, seed: settings.seed, replayed };
         faults.condition();
         Ok(faults)
+    }
+
+    /// Whether `explore`, `errors` or a replay file may choose operations of this process.
+    pub fn explores(&self) -> bool {
+        !self.replayed.is_empty() || !self.plan().faults.explored.is_empty()
     }
 
     /// Rises when this process, or one of its queue pairs, is given new faults.

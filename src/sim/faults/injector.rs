@@ -10,15 +10,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rand_xoshiro::SplitMix64;
-use rand_xoshiro::rand_core::{RngCore, SeedableRng};
-
 use super::active::{ActiveFaults, Condition, Plan};
+use super::dice::Dice;
+use super::explorer::Explorer;
 use super::spec::{Chaos, Faults, Victims};
 use crate::os::clock;
+use crate::sim::choice::Kinds;
 use crate::sim::host::{Profile, SharedText};
 use crate::sim::misuse::{Checker, Misuse};
-use crate::sim::work::{Addr, Op, Status, WrFlags};
+use crate::sim::work::{Addr, Op, SendWr, Status, WrFlags};
 
 /// This many first operations of a queue pair get longer delays, since a program is slow while its pages are
 /// cold.
@@ -42,6 +42,8 @@ pub struct OpIndex {
 #[derive(Debug, Default, PartialEq)]
 pub struct FaultScript {
     pub fail: Option<Status>,
+    /// It lands, and fails all the same.
+    pub fails_after: bool,
     /// A delay that holds up later requests too. `aside` is one that they may overtake.
     pub in_line: Duration,
     pub aside: Duration,
@@ -60,56 +62,39 @@ pub struct FaultScript {
     pub kinds: Chaos,
 }
 
-struct Dice(SplitMix64);
-
-impl Dice {
-    // Each kind of fault has its own random stream. These lie above the bits of `Chaos`, which name the
-    // others.
-    const FAIL: u64 = 1 << 8;
-    const JITTER: u64 = 1 << 9;
-    const DROP: u64 = 1 << 10;
-
-    fn new(keys: [u64; 6]) -> Self {
-        let seed = keys.iter().fold(0, |seed, key| SplitMix64::seed_from_u64(seed ^ key).next_u64());
-        Self(SplitMix64::seed_from_u64(seed))
-    }
-
-    fn fraction(&mut self) -> f64 {
-        (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
-    }
-
-    fn chance(&mut self, share: f64) -> bool {
-        self.fraction() < share
-    }
-
-    fn below(&mut self, count: usize) -> usize {
-        (self.0.next_u64() % count as u64) as usize
-    }
-
-    /// From `least` to twice that.
-    fn about(&mut self, least: Duration) -> Duration {
-        least.mul_f64(1.0 + self.fraction())
-    }
-
-    /// Cuts `total` bytes at multiples of `grain` in the target's addresses, and shuffles the fragments.
-    fn fragments(&mut self, addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
-        let first = grain - (addr % grain as u64) as usize;
-        let Some(cuts) = total.checked_sub(first + 1).map(|rest| rest / grain + 1) else { return Vec::new() };
-        // Favour cuts near the ends, where programs keep the flags that they poll.
-        let chosen = [self.below(cuts), cuts - 1, 0].map(|nth| first + nth * grain);
-        let mut edges = [&[0, total], &chosen[..1 + self.below(3)]].concat();
-        edges.sort_unstable();
-        edges.dedup();
-        let mut fragments: Vec<_> = edges.windows(2).map(|edge| edge[0]..edge[1]).collect();
-        (1..fragments.len()).for_each(|at| fragments.swap(at, self.below(at + 1)));
-        fragments
-    }
-}
-
 /// How long a link of that rate takes for what it has been given, and for `bytes` more.
 fn occupy(busy_until: &mut Instant, bytes: usize, rate: f64, now: Instant) -> Duration {
     *busy_until = now.max(*busy_until) + Duration::from_secs_f64(8.0 * bytes as f64 / rate);
     *busy_until - now
+}
+
+impl FaultScript {
+    /// Adds the explorer's choice. `addr` is where an RDMA starts at its target.
+    fn add(&mut self, (kind, hold): (Kinds, Duration), flags: WrFlags, addr: u64, total: usize) {
+        match kind {
+            Kinds::REORDER => (self.aside, self.kinds) = (self.aside + hold, self.kinds | Chaos::REORDER),
+            Kinds::COMPLETIONS => self.report_delay += hold,
+            Kinds::SPLIT => (self.fragments, self.gap) = (ends_first(addr, total, grain(flags)), hold),
+            Kinds::TWICE => (self.fragments, self.gap) = (vec![0..total; 2], hold),
+            Kinds::FAIL_BEFORE => *self = Self { fail: Some(Status::Unresponsive), ..Self::default() },
+            Kinds::FAIL_AFTER => self.fails_after = true,
+            _ => {}
+        }
+    }
+}
+
+/// No hardware tears an aligned word.
+fn grain(flags: WrFlags) -> usize {
+    if flags.contains(WrFlags::IN_ORDER) { 128 } else { 8 }
+}
+
+/// The last block of a range, its first, and the rest. Programs keep the flags that they poll at the ends.
+fn ends_first(addr: u64, total: usize, grain: usize) -> Vec<Range<usize>> {
+    let first = grain - (addr % grain as u64) as usize;
+    let Some(last) = total.checked_sub(first + 1).map(|rest| first + rest / grain * grain) else {
+        return Vec::new();
+    };
+    [last..total, 0..first, first..last].into_iter().filter(|range| !range.is_empty()).collect()
 }
 
 /// A post that is being refused.
@@ -139,15 +124,22 @@ pub struct Injector {
     refusal: Option<Refusal>,
     /// How full the queue may seem, from the posts since the last poll.
     backlog: u32,
+    has_posted: bool,
     /// A thread is blocked on our completions, which is as good as polling.
     is_awaited: bool,
+    pub explorer: Explorer,
+    /// What the explorer has chosen for the request that is being posted.
+    chosen: Option<(Kinds, Duration)>,
 }
 
 impl Injector {
-    pub fn new(active: Arc<ActiveFaults>, profile: Profile, is_tracing: bool) -> Self {
+    pub fn new(active: Arc<ActiveFaults>, profile: Profile, qpn: u16, is_tracing: bool) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
+        let ordinal = MADE.fetch_add(1, Ordering::Relaxed);
         Self {
             plan: active.plan(),
+            explorer: Explorer::new(ordinal, qpn, &active.replayed),
+            chosen: None,
             active,
             profile,
             next_change: None,
@@ -156,13 +148,14 @@ impl Injector {
             is_tracing,
             is_active: false,
             seed: 0,
-            ordinal: MADE.fetch_add(1, Ordering::Relaxed),
+            ordinal,
             last: [false, true].map(|is_control| OpIndex { is_control, ..OpIndex::default() }),
             before: 0,
             busy_until: clock::now(),
             host_busy_until: BTreeMap::new(),
             refusal: None,
             backlog: 0,
+            has_posted: false,
             is_awaited: false,
         }
     }
@@ -172,9 +165,30 @@ impl Injector {
         (self.is_dead, self.changes) = (true, None);
     }
 
-    /// Whether any fault is on, so that requests must go through `script`.
+    /// Whether the request that is being posted must go through `script`.
     pub fn is_active(&self) -> bool {
-        self.is_active
+        self.is_active || self.chosen.is_some()
+    }
+
+    /// Lets the explorer choose a fault for a request that is about to be posted.
+    pub fn explore(&mut self, wr: &SendWr) {
+        if wr.flags.contains(WrFlags::CONTROL) {
+            return;
+        }
+        let (mut offered, total) = (Kinds::ERRORS | Kinds::REORDER, wr.local.len() + wr.head.len());
+        let block = |at: u64| at / grain(wr.flags) as u64;
+        offered.set(
+            Kinds::SPLIT,
+            wr.op != Op::Send
+                && block(wr.remote.addr) < block(wr.remote.addr.wrapping_add(total.max(1) as u64 - 1)),
+        );
+        offered.set(Kinds::COMPLETIONS, wr.flags.contains(WrFlags::SIGNALED));
+        let may_repeat = wr.op == Op::Write && wr.imm.is_none() && !wr.flags.contains(WrFlags::IN_ORDER);
+        offered.set(Kinds::TWICE, may_repeat && total > 0);
+        self.chosen = self.explorer.request(offered, wr);
+        if !self.is_active() {
+            self.note_post(wr.flags);
+        }
     }
 
     /// Gives the queue pair's condition, if the plan has changed or has reached a new stage.
@@ -194,10 +208,14 @@ impl Injector {
         let condition = self.plan.condition(now);
         self.next_change = self.plan.next_change(now);
         self.is_dead |= self.active.condition().fatal || condition.fatal;
-        self.is_active = self.is_tracing || self.is_dead || self.plan.faults != Faults::default();
+        let Faults { explored, device_rdma, .. } = self.plan.faults;
+        self.is_active = self.is_tracing
+            || self.is_dead
+            || self.plan.faults != Faults { explored, device_rdma, ..Faults::default() };
         if self.plan.faults.is_random() {
             self.seed = self.active.seed();
         }
+        self.explorer.follow(explored, self.seed);
         Some(Condition { fatal: self.is_dead, ..condition })
     }
 
@@ -226,19 +244,23 @@ impl Injector {
 
     pub fn feigns_full(&mut self, needs_polling: bool, checker: &Checker, qpn: u16) -> bool {
         // Hardware refuses a post only while its queue holds work, or on first contact with a peer.
-        if self.refusal.is_none() && (self.backlog >= BUSY || self.last[0].n == 0) {
+        if self.refusal.is_none() && (self.backlog >= BUSY || !self.has_posted) {
             let next = OpIndex { n: self.last[0].n + 1, ..OpIndex::default() };
-            let share = if next.n <= EARLY { 0.25 } else { 0.05 };
-            self.refusal = self.strikes(next, Chaos::EAGAIN, share).map(|mut dice| Refusal {
-                left: 1 + dice.below(3),
-                until_poll: (dice.chance(0.5) && needs_polling && !self.is_awaited).then(clock::now),
-            });
+            let (share, may_last) =
+                (if next.n <= EARLY { 0.25 } else { 0.05 }, needs_polling && !self.is_awaited);
+            let drawn = self
+                .strikes(next, Chaos::EAGAIN, share)
+                .map(|mut dice| (1 + dice.below(3), dice.chance(0.5)));
+            self.refusal = drawn
+                .or_else(|| self.explorer.refuses().then_some((3, true)))
+                .map(|(left, lasts)| Refusal { left, until_poll: (lasts && may_last).then(clock::now) });
         }
         let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
         if *left == 0 && until_poll.is_some_and(|since| (clock::now() - since) > Duration::from_secs(2)) {
             checker.report(Misuse {
                 operation: &"a post that gave -FI_EAGAIN",
                 qpn: Some(qpn),
+                posted: None,
                 rule: "it has been retried for seconds with no read of the CQ, and progress is manual",
                 remedy: "call fi_cq_read between retries",
             });
@@ -246,14 +268,17 @@ impl Injector {
         std::mem::replace(left, left.saturating_sub(1)) > 0 || until_poll.is_some()
     }
 
+    fn note_post(&mut self, flags: WrFlags) {
+        (self.refusal, self.has_posted) = (None, true);
+        self.backlog = self.backlog.saturating_add(if flags.contains(WrFlags::SIGNALED) { BUSY } else { 1 });
+    }
+
     pub fn index(&mut self, flags: WrFlags) -> OpIndex {
+        if !flags.contains(WrFlags::CONTROL) {
+            self.note_post(flags);
+        }
         let last = &mut self.last[usize::from(flags.contains(WrFlags::CONTROL))];
         last.n += 1;
-        if !last.is_control {
-            self.refusal = None;
-            self.backlog =
-                self.backlog.saturating_add(if flags.contains(WrFlags::SIGNALED) { BUSY } else { 1 });
-        }
         *last
     }
 
@@ -287,7 +312,7 @@ impl Injector {
         total: usize,
         now: Instant,
     ) -> FaultScript {
-        let faults = &self.plan.faults;
+        let (faults, chosen) = (&self.plan.faults, self.chosen.take());
         let unit = Duration::from_micros(if index.n <= EARLY { 1000 } else { 100 });
         let mut script = FaultScript {
             gap: 2 * unit,
@@ -343,41 +368,9 @@ impl Injector {
         script.yields = self.strikes(index, Chaos::REORDER, 0.4).map(|mut dice| dice.about(unit));
         script.report_yields = self.strikes(index, Chaos::COMPLETIONS, 0.3).map(|mut dice| dice.about(unit));
         if let Some(mut dice) = self.strikes(index, Chaos::SPLIT, 0.6).filter(|_| op != Op::Send) {
-            // No hardware tears an aligned word.
-            script.fragments =
-                dice.fragments(addr, total, if flags.contains(WrFlags::IN_ORDER) { 128 } else { 8 });
+            script.fragments = dice.fragments(addr, total, grain(flags));
         }
+        chosen.into_iter().for_each(|chosen| script.add(chosen, flags, addr, total));
         script
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::{ProptestConfig, prop_assert, prop_assert_eq, proptest};
-
-    use super::{Dice, RngCore};
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-        #[test]
-        fn fragments_cover_the_range_and_keep_blocks_whole(seed: u64, addr: u32, total in 0..5000usize, wide: bool) {
-            let grain = if wide { 128 } else { 8 };
-            let mut fragments = Dice::new([seed, 0, 0, 0, 0, 0]).fragments(addr.into(), total, grain);
-            let one_block = total == 0 || addr as usize / grain == (addr as usize + total - 1) / grain;
-            prop_assert_eq!(fragments.is_empty(), one_block);
-            fragments.sort_by_key(|fragment| fragment.start);
-            for pair in fragments.windows(2) {
-                prop_assert!(!pair[0].is_empty() && !pair[1].is_empty() && pair[0].end == pair[1].start);
-                prop_assert_eq!((addr as usize + pair[0].end) % grain, 0);
-            }
-            prop_assert!(one_block || (fragments[0].start == 0 && fragments[fragments.len() - 1].end == total));
-        }
-    }
-
-    /// People keep seeds in bug reports, so the stream must never change.
-    #[test]
-    fn the_dice_are_the_same_in_every_release() {
-        assert_eq!(Dice::new([1, 2, 3, 4, 5, 6]).0.next_u64(), 10_165_221_182_780_590_992);
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::settings::{self, duration, number};
+use crate::sim::choice::Kinds;
 use crate::sim::host::MAX_QPN;
 use crate::sim::work::{Addr, Gid, Status};
 
@@ -52,6 +53,9 @@ impl Peers {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Faults {
     pub chaos: Chaos,
+    pub explored: Kinds,
+    /// Fabric `efa` uses RDMA even for an old API, as on the newer adapters. There is more to reorder then.
+    pub device_rdma: bool,
     pub delay: Duration,
     pub jitter: Duration,
     /// In bits a second.
@@ -92,6 +96,8 @@ const WORDS: &[(&str, Takes)] = {
     &[
         ("none", Nothing(|f| *f = Faults::default())),
         ("chaos", Nothing(|f| f.chaos = Chaos::all())),
+        ("explore", Nothing(|f| (f.explored, f.device_rdma) = (f.explored | Kinds::EXPLORE, true))),
+        ("errors", Nothing(|f| f.explored |= Kinds::ERRORS)),
         (
             "efa-timing",
             Nothing(|f| {
@@ -146,6 +152,7 @@ const WORDS: &[(&str, Takes)] = {
         ("max-mr", Value(COUNT, |f, text| count(text).map(|most| f.max_mr = Some(most)))),
         ("max-qp", Value(COUNT, |f, text| count(text).map(|most| f.max_qp = Some(most)))),
         ("max-ah", Value(COUNT, |f, text| count(text).map(|most| f.max_ah = Some(most)))),
+        ("device-rdma", Nothing(|f| f.device_rdma = true)),
         ("no-rdma-write", Nothing(|f| f.no_write = true)),
         ("no-rdma", Nothing(|f| (f.no_write, f.no_read) = (true, true))),
         // `Faults::scoped` acts on it.
@@ -214,7 +221,15 @@ impl Faults {
                 (None, None) if let Some(kind) = Chaos::from_name(&word.to_uppercase()) => {
                     faults.chaos |= kind
                 }
-                (known, _) if known.is_some() || Chaos::from_name(&word.to_uppercase()).is_some() => {
+                (None, None) if let Some(kind) = Kinds::from_word(&word) => {
+                    faults.explored |= kind;
+                    faults.device_rdma |= kind == Kinds::TWICE;
+                }
+                (None, None) if let Some(kind) = word.strip_prefix('-').filter(|kind| is_kind(kind)) => {
+                    faults.chaos -= Chaos::from_name(&kind.to_uppercase()).unwrap_or_default();
+                    faults.explored -= Kinds::from_word(kind).unwrap_or_default();
+                }
+                (known, _) if known.is_some() || is_kind(&word) => {
                     return Err(format!("in {item:?}, {word} takes no value"));
                 }
                 _ => {
@@ -222,7 +237,8 @@ impl Faults {
                         Takes::Nothing(_) => word.to_string(),
                         Takes::Value(..) => format!("{word}="),
                     });
-                    let choices = words.chain(Chaos::all().words()).collect::<Vec<_>>().join(", ");
+                    let kinds = BTreeSet::from_iter(Chaos::all().words().chain((!Kinds::KILL).words()));
+                    let choices = words.chain(kinds).collect::<Vec<_>>().join(", ");
                     return Err(format!("there is no fault {word:?}; the choices are {choices}"));
                 }
             }
@@ -237,8 +253,8 @@ impl Faults {
             let first = items.len();
             for token in run.split_whitespace() {
                 let word = token.split('=').next().unwrap_or_default().to_lowercase().replace('_', "-");
-                let is_word = WORDS.iter().any(|(known, _)| *known == word)
-                    || Chaos::from_name(&word.to_uppercase()).is_some();
+                let is_word =
+                    WORDS.iter().any(|(known, _)| *known == word) || is_kind(word.trim_start_matches('-'));
                 match items[first..].last_mut() {
                     Some(last) if token.starts_with('=') || (last.contains('=') && !is_word) => {
                         last.push_str(token)
@@ -266,11 +282,16 @@ impl Faults {
     /// Whether the seed matters.
     pub fn is_random(&self) -> bool {
         !self.chaos.is_empty()
+            || !self.explored.is_empty()
             || !self.jitter.is_zero()
             || self.drop > 0.0
             || self.slow_hosts.iter().any(|(_, faults)| faults.is_random())
             || matches!(self.fail, Some(Victims::Share(_)))
     }
+}
+
+fn is_kind(word: &str) -> bool {
+    Chaos::from_name(&word.to_uppercase()).is_some() || Kinds::from_word(word).is_some()
 }
 
 /// `None` inside stands for all hosts.
@@ -323,7 +344,7 @@ fn peers(text: &str) -> Option<Peers> {
 
 #[cfg(test)]
 mod tests {
-    use super::{Addr, Faults, Gid, Victims};
+    use super::{Addr, Faults, Gid, Kinds, Victims};
 
     fn parse(list: &str) -> Faults {
         list.parse().unwrap()
@@ -341,6 +362,9 @@ mod tests {
         ] {
             assert_eq!(parse(typed), clean, "{typed}");
         }
+        assert_eq!(parse("Explore -EAGAIN, -torn").explored, Kinds::EXPLORE - Kinds::EAGAIN - Kinds::TORN);
+        assert_eq!(parse("errors,-kill,-pause"), parse("fail_before fail-after"));
+        assert_eq!(parse("chaos,-late,-stall,-rnr,-eagain"), parse("reorder,split,completions"));
         assert_eq!(parse("fail=3").fail, Some(Victims::Nth(3)));
         assert_eq!(parse("fail=3%").fail, Some(Victims::Share(0.03)));
         assert!(parse("Port=DOWN").port_down && !parse("port=down,port=up").port_down);
@@ -349,7 +373,10 @@ mod tests {
     #[test]
     fn a_mistake_is_refused_by_name() {
         for (typed, says) in [
-            ("chaso", "there is no fault \"chaso\"; the choices are none, chaos, efa-timing, delay="),
+            (
+                "chaso",
+                "there is no fault \"chaso\"; the choices are none, chaos, explore, errors, efa-timing, delay=",
+            ),
             ("delay=15", "delay takes a time with its unit"),
             ("delay", "delay takes a time"),
             ("delay=2h", "up to 1h"),

@@ -28,6 +28,8 @@ pub struct Profile {
     pub max_ah: usize,
     pub max_cqe: usize,
     pub max_mr_size: usize,
+    /// Over all MRs.
+    pub max_pages: usize,
     pub max_sq_wr: usize,
     /// Receive work requests times their SGEs.
     pub max_rq_descriptors: usize,
@@ -57,6 +59,7 @@ impl Profile {
         max_ah: 1024,
         max_cqe: 32_768,
         max_mr_size: 96 << 30,
+        max_pages: 24 << 20,
         max_sq_wr: 4096,
         max_rq_descriptors: 32_768,
         max_send_sge: 2,

@@ -12,6 +12,7 @@ use super::job::report_traffic;
 
 use super::table::{FAULTS_WORDS, QP_COUNTER_WORDS, QP_WORDS, SharedText, Slot, Table};
 use crate::error::Result;
+use crate::sim::findings::{self, Event, Watched};
 use crate::sim::work::{Addr, Gid, QpState, QpType};
 
 // The words of a queue pair's slot, after its counters.
@@ -77,6 +78,13 @@ fn faults_of(table: &Table, qpn: u16) -> SharedText<'_> {
     SharedText(table.map.qp(qpn).slice(8 * FAULTS, 8 * FAULTS_WORDS))
 }
 
+impl Watched for QpTable {
+    fn traffic(&self) -> u64 {
+        let packets = |qpn: &u16| ["tx_pkts", "rx_pkts"].map(|name| self.qp_counter(*qpn, name).unwrap_or(0));
+        self.own.lock().iter().flat_map(packets).fold(0, u64::wrapping_add)
+    }
+}
+
 /// A queue pair's own record, which lasts as long as this does.
 pub struct QpRecord {
     qps: Arc<QpTable>,
@@ -124,6 +132,7 @@ impl QpRecord {
         let (count, packed) = (self.get(PEER_COUNT) as usize, peer.gid.pack(peer.qpn));
         if count == 0 {
             report_traffic(&self.qps.table.own().job().read().unwrap_or_default());
+            findings::write(Event::Traffic, Some(self.qpn), "", None);
         }
         if count <= MAX_PEERS && (0..count).all(|index| self.get(PEERS + index) != packed) {
             if count < MAX_PEERS {

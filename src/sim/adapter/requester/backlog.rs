@@ -174,7 +174,7 @@ impl Backlog {
             {
                 shared.device.checker.report(Misuse {
                     operation: &format_args!("a {} of {} bytes to {}", wqe.name(), wqe.total, wqe.dest),
-                    qpn: Some(shared.wqes.counters.qpn),
+                    qpn: Some(shared.wqes.counters.qpn), posted: None,
                     rule: "it is stuck on receiver-not-ready, which the device retries for ever",
                     remedy: "post the receive before the peer sends, or set FI_OPT_EFA_RNR_RETRY below 7 to get an error",
                 });

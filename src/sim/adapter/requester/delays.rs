@@ -157,6 +157,9 @@ impl Delays {
             return Some(immediate);
         }
         faults.has_landed = true;
+        if faults.script.fails_after {
+            wqe.status.note(Status::Unresponsive);
+        }
         let (index, reported) = (faults.index, wqe.flags.contains(WrFlags::SIGNALED));
         let (at, step) = Self::first_step(now + faults.script.report_delay, faults.script.report_yields);
         self.moving.remove(&serial);

@@ -21,6 +21,7 @@ use slab::Slab;
 use super::events::{Event, Events};
 use crate::os::Span;
 use crate::os::clock;
+use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
@@ -28,6 +29,7 @@ use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
     Buffers, Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
 };
+use crate::sim::posted::Posted;
 use crate::sim::work::{
     Access, Addr, Delivery, Gid, MAX_PACKET, Op, QpConfig, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink,
     Status, Wc, WcKind, WrFlags,
@@ -62,6 +64,8 @@ impl Requester {
         counters: Counters,
         ports: Ports,
     ) -> Self {
+        let injector =
+            Injector::new(device.faults.clone(), device.profile, counters.qpn, device.trace.is_some());
         let shared = Shared {
             config,
             rnr_retry: RNR_FOREVER,
@@ -69,7 +73,7 @@ impl Requester {
             keys: KeyCache::new(pd),
             events: Events::default(),
             delays_end: None,
-            injector: Box::new(Injector::new(device.faults.clone(), device.profile, device.trace.is_some())),
+            injector: Box::new(injector),
             device,
             record,
         };
@@ -226,6 +230,15 @@ impl Requester {
 
     #[inline(never)]
     fn post_wqe(&mut self, route: Route, wr: &SendWr, payload: Payload) {
+        if !self.is_plain && self.shared.injector.explorer.is_on() {
+            self.shared.injector.explore(wr);
+            if self.could_be_plain() {
+                // What the explorer has not chosen goes at full speed.
+                self.is_plain = true;
+                self.post(route, wr);
+                return self.is_plain = false;
+            }
+        }
         let (peer, shared, ports) =
             (&mut self.peers[route.index as usize], &mut self.shared, &mut self.ports);
         let send = Fragment::send(
@@ -347,8 +360,18 @@ impl Requester {
     /// Gives the device's condition, if the faults have changed.
     pub fn follow_faults(&mut self) -> Option<Condition> {
         let condition = self.shared.injector.follow(self.shared.record.faults());
-        self.is_plain = self.shared.config.kind == QpType::Srd && !self.shared.injector.is_active();
+        self.is_plain = self.could_be_plain() && !self.shared.injector.explorer.is_on();
         condition
+    }
+
+    fn could_be_plain(&self) -> bool {
+        self.shared.config.kind == QpType::Srd && !self.shared.injector.is_active()
+    }
+
+    pub fn explore_receive(&mut self, mut offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
+        let Shared { config, rnr_retry, injector, .. } = &mut self.shared;
+        offered.set(Kinds::RNR, config.kind == QpType::Srd && !config.offloads && *rnr_retry != RNR_FOREVER);
+        injector.explorer.is_on().then(|| injector.explorer.receive(offered, posted))?
     }
 
     #[inline(always)]
