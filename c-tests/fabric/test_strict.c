@@ -9,6 +9,8 @@ static void a_first_write_waits_for_its_target(void)
 	uint8_t *in = buffer(LEN, BLANK);
 
 	setting("STRICT", "1");
+	/* An emulated write would complete before it has landed. */
+	setenv("FI_EFA_USE_DEVICE_RDMA", "1", 1);
 	START(.caps = FI_RMA);
 
 	struct window window = expose(1, in, LEN, REMOTE_ACCESS);

@@ -167,14 +167,13 @@ impl Backlog {
             if self.stalled.is_empty() && wqe.rnr_tries == 1 {
                 self.backoff = STALL_BACKOFF[0];
             }
-            // A protocol that offloads would retry in software, and its peer may well be slow to start.
-            if shared.device.checker.is_on()
-                && !shared.config.offloads
+            if shared.reports_stuck_sends()
                 && clock::now() - *self.stalled_since.get_or_insert_with(clock::now) > STUCK
             {
                 shared.device.checker.report(Misuse {
                     operation: &format_args!("a {} of {} bytes to {}", wqe.name(), wqe.total, wqe.dest),
-                    qpn: Some(shared.wqes.counters.qpn), posted: None,
+                    qpn: Some(shared.wqes.counters.qpn),
+                    posted: wqe.site,
                     rule: "it is stuck on receiver-not-ready, which the device retries for ever",
                     remedy: "post the receive before the peer sends, or set FI_OPT_EFA_RNR_RETRY below 7 to get an error",
                 });

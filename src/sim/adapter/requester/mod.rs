@@ -21,6 +21,7 @@ use slab::Slab;
 use super::events::{Event, Events};
 use crate::os::Span;
 use crate::os::clock;
+use crate::os::stack::CallSite;
 use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
@@ -270,6 +271,9 @@ impl Requester {
             }
         }
         wqe.keep(payload);
+        if shared.reports_stuck_sends() {
+            wqe.site = Some(Posted::current().map_or_else(CallSite::here, |posted| posted.site));
+        }
         let len = wqe.total;
         let mut range = Some(WqeRange { wqe: shared.wqes.insert(wqe), offset: 0, len });
         mark_busy(peer, &mut self.busy);
@@ -365,7 +369,9 @@ impl Requester {
     }
 
     fn could_be_plain(&self) -> bool {
-        self.shared.config.kind == QpType::Srd && !self.shared.injector.is_active()
+        self.shared.config.kind == QpType::Srd
+            && !self.shared.injector.is_active()
+            && !self.shared.reports_stuck_sends()
     }
 
     pub fn explore_receive(&mut self, mut offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {

@@ -23,3 +23,10 @@ pub struct Shared {
     pub device: Arc<Device>,
     pub record: Arc<QpRecord>,
 }
+
+impl Shared {
+    /// A protocol that offloads would retry in software, and its peer may well be slow to start.
+    pub fn reports_stuck_sends(&self) -> bool {
+        self.device.checker.is_on() && !self.config.offloads
+    }
+}

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use slab::Slab;
 
 use crate::os::View;
+use crate::os::stack::CallSite;
 use crate::sim::adapter::events::{Event, Events};
 use crate::sim::faults::{FaultScript, OpIndex};
 use crate::sim::host::Counters;
@@ -44,7 +45,8 @@ pub struct Wqe {
     pub rnr_tries: u8,
     /// Not even failure is reported.
     pub silent: bool,
-
+    /// Where it was posted, if a report may have to say so.
+    pub site: Option<CallSite>,
     pub faults: Option<Box<FaultState>>,
 }
 
@@ -68,6 +70,7 @@ impl Wqe {
             owes_imm: wr.op == Op::Write && wr.imm.is_some(),
             rnr_tries: 0,
             silent: false,
+            site: None,
             faults: None,
         }
     }
