@@ -1,7 +1,8 @@
-//! Tag matching. The oldest match wins, and an exact tag is found in constant time.
+//! Tag matching. The oldest match wins, and its cost does not grow with the number of entries that wait.
 //!
 //! Both queues are a plain list of recent entries, behind an index of older ones. Programs that
 //! match nearly in order only ever touch the list; a search that runs long moves it to the index.
+//! That is hashed once for each `Mask` in use, of which MPI has a handful.
 
 use std::collections::VecDeque;
 
@@ -12,9 +13,11 @@ use crate::efa::Addr;
 use crate::fifo::Fifo;
 
 const LONGEST_SEARCH: usize = 16;
+/// Unexpected messages are indexed for so many masks. A receive with yet another looks at each message.
+const MOST_MASKS: usize = 8;
 
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub struct Label {
     pub tag: u64,
     pub src: Addr,
@@ -34,9 +37,33 @@ impl Pattern {
         (self.tag ^ label.tag) & !self.ignore == 0 && self.src.is_none_or(|src| src == label.src)
     }
 
-    /// All patterns that ignore any bits share the key `None`.
-    fn key(&self) -> Option<(u64, Option<Addr>)> {
-        (self.ignore == 0).then_some((self.tag, self.src))
+    fn mask(&self) -> Mask {
+        Mask { ignore: self.ignore, is_directed: self.src.is_some() }
+    }
+
+    fn key(&self) -> Key {
+        Key { tag: self.tag & !self.ignore, ignore: self.ignore, src: self.src }
+    }
+}
+
+/// Which parts of a label a pattern looks at.
+#[derive(Clone, Copy, PartialEq)]
+struct Mask {
+    ignore: u64,
+    is_directed: bool,
+}
+
+/// Equal for a pattern and for each label that it takes, seen through its mask.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    tag: u64,
+    ignore: u64,
+    src: Option<Addr>,
+}
+
+impl Mask {
+    fn key(self, label: &Label) -> Key {
+        Pattern { tag: label.tag, ignore: self.ignore, src: self.is_directed.then_some(label.src) }.key()
     }
 }
 
@@ -45,13 +72,21 @@ pub struct Posted<T> {
     recent: Fifo<(Pattern, T)>,
     /// With their ages: the lowest number is the oldest.
     older: Slab<(Pattern, T, u64)>,
-    by_key: Chains<Option<(u64, Option<Addr>)>>,
+    by_key: Chains<Key>,
+    /// Those of `older`, with how many have each.
+    masks: Vec<(Mask, usize)>,
     indexed: u64,
 }
 
 impl<T> Default for Posted<T> {
     fn default() -> Self {
-        Self { recent: Fifo::default(), older: Slab::new(), by_key: Chains::default(), indexed: 0 }
+        Self {
+            recent: Fifo::default(),
+            older: Slab::new(),
+            by_key: Chains::default(),
+            masks: Vec::new(),
+            indexed: 0,
+        }
     }
 }
 
@@ -90,28 +125,27 @@ impl<T> Posted<T> {
             }
             while let Some((pattern, value)) = self.recent.pop() {
                 self.indexed += 1;
+                match self.masks.iter_mut().find(|(mask, _)| *mask == pattern.mask()) {
+                    Some((_, count)) => *count += 1,
+                    None => self.masks.push((pattern.mask(), 1)),
+                }
                 self.by_key.push(pattern.key(), self.older.insert((pattern, value, self.indexed)));
             }
         }
     }
 
     fn find_older(&self, label: &Label) -> Option<usize> {
-        if self.older.is_empty() {
-            return None;
-        }
-        let age = |index: &usize| self.older[*index].2;
-        let exact = [Some(label.src), None]
-            .into_iter()
-            .filter_map(|src| self.by_key.iter(&Some((label.tag, src))).next());
-        let exact = exact.min_by_key(age);
-        let mut rivals =
-            self.by_key.iter(&None).take_while(|index| exact.is_none_or(|exact| age(index) < age(&exact)));
-        rivals.find(|index| self.older[*index].0.takes(label)).or(exact)
+        let firsts = self.masks.iter().filter_map(|(mask, _)| self.by_key.iter(&mask.key(label)).next());
+        firsts.min_by_key(|index| self.older[*index].2)
     }
 
     fn remove_older(&mut self, index: usize) -> (Pattern, T) {
         let (pattern, value, _) = self.older.remove(index);
         self.by_key.remove(pattern.key(), index);
+        self.masks.retain_mut(|(mask, count)| {
+            *count -= usize::from(*mask == pattern.mask());
+            *count > 0
+        });
         (pattern, value)
     }
 
@@ -133,8 +167,8 @@ pub struct Unexpected<T> {
     recent: VecDeque<(Label, T)>,
     older: Slab<(Label, T)>,
     by_age: Chains<()>,
-    by_tag: Chains<u64>,
-    by_label: Chains<Label>,
+    /// For each mask that a receive has had since `older` was last empty.
+    by_mask: Vec<(Mask, Chains<Key>)>,
 }
 
 enum Position {
@@ -144,8 +178,7 @@ enum Position {
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        let (by_age, by_tag, by_label) = Default::default();
-        Self { recent: VecDeque::new(), older: Slab::new(), by_age, by_tag, by_label }
+        Self { recent: VecDeque::new(), older: Slab::new(), by_age: Chains::default(), by_mask: Vec::new() }
     }
 }
 
@@ -161,12 +194,7 @@ impl<T> Unexpected<T> {
 
     fn find(&mut self, pattern: &Pattern) -> Option<Position> {
         loop {
-            let older = match pattern.key() {
-                _ if self.older.is_empty() => None,
-                Some((tag, Some(src))) => self.by_label.iter(&Label { tag, src }).next(),
-                Some((tag, None)) => self.by_tag.iter(&tag).next(),
-                None => self.by_age.iter(&()).find(|index| pattern.takes(&self.older[*index].0)),
-            };
+            let older = self.find_older(pattern);
             let recent =
                 || self.recent.iter().take(LONGEST_SEARCH).position(|(label, _)| pattern.takes(label));
             let found = older.map(Position::Older).or_else(|| recent().map(Position::Recent));
@@ -176,10 +204,30 @@ impl<T> Unexpected<T> {
             for (label, value) in self.recent.drain(..) {
                 let index = self.older.insert((label, value));
                 self.by_age.push((), index);
-                self.by_tag.push(label.tag, index);
-                self.by_label.push(label, index);
+                self.by_mask.iter_mut().for_each(|(mask, chains)| chains.push(mask.key(&label), index));
             }
         }
+    }
+
+    fn find_older(&mut self, pattern: &Pattern) -> Option<usize> {
+        let (Self { older, by_age, by_mask, .. }, mask) = (self, pattern.mask());
+        if older.is_empty() {
+            by_mask.clear();
+            return None;
+        }
+        let chains = match by_mask.iter().position(|(known, _)| *known == mask) {
+            Some(at) => &by_mask[at].1,
+            None if by_mask.len() == MOST_MASKS => {
+                return by_age.iter(&()).find(|index| pattern.takes(&older[*index].0));
+            }
+            None => {
+                let mut chains = Chains::default();
+                by_age.iter(&()).for_each(|index| chains.push(mask.key(&older[index].0), index));
+                by_mask.push((mask, chains));
+                &by_mask[by_mask.len() - 1].1
+            }
+        };
+        chains.iter(&pattern.key()).next()
     }
 
     pub fn peek(&mut self, pattern: &Pattern) -> Option<&T> {
@@ -195,8 +243,7 @@ impl<T> Unexpected<T> {
             Position::Older(index) => {
                 let (label, value) = self.older.remove(index);
                 self.by_age.remove((), index);
-                self.by_tag.remove(label.tag, index);
-                self.by_label.remove(label, index);
+                self.by_mask.iter_mut().for_each(|(mask, chains)| chains.remove(mask.key(&label), index));
                 Some(value)
             }
         }
@@ -218,7 +265,7 @@ mod tests {
 
     /// A label, a pattern and a choice of what to do with them.
     fn step() -> impl Strategy<Value = (Label, Pattern, u8)> {
-        let ignore = prop_oneof![6 => Just(0), 1 => 0..64u64];
+        let ignore = prop_oneof![4 => Just(0), 2 => Just(32), 1 => 0..64u64];
         (0..48u64, 0..3u16, ignore, any::<bool>(), 0..8u8).prop_map(|(tag, qpn, ignore, directed, choice)| {
             (Label { tag, src: addr(qpn) }, Pattern { tag, ignore, src: directed.then(|| addr(qpn)) }, choice)
         })
