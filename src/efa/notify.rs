@@ -66,6 +66,12 @@ impl Channel {
         woken != Err(Errno::INTR)
     }
 
+    /// Ends the `wait` of every thread that is in one, with no event. False if none is.
+    pub fn interrupt(&self) -> bool {
+        self.waiters.load(Ordering::SeqCst) > 0
+            && futex::wake(&self.count, futex::Flags::PRIVATE, i32::MAX as u32).is_ok_and(|woken| woken > 0)
+    }
+
     /// The oldest unread event. Signal handlers do not end the wait for one.
     pub fn take(&self, deadline: Option<Instant>) -> Result<Owner> {
         loop {
@@ -119,7 +125,7 @@ impl Notifier {
 
     #[cold]
     fn fire(&self) {
-        let Channel { count, waiters, pass_on, .. } = &*self.channel;
+        let Channel { count, pass_on, .. } = &*self.channel;
         if let Some(take) = pass_on {
             if self.armed.swap(false, Ordering::SeqCst) {
                 take(self.owner);
@@ -133,9 +139,7 @@ impl Notifier {
                 unread.push_back(self.owner);
             }
         });
-        if waiters.load(Ordering::SeqCst) > 0 {
-            let _ = futex::wake(count, futex::Flags::PRIVATE, i32::MAX as u32);
-        }
+        self.channel.interrupt();
     }
 
     /// Takes back its unread event.

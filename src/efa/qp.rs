@@ -81,6 +81,11 @@ impl Notifiers {
     pub fn add(&self, notifier: &Arc<Notifier>) {
         self.0.lock().push(notifier.clone());
     }
+
+    /// Wakes the threads that sleep on any of them. False if none does.
+    pub fn interrupt(&self) -> bool {
+        self.0.lock().iter().fold(false, |any, notifier| notifier.channel.interrupt() | any)
+    }
 }
 
 impl Listener for Notifiers {

@@ -73,14 +73,26 @@ pub fn has_passed(deadline: Option<Instant>) -> bool {
 }
 
 /// A blocking call polls for about as long as sleeping and waking would take, and then sleeps.
-pub struct Spin(Instant);
+#[derive(Default)]
+pub struct Spin {
+    until: Option<Instant>,
+    polls: u32,
+}
 
 impl Spin {
-    pub fn new() -> Self {
-        Self(Instant::now() + Duration::from_micros(30))
-    }
+    const LENGTH: Duration = Duration::from_micros(30);
+    /// The thread that will cause the event may be waiting for this core.
+    const YIELD_EVERY: u32 = 8;
 
-    pub fn is_over(&self) -> bool {
-        has_passed(Some(self.0))
+    /// Call after each poll in vain. Once it has given true, the next spin begins.
+    pub fn is_over(&mut self) -> bool {
+        self.polls += 1;
+        if !self.polls.is_multiple_of(Self::YIELD_EVERY) {
+            return false;
+        }
+        std::thread::yield_now();
+        let now = Instant::now();
+        self.until.get_or_insert(now + Self::LENGTH);
+        self.until.take_if(|until| *until <= now).is_some()
     }
 }

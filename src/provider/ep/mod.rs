@@ -58,6 +58,8 @@ pub struct Endpoint {
     prefix: usize,
     /// It is an enabled RDM endpoint of fabric `efa`, with no prefix, tracker or ThreadSanitizer, and is not strict.
     is_plain: bool,
+    /// It has not been polled since a thread got ready to block on it.
+    is_parked: bool,
     history: History,
     pub tx: Queue,
     pub rx: Queue,
@@ -90,6 +92,7 @@ impl Endpoint {
             manages_resources: attrs.domain.resource_mgmt == FI_RM_ENABLED,
             prefix: attrs.ep.msg_prefix_size,
             is_plain: false,
+            is_parked: false,
             history: History::default(),
             tx: Queue {
                 op_flags: tx.op_flags & TX_FLAGS,
@@ -272,6 +275,20 @@ impl Endpoint {
         if !is_full {
             qp.park();
         }
+        self.is_parked = !is_full;
         !is_full
+    }
+
+    /// A post takes the queue pair back from the service thread, which would leave it be for a tick or two. So a thread
+    /// that is blocked on it is woken to poll, and for one that waits on a descriptor, it is handed over again.
+    #[inline(always)]
+    pub fn after_post(&mut self) {
+        #[cold]
+        fn keep_running(endpoint: &mut Endpoint) {
+            endpoint.is_parked = !endpoint.notifiers.interrupt() && endpoint.park();
+        }
+        if self.is_parked {
+            keep_running(self);
+        }
     }
 }

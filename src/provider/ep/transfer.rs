@@ -141,7 +141,7 @@ impl Endpoint {
         if self.strict.is_some() {
             self.go_on(objects);
         }
-        self.history.has_polled = true;
+        (self.history.has_polled, self.is_parked) = (true, false);
         worked
     }
 }

@@ -116,7 +116,7 @@ unsafe extern "C" fn wait(cntr: *mut fid, threshold: u64, timeout: c_int) -> c_i
     guard(|| {
         // SAFETY: the caller's pointer.
         let cntr = unsafe { body::<Cntr>(cntr) }?;
-        let (index, deadline, spin) = (cntr.child.index, wait::deadline(timeout), wait::Spin::new());
+        let (index, deadline, mut spin) = (cntr.child.index, wait::deadline(timeout), wait::Spin::default());
         let errors_before = cntr.cntr.read().1;
         cntr.child.data(|state| {
             let BoundCntr { eps, late_eps, .. } = &mut state.objects.cntrs[index];

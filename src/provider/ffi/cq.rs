@@ -245,7 +245,7 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
         let (cq, deadline) = (body::<Cq>(fid)?, wait::deadline(timeout));
         cq.wait.check_can_block(libc::ENOSYS)?;
         let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
-        let (spin, mut taken) = (wait::Spin::new(), 0);
+        let (mut spin, mut taken) = (wait::Spin::default(), 0);
         let least = if cq.has_threshold && !condition.is_null() { count.min(*condition).max(1) } else { 1 };
         let words = [1, 1, 3, 5, 6][cq.format as usize];
         let mut read_more = || {

@@ -155,7 +155,12 @@ pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objec
             child
                 .data(
                     #[inline(always)]
-                    |state| call(&mut state.eps[child.index], &mut state.objects),
+                    |state| {
+                        let endpoint = &mut state.eps[child.index];
+                        let result = call(endpoint, &mut state.objects);
+                        endpoint.after_post();
+                        result
+                    },
                 )
                 .map(|()| 0)
         },
