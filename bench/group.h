@@ -50,7 +50,7 @@ static struct board {
 	atomic_long arrivals;
 	atomic_bool over;
 	struct {
-		char name[256];
+		char name[4096];
 		struct region region;
 		double figure;
 	} of[MAX_RANKS];
@@ -63,6 +63,9 @@ static struct fid_cq *cq;
 static struct fid_ep *ep;
 static fi_addr_t peer[MAX_RANKS];
 static long completions;
+/* The bits of a tag that receives ignore, and whether the CQ can be slept on. */
+static uint64_t ignored;
+static bool blocks;
 
 static inline void check(const char *what, long result)
 {
@@ -83,6 +86,9 @@ static inline double now(void)
 	return seconds(CLOCK_MONOTONIC);
 }
 
+#ifdef UCX
+#include "ucx.h"
+#else
 static inline void reap(void)
 {
 	struct fi_cq_tagged_entry entries[16];
@@ -96,6 +102,23 @@ static inline void reap(void)
 	else if (count != -FI_EAGAIN)
 		check("fi_cq_read", count);
 }
+
+/* Gives the completions that it will bring. */
+static inline int send_tagged(const struct region *from, size_t offset, size_t len, uint64_t tag, int to, void *context)
+{
+	if (len <= 64) {
+		POST(fi_tinject(ep, from->at + offset, len, peer[to], tag));
+		return 0;
+	}
+	POST(fi_tsend(ep, from->at + offset, len, from->desc, peer[to], tag, context));
+	return 1;
+}
+
+static inline void receive_tagged(const struct region *into, size_t offset, size_t len, uint64_t tag, void *context)
+{
+	POST(fi_trecv(ep, into->at + offset, len, into->desc, FI_ADDR_UNSPEC, tag, ignored, context));
+}
+#endif
 
 static inline void await(long count)
 {
@@ -152,7 +175,7 @@ static inline struct fi_info *wish(const char *provider, uint64_t caps)
 	hints->mode = FI_CONTEXT | FI_CONTEXT2;
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
-	hints->domain_attr->threading = getenv("THREAD_SAFE") ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
+	hints->domain_attr->threading = blocks || getenv("THREAD_SAFE") ? FI_THREAD_SAFE : FI_THREAD_DOMAIN;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->fabric_attr->prov_name = strdup(provider);
 	if (getenv("ON_GPU"))
@@ -164,12 +187,18 @@ static inline void join(struct fi_info *hints)
 {
 	struct fid_fabric *fabric;
 	struct fid_av *av;
+	struct fi_cq_attr cq_attr = {.format = FI_CQ_FORMAT_TAGGED, .size = 4096, .wait_obj = blocks ? FI_WAIT_UNSPEC : FI_WAIT_NONE};
 
+#ifdef UCX
+	OK(start_ucx(board->of[rank].name, sizeof board->of->name));
+	meet(ranks, true);
+	return OK(connect_ucx(board->of[!rank].name));
+#endif
 	OK(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
 	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
 	OK(fi_domain(fabric, info, &domain, NULL));
 	OK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL));
-	OK(fi_cq_open(domain, &(struct fi_cq_attr){.format = FI_CQ_FORMAT_TAGGED, .size = 4096}, &cq, NULL));
+	OK(fi_cq_open(domain, &cq_attr, &cq, NULL));
 	OK(fi_endpoint(domain, info, &ep, NULL));
 	OK(fi_ep_bind(ep, &av->fid, 0));
 	OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
@@ -200,6 +229,8 @@ static inline struct region region(size_t size)
 	if (getenv("ON_GPU"))
 		CUDA(cudaMalloc, &r.at, size);
 	copy(r.at, r.on_host, size);
+	if (!domain)
+		return r;
 
 	struct fi_mr_attr attr = {.mr_iov = &(struct iovec){r.at, size}, .iov_count = 1, .requested_key = ++next_key,
 				  .access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE,
@@ -215,7 +246,8 @@ static inline struct region region(size_t size)
 /* Only rank 0 returns, and only if all the others did well. */
 static inline void part(void)
 {
-	OK(fi_close(&ep->fid));
+	if (ep)
+		OK(fi_close(&ep->fid));
 	if (rank)
 		_exit(0);
 	for (int status; wait(&status) > 0;)

@@ -1,5 +1,5 @@
 /* scale PROVIDER TEST N: what things cost as the work grows.
- *   posted, unexpected  nanoseconds to send and match one exact tag, with N others waiting
+ *   posted, unexpected  nanoseconds to send and match one tag, with N others waiting. MASKED=1 ignores a bit, as MPI does
  *   memory              the most MiB that any of N processes adds by talking to all the others
  *   idle                the percentage of a core that an endpoint uses in N idle seconds
  *   startup             milliseconds from fi_getinfo to the first message (N is unused)
@@ -13,7 +13,7 @@ static struct fi_context2 *contexts;
 
 static void receive(size_t len, uint64_t tag, long slot)
 {
-	POST(fi_trecv(ep, buf.at, len, buf.desc, FI_ADDR_UNSPEC, tag, 0, &contexts[slot]));
+	receive_tagged(&buf, 0, len, tag, &contexts[slot]);
 }
 
 static void exchange(void)
@@ -106,6 +106,7 @@ int main(int argc, char **argv)
 	bool alone = posted || !strcmp(test, "unexpected");
 	struct fi_info *list;
 
+	ignored = getenv("MASKED") ? 1ull << 32 : 0;
 	contexts = calloc(n + 4096, sizeof *contexts);
 	split(alone ? 1 : memory ? n : many ? n + 1 : 2, !memory && !many);
 	/* libfabric loads every provider in its first call, whichever is wanted. */

@@ -130,7 +130,7 @@ impl Pd {
         access: impl FnOnce(Span) -> T,
     ) -> Option<T> {
         let (span, _pin) = self.keys.open(at, len, needs)?;
-        sys::populate(span, needs.contains(Access::REMOTE_WRITE)).ok().map(|()| access(span))
+        sys::is_accessible(span, needs.contains(Access::REMOTE_WRITE)).then(|| access(span))
     }
 }
 

@@ -82,6 +82,12 @@ impl<'a> Span<'a> {
         self.slice(count, self.len.wrapping_sub(count))
     }
 
+    /// Both as one, if `next` starts where this ends.
+    #[inline(always)]
+    pub fn join(self, next: Self) -> Option<Self> {
+        (self.ptr.wrapping_add(self.len) == next.ptr).then_some(Self { len: self.len + next.len, ..self })
+    }
+
     /// Copies `source` to the start of the span.
     #[inline(always)]
     pub fn write(self, source: View) {

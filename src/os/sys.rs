@@ -116,6 +116,22 @@ pub fn populate(span: Span, writable: bool) -> io::Result<()> {
     if usable || span.is_empty() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
 
+/// Whether an access would not fault. For an atomic's few bytes it is quicker than `populate`.
+pub fn is_accessible(span: Span, writable: bool) -> bool {
+    let page = rustix::param::page_size();
+    if !writable || span.is_empty() || span.addr() as usize % page + span.len() > page {
+        return populate(span, writable).is_ok();
+    }
+    // The kernel ORs the word with 0, and wakes nobody, or at worst a waiter that has to allow for that.
+    let (word, nobody) = (span.as_ptr().map_addr(|addr| addr & !3), 0u32);
+    let (call, change) = (
+        libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG,
+        libc::FUTEX_OP(libc::FUTEX_OP_OR, 0, libc::FUTEX_OP_CMP_EQ, 0x7ff),
+    );
+    // SAFETY: the kernel checks the address, and changes no byte.
+    unsafe { libc::syscall(libc::SYS_futex, &raw const nobody, call, 0usize, 0usize, word, change) >= 0 }
+}
+
 /// How many bytes at the start of the span are plain memory that allows the access. It takes no
 /// page walk, unlike `populate`, but finds nothing before Linux 6.11 or in a file's mapping.
 pub fn plainly_mapped(span: Span, writable: bool) -> usize {

@@ -101,6 +101,7 @@ impl Objects {
 
     /// `report` names a CQ even if it is not to go there.
     #[inline(never)]
+    #[cold]
     fn end(&mut self, mut report: Report, is_wanted: bool, strict: Option<Flavor>) {
         if report.completion.entry.flags & RECORDED != 0 {
             let index = report.completion.entry.op_context;
@@ -189,7 +190,6 @@ impl Reporter<'_> {
         cq: Option<usize>,
         is_wanted: bool,
     ) {
-        std::hint::cold_path();
         let (qpn, cntr) = (self.bindings.qpn, self.bindings.cntr(completion.entry.flags));
         self.objects.end(Report { completion, failure, qpn, cq, cntr }, is_wanted, self.bindings.strict);
     }

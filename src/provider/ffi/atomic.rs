@@ -28,20 +28,20 @@ type Iocs = *const fi_ioc;
 #[derive(Clone, Copy)]
 enum List {
     None,
-    One(Buf, usize, usize),
+    One(fi_ioc, usize),
     Many(Iocs, usize, Descs),
 }
 
 impl List {
     /// # Safety
     /// The caller's pointers.
-    unsafe fn iocs(self) -> Result<Vec<fi_ioc>> {
-        Ok(match self {
-            Self::None => Vec::new(),
-            Self::One(addr, count, _) => vec![fi_ioc { addr, count }],
+    unsafe fn iocs(&self) -> Result<&[fi_ioc]> {
+        match self {
+            Self::None => Ok(&[]),
+            Self::One(ioc, _) => Ok(std::slice::from_ref(ioc)),
             // SAFETY: the caller's promise.
-            Self::Many(iocs, count, _) => unsafe { array(iocs, count) }?.to_vec(),
-        })
+            Self::Many(iocs, count, _) => unsafe { array(*iocs, *count) },
+        }
     }
 
     /// Operands are copied at once, and results by the CPU, so descriptors matter only for device memory.
@@ -50,8 +50,8 @@ impl List {
     /// The caller's pointers.
     unsafe fn sgl(self, size: usize) -> Result<Sgl> {
         let descs: Descs = match &self {
-            Self::None => std::ptr::null(),
-            Self::One(_, _, desc) => desc,
+            Self::None => return Ok(Sgl::EMPTY),
+            Self::One(_, desc) => desc,
             Self::Many(_, _, descs) => *descs,
         };
         // SAFETY: the caller's promise.
@@ -143,19 +143,19 @@ unsafe fn from_msg(
 
 transfers! {
     plain(buf: Buf, count: usize, desc: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
-        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(buf, count, desc), List::None, List::None)?;
+        atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::One(fi_ioc { addr: buf, count }, desc), List::None, List::None)?;
     plainv(iocs: Iocs, descs: Descs, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize) =>
         atomic request(Form::Defaults, Call(dest, addr, key, datatype, op, context), List::Many(iocs, count, descs), List::None, List::None)?;
     plainmsg(msg: *const fi_msg_atomic, flags: u64) => atomic from_msg(msg, flags, List::None, List::None)?;
     inject(buf: Buf, count: usize, dest: u64, addr: u64, key: u64, datatype: u32, op: u32) =>
-        atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(buf, count, 0), List::None, List::None)?;
+        atomic request(Form::Inject, Call(dest, addr, key, datatype, op, 0), List::One(fi_ioc { addr: buf, count }, 0), List::None, List::None)?;
 
     fetch(
         buf: Buf, count: usize, desc: usize, result: Buf, result_desc: usize,
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::One(buf, count, desc), List::None, List::One(result, count, result_desc))?
+        request(Form::Defaults, call, List::One(fi_ioc { addr: buf, count }, desc), List::None, List::One(fi_ioc { addr: result, count }, result_desc))?
     };
     fetchv(
         iocs: Iocs, descs: Descs, count: usize, results: Iocs, result_descs: Descs, result_count: usize,
@@ -172,7 +172,7 @@ transfers! {
         dest: u64, addr: u64, key: u64, datatype: u32, op: u32, context: usize
     ) => atomic {
         let call = Call(dest, addr, key, datatype, op, context);
-        request(Form::Defaults, call, List::One(buf, count, desc), List::One(compare, count, compare_desc), List::One(result, count, result_desc))?
+        request(Form::Defaults, call, List::One(fi_ioc { addr: buf, count }, desc), List::One(fi_ioc { addr: compare, count }, compare_desc), List::One(fi_ioc { addr: result, count }, result_desc))?
     };
     swapv(
         iocs: Iocs, descs: Descs, count: usize, compares: Iocs, compare_descs: Descs, compare_count: usize,

@@ -50,6 +50,8 @@ pub struct Sender {
     ops: Slab<Operation>,
     next_serial: u32,
     gaps: Gaps,
+    /// The last atomic's, kept to reuse its allocation.
+    packet: Vec<u8>,
     /// Operations that must go on, or close their MRs, which cannot be done in the middle of a poll.
     unfinished: Vec<usize>,
     /// `finish` has something to do.
@@ -258,21 +260,23 @@ impl Sender {
         let Remote { addr, rkey } = tx.remote;
         let (family, datatype) = (atomic.family as u8, atomic.datatype as u8);
         let what = AtomicHeader { addr, rkey, family, op: atomic.op as u8, datatype, pad: 0 };
-        let mut head = [
-            header.as_bytes(),
-            Details { len: request.len as u64, op_id, data: tx.imm().unwrap_or(0).into() }.as_bytes(),
-            what.as_bytes(),
-        ]
-        .concat();
-        tx.sgl.append_to(&mut head);
-        request.compare.append_to(&mut head);
+        let (details, head) = (
+            Details { len: request.len as u64, op_id, data: tx.imm().unwrap_or(0).into() },
+            &mut self.packet,
+        );
+        head.clear();
+        [header.as_bytes(), details.as_bytes(), what.as_bytes()]
+            .iter()
+            .for_each(|part| head.extend_from_slice(part));
+        tx.sgl.append_to(head);
+        request.compare.append_to(head);
         let mut wr_flags = WrFlags::SIGNALED;
         if !awaits_reply {
             // It must complete without the target polling, yet a bad key must be heard of.
             head.extend(WriteCheck { addr, rkey, len: request.len as u32 }.as_bytes());
             wr_flags |= WrFlags::CHECKED;
         }
-        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, None, &head, Sgl::EMPTY);
+        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, None, head, Sgl::EMPTY);
     }
 
     /// A work request has ended. For one that is a whole operation, the endpoint has reported that.

@@ -175,8 +175,7 @@ impl<S: Sink> Responding<'_, S> {
         let write = Fragment::send(FragmentFlags::NO_AH_CHECK, 0, len as usize);
         let pinned = self.open(from, &Fragment { op: Op::Write, remote: Remote { addr, rkey }, ..write })?;
         // No byte moves, so no copy would find out that the memory is unmapped.
-        sys::populate(pinned.span, true).map_err(|_| Status::BadAddress)?;
-        Ok(data.slice(0, rest))
+        sys::is_accessible(pinned.span, true).then(|| data.slice(0, rest)).ok_or(Status::BadAddress)
     }
 }
 

@@ -48,7 +48,7 @@ impl Link {
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
         // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
         (rdma.is_idle() && producer.send(send, token, fill))
-            .then(|| token.is_some() || Producer::prefetches_after(send.len))
+            .then(|| token.is_some() || producer.awaits_poll(send.len))
     }
 
     /// Starts a whole send of one packet before its WQE, number `wqe`, has been made, if the link gains by that.

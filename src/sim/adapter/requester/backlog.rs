@@ -161,15 +161,13 @@ impl Backlog {
 
     #[cold]
     fn not_ready(&mut self, range: WqeRange, shared: &mut Shared) {
-        let wqe = &mut shared.wqes.slab[range.wqe];
+        let (reports, wqe) = (shared.reports_stuck_sends(), &mut shared.wqes.slab[range.wqe]);
         wqe.rnr_tries = wqe.rnr_tries.saturating_add(1);
         if shared.rnr_retry == RNR_FOREVER || wqe.flags.contains(WrFlags::CONTROL) {
             if self.stalled.is_empty() && wqe.rnr_tries == 1 {
                 self.backoff = STALL_BACKOFF[0];
             }
-            if shared.reports_stuck_sends()
-                && clock::now() - *self.stalled_since.get_or_insert_with(clock::now) > STUCK
-            {
+            if reports && clock::now() - *self.stalled_since.get_or_insert_with(clock::now) > STUCK {
                 shared.device.checker.report(Misuse {
                     operation: &format_args!("a {} of {} bytes to {}", wqe.name(), wqe.total, wqe.dest),
                     qpn: Some(shared.wqes.counters.qpn),

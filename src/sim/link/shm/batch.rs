@@ -78,7 +78,9 @@ impl Batch {
                 Some(span) => span,
                 None => {
                     let Some(pinned) = open(&next) else { return };
-                    self.pinned.push_mut(pinned).span
+                    let span = pinned.span;
+                    self.pinned.push(pinned);
+                    span
                 }
             };
             fragment = next;

@@ -9,7 +9,7 @@ use super::descriptors::Pidfd;
 use super::lane::{
     ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH,
     POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, Socketless, first_position, kind,
-    next_lap, record_size,
+    next_lap,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
@@ -126,10 +126,11 @@ impl Consumer {
         while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
             let record = self.lane.record(pos);
             let header: Header = record.view().read(HEADER);
-            let (len, size) = (usize::from(header.len), record_size(header.len.into()));
+            let (len, size) = (usize::from(header.len), header.size());
             if sends >= BEHIND {
                 record.prefetch_line(2 * LINE);
             }
+            self.lane.prefetch(pos, header);
             let is_checked = header.flags & FragmentFlags::CHECKED.bits() != 0;
             is_stuck = !header.is_whole_send(record.len()) || is_checked || {
                 let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
@@ -170,7 +171,7 @@ impl Consumer {
             let mut header: Header = record.view().read(HEADER);
             // A copy that has begun goes on as it was, even if the producer has changed the header since.
             let answer = if self.is_copying() {
-                header.len = SHARED_BODY as u16;
+                (header.len, header.flags) = (SHARED_BODY as u16, header.flags & ANSWER);
                 self.lead_copy(local, responder, &mut copied)
             } else if let Some((as_planned, fragment, refusal)) = self.batch.next() {
                 header = as_planned;
@@ -200,7 +201,7 @@ impl Consumer {
             if refusal != 0 {
                 self.refuse(refusal);
             }
-            let size = record_size(header.len.into());
+            let size = header.size();
             // A shared copy dwarfs its record, so let the queue pair's other work have a turn.
             let weight = if header.kind & kind::SHARED != 0 && responder.is_polled() && !self.origin.gone {
                 most / 4
@@ -244,7 +245,7 @@ impl Consumer {
         copied: &mut bool,
     ) -> Answer {
         match (fragment.op, header.kind & kind::SHARED != 0) {
-            (Op::Send, is_shared) => self.begin_send(fragment, is_shared, local, responder),
+            (Op::Send, _) => self.begin_send(header, fragment, local, responder),
             (_, true) => self.help(&fragment, local, responder, copied),
             _ if header.kind == kind::IMMEDIATE => match responder.notify(&self.origin, &fragment) {
                 // Its write has completed already, so it waits here until the program has made room.
@@ -258,8 +259,8 @@ impl Consumer {
 
     fn begin_send(
         &mut self,
+        header: Header,
         fragment: Fragment,
-        is_shared: bool,
         local: &LocalEnd,
         responder: &mut impl Responder,
     ) -> Answer {
@@ -269,7 +270,8 @@ impl Consumer {
         } else if fragment.offset > 0 && !self.sends.has(id) {
             // An earlier fragment failed.
             Status::RemoteAbort
-        } else if !is_shared {
+        } else if header.kind & kind::SHARED == 0 {
+            self.lane.prefetch(self.pos, header);
             self.sends.add(
                 id,
                 from,

@@ -15,6 +15,7 @@ use super::descriptors::{Count, Pidfd};
 use super::local::LocalEnd;
 use super::ring::{Published, WakeupFlag};
 use super::socket::Socket;
+use super::tuning::{TUNING, Tuning};
 use crate::error::Result;
 use crate::os::{Mmap, Span};
 use crate::sim::keys::PeerProcess;
@@ -24,11 +25,12 @@ use crate::sim::work::{Addr, MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
 
 pub const LINE: usize = 64;
 /// The ring's full size. Only a lane under load uses all of it; others wrap early, to touch less memory.
-pub const RING: usize = 512 << 10;
+pub const RING: usize = 2 << 20;
 pub const SMALLEST_RING: usize = 32 << 10;
 /// The consumer publishes its cursor at least this often.
 pub const PUBLISH_EVERY: u64 = 8 << 10;
-const_assert!(2 * (MAX_PACKET + 2 * LINE) + PUBLISH_EVERY as usize <= SMALLEST_RING);
+const GAP: usize = 1 << 10;
+const_assert!(2 * (MAX_PACKET + GAP + 2 * LINE) + PUBLISH_EVERY as usize <= SMALLEST_RING);
 
 // The words before the ring. Those with different writers lie two lines apart, beyond prefetching.
 /// By the consumer: records before this position are done.
@@ -55,7 +57,7 @@ pub const LANE_BYTES: usize = RING_START + RING;
 #[repr(C)]
 pub struct Header {
     pub kind: u8,
-    /// `FragmentFlags`, and `ANSWER`.
+    /// `FragmentFlags`, `ANSWER` and `SPACED`.
     pub flags: u8,
     /// The length of what follows this header.
     pub len: u16,
@@ -66,8 +68,13 @@ impl Header {
     /// `room` is from the record's start to the ring's end.
     #[inline(always)]
     pub fn is_whole_send(self, room: usize) -> bool {
-        let len = usize::from(self.len);
-        self.kind == kind::SEND && len <= MAX_PACKET && record_size(len) < room
+        self.kind == kind::SEND && usize::from(self.len) <= MAX_PACKET && self.size() < room
+    }
+
+    /// How far it is to the next record.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        record_size(self.len.into()) + if self.flags & SPACED != 0 { GAP } else { 0 }
     }
 }
 
@@ -76,6 +83,8 @@ pub const HEADER: usize = 8;
 pub const BODY: usize = HEADER + size_of::<Header>();
 /// The producer is waiting: publish the cursor without delay.
 pub const ANSWER: u8 = 1 << 7;
+/// `GAP` bytes after this whole send are left unused.
+pub const SPACED: u8 = 1 << 6;
 
 pub mod kind {
     /// The next record is at the start of the ring.
@@ -150,6 +159,7 @@ pub struct Socketless {
 pub struct Lane {
     map: Mmap<LANE_BYTES>,
     pub salt: u64,
+    pub tuning: &'static Tuning,
     /// The other end has left, or died.
     pub hung_up: bool,
     /// The queue pair at the other end, and its process.
@@ -171,7 +181,17 @@ impl Lane {
     ) -> Result<Self> {
         poller.watch(&socket, source)?;
         let (pid, socket) = (socket.pid, Some(socket));
-        Ok(Self { map, salt, hung_up: false, peer, pid, socket, socketless, attachment: Attachment::Untried })
+        Ok(Self {
+            map,
+            salt,
+            tuning: &TUNING,
+            hung_up: false,
+            peer,
+            pid,
+            socket,
+            socketless,
+            attachment: Attachment::Untried,
+        })
     }
 
     /// Closes the socket, if both ends can do without it. True if it did.
@@ -255,6 +275,16 @@ impl Lane {
         Published(self.word(RING_START + offset(pos))).get() == self.stamp(pos)
     }
 
+    /// For the consumer, which is about to copy the body out.
+    #[inline(always)]
+    pub fn prefetch(&self, pos: u64, header: Header) {
+        if usize::from(header.len) >= self.tuning.consumer_prefetches_from {
+            (LINE..record_size(header.len.into()))
+                .step_by(LINE)
+                .for_each(|at| self.record(pos).prefetch_line(at));
+        }
+    }
+
     /// Call after publishing what the other end waits for. `sleeper` is its wake-up flag.
     #[inline(always)]
     pub fn wake(&self, sleeper: usize) {
@@ -281,6 +311,7 @@ impl Lane {
         };
         let body = if is_shared { SHARED_BODY } else { size_of::<FragmentHeader>() + len };
         let sound = usize::from(header.len) == body
+            && header.flags & SPACED == 0
             && record_size(body) < record.len()
             && (!is_shared || (1..=LARGEST_SHARED).contains(&len))
             && offset.checked_add(len as u64)? <= total;

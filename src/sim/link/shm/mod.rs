@@ -20,6 +20,7 @@ mod shared_copy;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 pub use one_sided::OneSided;
 pub use port::Port;

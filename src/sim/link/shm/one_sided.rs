@@ -535,7 +535,11 @@ fn copy_together<'a>(
         } else {
             break;
         }
-        (local[spans], spans, bytes) = (next.span(), spans + 1, bytes + len);
+        match local[spans - 1].join(next.span()) {
+            Some(joined) => local[spans - 1] = joined,
+            None => (local[spans], spans) = (next.span(), spans + 1),
+        }
+        bytes += len;
     }
     (target.copy(checked, first.op, &local[..spans], &remote[..ranges]), bytes)
 }

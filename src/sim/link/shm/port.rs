@@ -9,7 +9,7 @@ use slab::Slab;
 use super::consumer::Consumer;
 use super::lane::LANE_BYTES;
 use super::local::LocalEnd;
-use super::producer::GROWTH_BUDGET;
+use super::producer::growth_budget;
 use super::socket::{Listener, Socket};
 use crate::error::{Error, Result};
 use crate::os::clock;
@@ -69,7 +69,7 @@ impl Port {
                 counters: Counters { qpn: addr.qpn, ..counters.clone() },
                 keys,
                 poller,
-                growth_budget: GROWTH_BUDGET,
+                growth_budget: growth_budget(),
                 deferral,
             },
             lanes: Slab::new(),

@@ -8,13 +8,14 @@ use super::claims::Role;
 use super::descriptors::{self, Count, Pidfd};
 use super::lane::{
     ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES,
-    LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, RING,
-    SHARED_BODY, SMALLEST_RING, Socketless, first_position, kind, next_lap, offset, record_size,
+    LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS,
+    SHARED_BODY, SMALLEST_RING, SPACED, Socketless, first_position, kind, next_lap, offset, record_size,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
 use super::shared_copy::{CONSUMER_ADDR, PRODUCER_ADDR, SMALLEST_SHARED, SharedCopy};
 use super::socket::{Hello, Socket, VERSION};
+use super::tuning::TUNING;
 use crate::error::{Context, Result};
 use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
@@ -24,14 +25,16 @@ use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Toke
 use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
 
-/// How far all the lanes of one queue pair may grow beyond their smallest size, together.
-pub const GROWTH_BUDGET: usize = 2 * (RING - SMALLEST_RING);
-/// Smaller sends are written about as quickly without `prefetch_for_next_send`.
-const WORTH_PREFETCHING: usize = 256;
-/// Below this, two copies through the lane are quicker than cross-memory attach.
-const SMALLEST_ATTACHED: usize = 2 << 10;
-/// In a stream of sends the lane is quicker up to this size, since its two copies overlap.
+/// In a stream of sends the lane is quicker than cross-memory attach up to this size, since its two copies overlap.
 const SMALLEST_ATTACHED_IN_STREAM: usize = 32 << 10;
+const LONGEST_STEP: usize = 32 << 10;
+/// So many laps of long records make a lane grow.
+const LONG_LAPS: u32 = 2;
+
+/// How far all the lanes of one queue pair may grow beyond their smallest size, together.
+pub fn growth_budget() -> usize {
+    2 * (TUNING.ring - SMALLEST_RING)
+}
 
 /// A record whose outcome the requester awaits.
 struct InFlight {
@@ -65,8 +68,10 @@ pub struct Producer {
     may_attach: bool,
     /// The consumer has written something that the protocol does not allow.
     broken: bool,
-    /// The length of the last send, until `prefetch_for_next_send` has seen it.
+    /// The length of the last send of several lines, until the next poll. While it is 0, a send is a lone one.
     last_len: usize,
+    /// Laps at this size that have ended with a long record.
+    long_laps: u32,
     _count: Count,
 }
 
@@ -113,6 +118,7 @@ impl Producer {
             may_attach: local.keys.is_published(),
             broken: false,
             last_len: 0,
+            long_laps: 0,
             _count,
         })
     }
@@ -129,14 +135,14 @@ impl Producer {
 
     /// Whether a send of this length makes `has_work` true, even if it has no token.
     #[inline(always)]
-    pub fn prefetches_after(len: usize) -> bool {
-        len >= WORTH_PREFETCHING
+    pub fn awaits_poll(&self, len: usize) -> bool {
+        len > LINE - BODY && len >= self.lane.tuning.spaces_from.min(self.lane.tuning.prefetches_from)
     }
 
     /// Whether `take_outcomes` or `progress` may have something to do.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        !self.in_flight.is_empty() || Self::prefetches_after(self.last_len)
+        !self.in_flight.is_empty() || self.last_len != 0
     }
 
     /// Why the lane is of no more use.
@@ -165,7 +171,10 @@ impl Producer {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
         let wraps = same_lap && offset(self.pos) + size + LINE > self.size;
         if wraps {
-            if size + LINE > offset(self.retired) {
+            self.long_laps +=
+                u32::from(size >= self.lane.tuning.grows_from && self.size < self.lane.tuning.ring);
+            // The lane passes for full, so that `grow` is called.
+            if self.long_laps >= LONG_LAPS || size + LINE > offset(self.retired) {
                 return false;
             }
             self.commit(Header { kind: kind::WRAP, flags: 0, len: 0, imm: 0 });
@@ -179,8 +188,12 @@ impl Producer {
     /// Uses more of the ring, because it was full. True if that makes room now.
     pub fn grow(&mut self, budget: &mut usize) -> bool {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
-        if self.size == RING || self.size > *budget || (!same_lap && self.grew_in_lap == next_lap(self.pos)) {
-            return false;
+        let could_wrap = std::mem::take(&mut self.long_laps) >= LONG_LAPS;
+        if self.size >= self.lane.tuning.ring
+            || self.size > *budget
+            || (!same_lap && self.grew_in_lap == next_lap(self.pos))
+        {
+            return could_wrap;
         }
         *budget -= self.size;
         self.size *= 2;
@@ -193,7 +206,7 @@ impl Producer {
         let record = self.lane.record(self.pos);
         record.put(HEADER, header);
         Published(record.atomic(0)).set(self.lane.stamp(self.pos));
-        self.pos += record_size(header.len.into()) as u64;
+        self.pos += header.size() as u64;
         self.lane.wake(CONSUMER_ASLEEP);
     }
 
@@ -201,7 +214,11 @@ impl Producer {
     #[inline(always)]
     pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span)) -> bool {
         let Fragment { flags, imm, len, .. } = send;
-        if !self.has_room(record_size(len)) {
+        let is_spaced = len > LINE - BODY && len >= self.lane.tuning.spaces_from && self.last_len == 0;
+        let flags =
+            flags.bits() | if token.is_some() { ANSWER } else { 0 } | if is_spaced { SPACED } else { 0 };
+        let header = Header { kind: kind::SEND, flags, len: len as u16, imm };
+        if !self.has_room(header.size()) {
             return false;
         }
         // Done before the copy, or these stores would wait for all of the copy to leave the store buffer.
@@ -209,11 +226,13 @@ impl Producer {
             self.in_flight.push(InFlight { pos: self.pos, token, kind: kind::SEND, len: len as u16 });
         }
         fill(self.lane.record(self.pos).slice(BODY, len));
-        let flags = flags.bits() | if token.is_some() { ANSWER } else { 0 };
-        self.commit(Header { kind: kind::SEND, flags, len: len as u16, imm });
-        // For the send after next, should this be a burst of small ones.
-        self.prefetch_ahead(2);
-        self.last_len = len;
+        self.commit(header);
+        if self.awaits_poll(len) {
+            self.last_len = len;
+        } else {
+            // For the send after next, should this be a burst of small ones.
+            self.prefetch_ahead(2);
+        }
         true
     }
 
@@ -230,8 +249,9 @@ impl Producer {
     #[inline]
     fn prefetch_for_next_send(&mut self) {
         // In a stream of sends there is no idle moment to prefetch in.
-        if Self::prefetches_after(self.last_len) && self.in_flight.len() <= 1 {
-            let size = record_size(std::mem::take(&mut self.last_len));
+        let len = std::mem::take(&mut self.last_len);
+        if len >= self.lane.tuning.prefetches_from && self.in_flight.len() <= 1 {
+            let size = record_size(len);
             // Where the ring wraps, the send goes to its start.
             let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
                 room if room < size && next_lap(self.retired) == next_lap(self.pos) => {
@@ -266,7 +286,10 @@ impl Producer {
         let fragment = fragment.front(match payload.copied.len().checked_sub(fragment.offset) {
             // A send's header goes by itself, so that all of the rest can be attached.
             Some(header @ 1..) if self.attaches(fragment, payload.local.first().len()) => header,
-            _ => (self.size / 4).min(32 << 10),
+            _ if fragment.op == Op::Send && !self.is_in_stream(fragment) => {
+                (self.size / 4).min(self.lane.tuning.step)
+            }
+            _ => (self.size / 4).min(LONGEST_STEP),
         });
         let needs_wakeup = matches!(kind, kind::WRITE | kind::READ) && self.consumer_may_be_busy_elsewhere();
         self.put(kind, &fragment, token(fragment), size_of::<FragmentHeader>() + fragment.len, |record| {
@@ -345,11 +368,18 @@ impl Producer {
         Some(pos)
     }
 
+    /// Whether records are in flight that are not of this fragment's own send.
+    fn is_in_stream(&self, fragment: &Fragment) -> bool {
+        self.in_flight.len() > fragment.offset.div_ceil(self.lane.tuning.step)
+    }
+
     /// Whether so many bytes of a fragment are a send's, and worth cross-memory attach.
     fn attaches(&self, fragment: &Fragment, len: usize) -> bool {
-        // The send's own header may be in flight, which does not make it a stream.
-        let is_in_stream = self.in_flight.len() > usize::from(fragment.offset > 0);
-        let least = if is_in_stream { SMALLEST_ATTACHED_IN_STREAM } else { SMALLEST_ATTACHED };
+        let least = if self.is_in_stream(fragment) {
+            SMALLEST_ATTACHED_IN_STREAM
+        } else {
+            self.lane.tuning.attaches_from
+        };
         fragment.op == Op::Send
             && len >= least
             && !fragment.flags.contains(FragmentFlags::IN_ORDER)
@@ -441,7 +471,7 @@ impl Producer {
             let record = self.lane.record(pos).view();
             let (refusal, header) =
                 (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(HEADER));
-            let size = record_size(header.len.into());
+            let size = header.size();
             self.retired = if header.kind == kind::WRAP { next_lap(pos) } else { pos + size as u64 };
             if self.retired > self.cursor || size > record.len() {
                 (self.retired, self.cursor, self.broken) = (pos, pos, true);

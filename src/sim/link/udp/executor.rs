@@ -44,10 +44,9 @@ impl<'a, R: Responder> Execution<'a, R> {
         let Fragment { op, remote, total, offset, len, .. } = *fragment;
         let this = Some((from.stream, op, remote.addr, remote.rkey, total));
         if self.request != this {
-            let pinned = self
-                .pinned
-                .push_mut(self.responder.open(from, &Fragment { offset: 0, len: total, ..*fragment })?);
+            let pinned = self.responder.open(from, &Fragment { offset: 0, len: total, ..*fragment })?;
             (self.request, self.mapped) = (this, if pinned.stays_mapped() { 0..total } else { 0..0 });
+            self.pinned.push(pinned);
         }
         let whole = self.pinned.last().map_or(Span::EMPTY, |pinned| pinned.span);
         if len > 0 && (offset < self.mapped.start || offset + len > self.mapped.end) {

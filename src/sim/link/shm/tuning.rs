@@ -1,0 +1,57 @@
+//! How a lane is best used, which depends on how the processor's cores hand cache lines to each other.
+
+use std::sync::LazyLock;
+
+use super::lane::{BODY, LINE, RING};
+
+pub struct Tuning {
+    /// The most of its ring that a lane uses.
+    pub ring: usize,
+    /// A lane that keeps carrying records this long grows even if it is never full. Their lines have then left the
+    /// cores' own caches before they are used again.
+    pub grows_from: usize,
+    /// A lone send this long is followed by a gap. Otherwise the consumer's hardware prefetcher runs on into the
+    /// next record, whose lines the producer then has to take back.
+    pub spaces_from: usize,
+    /// After a lone send this long, the producer takes the lines for the next while it waits.
+    pub prefetches_from: usize,
+    /// The consumer asks for all lines of a record this long at once.
+    pub consumer_prefetches_from: usize,
+    /// A lone send this long goes by cross-memory attach, and not by two copies.
+    pub attaches_from: usize,
+    /// A lone send goes in steps of this length, so that its two copies overlap.
+    pub step: usize,
+}
+
+const NEVER: usize = usize::MAX;
+
+/// Measured on Zen 4.
+const AMD: Tuning = Tuning {
+    ring: RING,
+    grows_from: 2 << 10,
+    spaces_from: LINE - BODY + 1,
+    prefetches_from: 2 << 10,
+    consumer_prefetches_from: 1 << 10,
+    attaches_from: 24 << 10,
+    step: 4 << 10,
+};
+
+/// Measured on Xeon.
+const OTHERS: Tuning = Tuning {
+    ring: 512 << 10,
+    grows_from: NEVER,
+    spaces_from: NEVER,
+    prefetches_from: 256,
+    consumer_prefetches_from: NEVER,
+    attaches_from: 2 << 10,
+    step: 32 << 10,
+};
+
+pub static TUNING: LazyLock<Tuning> = LazyLock::new(|| if is_amd() { AMD } else { OTHERS });
+
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
