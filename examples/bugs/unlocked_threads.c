@@ -11,11 +11,11 @@
 enum { WRITES = 20000 };
 
 static char data[64];
-static atomic_int is_over;
+static atomic_int has_begun, is_over;
 
 static void *make_progress(void *nothing)
 {
-	while (!is_over)
+	for (; !is_over; has_begun = 1)
 		fi_cq_read(cq, NULL, 0);
 	return nothing;
 }
@@ -28,6 +28,8 @@ int main(void)
 	start(EFA, data, sizeof data);
 	if (rank == 0) {
 		pthread_create(&thread, NULL, make_progress, NULL);
+		while (!has_begun)
+			sched_yield();
 		for (int i = 0; i < WRITES; i++) {
 			write_to_peer(data, sizeof data, &context);
 			next_completion();

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -22,7 +23,9 @@ use crate::efa::{Access, Devices, Misuse, Mr, Pd, Posted, Yielding};
 
 use crate::error::Result;
 use crate::os::biased::Lock;
-use crate::os::{Span, gpu};
+use crate::os::{Span, clock, gpu, sys};
+
+const WAITS_FOR_THREADS: u32 = 16;
 
 pub struct Fabric {
     pub devices: Arc<Devices>,
@@ -46,6 +49,8 @@ pub struct Domain {
     pub is_trusted: bool,
     /// Otherwise, how many such calls are under way.
     calls: AtomicUsize,
+    /// The thread that made the last one, and how often that has changed.
+    caller: Mutex<(u64, u32)>,
     /// Its state has a `Tracker`, for the misuse checker or the trace.
     pub is_tracked: bool,
     pub state: Lock<State>,
@@ -109,6 +114,7 @@ impl Domain {
             serialized,
             is_trusted: serialized && !context.is_checking(),
             calls: 0.into(),
+            caller: Mutex::default(),
             is_tracked,
             state: Lock::new(state),
         });
@@ -121,6 +127,12 @@ impl Domain {
     pub fn check_alone(&self) -> Alone<'_> {
         if self.calls.fetch_add(1, Ordering::Relaxed) > 0 {
             check::report_overlap(&self.pd.context);
+        }
+        // Threads that share a core seldom meet in a call, unless it waits for them.
+        let (thread, changes) = &mut *self.caller.lock();
+        if std::mem::replace(thread, sys::this_thread()) != sys::this_thread() {
+            *changes = changes.saturating_add(1);
+            (2..=WAITS_FOR_THREADS).contains(changes).then(|| clock::sleep(Duration::from_millis(2)));
         }
         Alone(&self.calls)
     }
