@@ -14,7 +14,7 @@
 # make test-known-differences  that each known difference still shows; takes minutes
 # make soak           ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
-# make lint          formatting, clippy, header drift, shellcheck and ruff; needs micromamba
+# make lint          formatting, clippy, header drift, shellcheck, ruff and mypy; needs micromamba
 # make clean
 #
 # packaging/install.mk has install, uninstall, dist and test-install.
@@ -40,7 +40,7 @@ SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan $(TEST
 SANITIZERS := valgrind tsan valgrind-check asan-check
 SOAK := $(TESTS)/stress/soak
 LINK_TEST := $(TESTS)/network/test_link
-BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale)
+BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale barriers transfer-ucx)
 SCRIPTS = $(shell git grep -lE '^(.!/bin/(ba)?sh|. shellcheck shell=)')
 
 PRODUCT := FI_PROVIDER_PATH="$(abspath $(BUILD))/lib/libfabric" \
@@ -117,7 +117,7 @@ test-user: all $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS)
 soak: all $(SOAK)
 	$(PRODUCT) $(SOAK) 600
 
-bench: all $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
+bench: all $(BENCHMARKS) $(CONDA)/mpich/.ready $(CONDA)/ompi5/.ready
 	@scripts/need-packages gnuplot-nox
 	@$(PRODUCT) BUILD="$(BUILD)" bench/run $(TABLES)
 
@@ -153,7 +153,7 @@ test-differential: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 test-known-differences: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 	@TEST_TIMEOUT=3600 $(RUN_TESTS) 'c-tests/differential/run known 0 50000'
 
-test-cluster: all $(addprefix $(TESTS)/mpi/,checked-ompi4 checked-ompi5 checked-mpich) $(CONDA)/impi/.ready $(CONDA)/python/.ready
+test-cluster: all $(addprefix $(TESTS)/mpi/,checked-ompi4 checked-ompi5 checked-mpich) $(CONDA)/mpich-5.0.1/.ready $(CONDA)/python/.ready
 	@scripts/need-packages hwloc-nox
 	@$(RUN_TESTS) $(wildcard c-tests/cluster/test_*)
 
@@ -172,7 +172,7 @@ test-gpu: all $(CUDA_TESTS) $(TESTS)/gpu/test_hmem $(TESTS)/gpu/verbs $(DEVICE_T
 			'$(ON_DEVICE) c-tests/hosts $(test)') '$(ON_DEVICE) --faults chaos --seed 1 $(TESTS)/fabric/test_rma'
 
 # The slow steps of all the above, which `make -j` can overlap.
-prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/python/.ready
+prepare: all debug-builds $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS) $(CONDA)/mpich-5.0.1/.ready
 
 debug-builds:
 	cargo clippy --all-targets -- -D warnings
@@ -187,13 +187,15 @@ check-header: all test-packages
 	$(CXX) -std=c++11 -pedantic $(WARNINGS) -fsyntax-only -x c++ include/softefa.h
 
 # The build rewrites the header, so a difference afterwards means that the committed one is stale.
-lint: all $(SOAK) $(BENCHMARKS) $(BUILD)/bench/barriers $(CONDA)/python/.ready
+lint: all $(SOAK) $(BENCHMARKS) $(CONDA)/python/.ready
 	@scripts/need-packages shellcheck
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	git diff --exit-code include/
 	shellcheck -x $(SCRIPTS)
-	$(CONDA)/python/bin/ruff check --no-cache --line-length 120 c-tests
+	$(CONDA)/python/bin/ruff check --no-cache .
+	$(CONDA)/python/bin/mypy --strict --cache-dir /dev/null --follow-imports skip --ignore-missing-imports \
+		--allow-subclassing-any packaging examples/recipes/*_pair.py
 
 clean:
 	cargo clean
@@ -287,9 +289,14 @@ $(TESTS)/mpi/checked-ompi5 $(TESTS)/mpi/checked-mpich: $(TESTS)/mpi/checked-%: c
 	OMPI_CC="$(CC)" MPICH_CC="$(CC)" $(CONDA)/$*/bin/mpicc $(TEST_CFLAGS) $< -o $@ \
 		-Wl,-rpath,"$(abspath $(CONDA))/$*/lib"
 
-$(BENCHMARKS): $(BUILD)/%: %.c bench/group.h | test-packages
+$(BUILD)/bench/%: bench/%.c bench/group.h | test-packages
 	@mkdir -p $(@D)
-	$(CC) $(TEST_CFLAGS) $< -o $@ -lfabric
+	$(CC) $(TEST_CFLAGS) $< -o $@ -lfabric -lpthread
+
+$(BUILD)/bench/transfer-ucx: bench/transfer.c bench/group.h bench/ucx.h $(CONDA)/ompi5/.ready | test-packages
+	@mkdir -p $(@D)
+	$(CC) $(TEST_CFLAGS) -DUCX -isystem $(CONDA)/ompi5/include $< -o $@ -L$(CONDA)/ompi5/lib \
+		-Wl,-rpath,"$(abspath $(CONDA))/ompi5/lib" -lfabric -lpthread -lucp -lucs
 
 $(BUILD)/bench/barriers: bench/barriers.c | test-packages
 	@mkdir -p $(@D)
@@ -301,7 +308,12 @@ $(CONDA)/ompi5/.ready:
 	@touch $@
 
 $(CONDA)/mpich/.ready: | $(CONDA)/ompi5/.ready
-	scripts/conda-env $(@D) libfabric=2.6 mpich=5
+	scripts/conda-env $(@D) libfabric=2.6 'mpich>=5.0.2,<6'
+	@touch $@
+
+# For a bug that it has.
+$(CONDA)/mpich-5.0.1/.ready: | $(CONDA)/python/.ready
+	scripts/conda-env $(@D) libfabric=2.6 mpich=5.0.1
 	@touch $@
 
 $(CONDA)/impi/.ready: | $(CONDA)/mpich/.ready
@@ -310,8 +322,9 @@ $(CONDA)/impi/.ready: | $(CONDA)/mpich/.ready
 
 PIP := $(CONDA)/python/bin/pip install --quiet --no-deps --root-user-action=ignore
 $(CONDA)/python/.ready: | $(CONDA)/impi/.ready
-	scripts/conda-env $(@D) libfabric=2.6 python=3.11 pip ruff numpy libnuma libcurl libhwloc
+	scripts/conda-env $(@D) libfabric=2.6 python=3.11 pip ruff mypy hatchling uv numpy libnuma libcurl libhwloc
 	$(PIP) mooncake-transfer-engine-efa-non-cuda==0.3.13.post1 nixl-cu12==1.5.2
+	$(CONDA)/python/bin/pip install --quiet --root-user-action=ignore auditwheel
 	$(PIP) --target $(@D)/cuda12 nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.9.86
 	$(PIP) --target $(@D)/cuda13 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79
 	@touch $@

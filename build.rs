@@ -1,42 +1,41 @@
-//! Generates the C header, builds the libraries that the command preloads, and tells the command where its copy of the plugin comes from.
+//! Generates the C header, and builds the libraries and the example that the command carries.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::process::Command;
 use std::{env, fs};
 
 const SHIMS: &str = "src/verbs/shim";
 const PRELOAD: &str = "src/cli/preload";
+const DEMO: &str = "examples/bugs/demo/flag.c";
+/// Set by `make`, which keeps the plugin in a file of its own.
+const APART: &str = "SOFTEFA_PLUGIN_APART";
 /// The number in the private version rises with rdma-core's releases.
 const PRIVATE_VERSIONS: std::ops::Range<u32> = 22..100;
 
 fn main() {
     // libfabric unloads its plugins at exit, perhaps under our running threads.
-    link_library_with("-Wl,-z,nodelete");
-    link_library_with("-Wl,-soname,libsoftefa.so.0");
-    for input in ["src/capi", "src/cuda", SHIMS, PRELOAD, "cbindgen.toml", "include/softefa.h"] {
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libsoftefa.so.0");
+    for input in ["src/capi", "src/cuda", SHIMS, PRELOAD, DEMO, "cbindgen.toml", "include/softefa.h"] {
         println!("cargo::rerun-if-changed={input}");
     }
-
-    // cargo leaves these files in sources that it has fetched or packed, which must not be changed.
-    let (fetched, packed) = (Path::new(".cargo-ok").exists(), Path::new("Cargo.toml.orig").exists());
-    if !fetched && !packed {
-        cbindgen::Builder::new()
-            .with_config(cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml"))
-            .with_src("src/capi/mod.rs")
-            .generate()
-            .expect("the C API should translate to a header")
-            .write_to_file("include/softefa.h");
-    }
+    // This leaves the file alone unless it is stale, so sources that cargo has fetched stay as they are.
+    cbindgen::Builder::new()
+        .with_config(cbindgen::Config::from_file("cbindgen.toml").expect("cbindgen.toml"))
+        .with_src("src/capi/mod.rs")
+        .generate()
+        .expect("the C API should translate to a header")
+        .write_to_file("include/softefa.h");
 
     build_shim("libibverbs", &[&format!("{PRELOAD}/paths.c")]);
     build_shim("libefa", &[]);
     build_cuda();
     build_library("libsoftefa-hosts.so.1", &[&format!("{PRELOAD}/names.c")], &[]);
 
-    let plugin = plugin_to_carry(fetched);
-    // `cargo check` links nothing, and still needs a file. An empty one means that none is carried.
-    fs::File::options().create(true).append(true).open(&plugin).expect("a writable build directory");
-    println!("cargo::rustc-env=SOFTEFA_PLUGIN={}", plugin.display());
+    build_demo();
+    let plugin = build_plugin_to_carry().map_or(Ok(Vec::new()), fs::read).expect("the plugin");
+    fs::write(out_dir().join("plugin.so"), plugin).expect("a writable build directory");
 }
 
 /// They are C, since a Rust library cannot give its symbols versions.
@@ -124,22 +123,38 @@ fn build_library(name: &str, sources: &[&str], generated: &[(&str, String)]) {
     assert!(cc.current_dir(out).status().expect("a C compiler").success(), "{name} did not build");
 }
 
-fn link_library_with(argument: &str) {
-    println!("cargo::rustc-cdylib-link-arg={argument}");
+/// It is linked against a library with the C API's names and no code, since the real one is not built yet.
+fn build_demo() {
+    let header = fs::read_to_string("include/softefa.h").expect("the header");
+    let declared = header.lines().filter(|line| line.starts_with(char::is_alphabetic));
+    let names = declared.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
+    let names = names.filter(|name| name.starts_with("efa_"));
+    let names_file = out_dir().join("names.c");
+    fs::write(&names_file, String::from_iter(names.map(|name| format!("void {name}(void) {{}}\n"))))
+        .expect("a writable build directory");
+    build_library("libsoftefa.so.0", &[&names_file.to_string_lossy()], &[]);
+
+    let mut cc = cc::Build::new().opt_level(0).debug(true).get_compiler().to_command();
+    cc.arg(format!("-fdebug-prefix-map={}=", env::current_dir().expect("a directory").display()));
+    cc.args(["-Wall", "-Wextra", "-Werror", "-Iinclude", "-Wl,-rpath,$ORIGIN", DEMO]);
+    cc.arg(out_dir().join("libsoftefa.so.0")).arg("-o").arg(out_dir().join("flag"));
+    assert!(cc.status().expect("a C compiler").success(), "{DEMO} did not build");
 }
 
-/// `cargo install` keeps only the command, so the command has to contain the library. cargo links the
-/// library before it compiles the command, which leaves only the question of where the file will be.
-fn plugin_to_carry(fetched: bool) -> PathBuf {
-    let out = out_dir();
-    let (ours, deps) = (out.join("plugin.so"), out.join("../../../deps"));
-    if fetched {
-        // cargo would put a hash in its name, and nothing else reads it. The last -o counts.
-        link_library_with("-o");
-        link_library_with(ours.to_str().expect("a build directory whose name is UTF-8"));
-    } else if env::var("PROFILE").is_ok_and(|profile| profile == "release") && deps.is_dir() {
-        // This may be `cargo install --path`, or a build whose library has to stay where it is.
-        return deps.join("libsoftefa.so");
-    }
-    ours
+/// `cargo install` keeps only the command, so the command has to contain the library. Stable cargo cannot make one
+/// target depend on another's file, so a second cargo builds it.
+fn build_plugin_to_carry() -> Option<PathBuf> {
+    let variable = |name| env::var(name).expect("cargo sets it");
+    (variable("PROFILE") == "release").then(|| println!("cargo::rerun-if-env-changed={APART}"))?;
+    env::var_os(APART).is_none().then(|| println!("cargo::rerun-if-changed=src"))?;
+    let (target, directory) = (variable("TARGET"), out_dir().join("for-plugin"));
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo
+        .args(["build", "--lib", "--release", "--locked", "--target", &target, "--target-dir"])
+        .arg(&directory);
+    cargo.env(APART, "1").env("CARGO_PROFILE_RELEASE_OPT_LEVEL", variable("OPT_LEVEL"));
+    // A build directory that both shared would be locked by the first.
+    cargo.env("CARGO_BUILD_BUILD_DIR", &directory);
+    assert!(cargo.status().expect("cargo").success(), "the plugin did not build");
+    Some(directory.join(target).join("release/libsoftefa.so"))
 }

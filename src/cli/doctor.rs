@@ -18,8 +18,8 @@ const OLDEST_LIBFABRIC: (u32, u32) = (1, 17);
 /// What a child reads from its parent's memory.
 static SPECIMEN: [u8; 7] = *b"softefa";
 
-const NEWER_LIBFABRIC: &str = "NIXL, Mooncake and the NCCL plugin need a newer libfabric than this one: \
-    `micromamba install -c conda-forge libfabric`, and put its lib directory on LD_LIBRARY_PATH";
+const NEWER_LIBFABRIC: &str = "NIXL, Mooncake and the NCCL plugin need libfabric 2. conda-forge has it: run them in an \
+    environment made by `micromamba create -n efa -c conda-forge libfabric python`";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -122,19 +122,21 @@ fn probe(specimen: u64) -> Result<()> {
             let found = format!("{}.{} at {}", library.version().0, library.version().1, library.path);
             if library.version() < OLDEST_LIBFABRIC {
                 failed("libfabric", found, install)
+            } else if library.version() < (2, 0) {
+                json!({"check": "libfabric", "status": "ok", "found": found, "remedy": NEWER_LIBFABRIC})
             } else {
                 ok("libfabric", found)
             }
         }
         Err(why) => failed("libfabric", why, install),
     })?;
-    let (settings, version) = (Settings::from_env_lossy(), library.as_ref().ok().map(Libfabric::version));
+    let settings = Settings::from_env_lossy();
     output::print_json(&if settings.verbs { verbs(library.ok()) } else { plugin(library.ok()) })?;
-    let of_instance = settings.instance.as_deref().map(|given| instance(given, version));
+    let of_instance = settings.instance.as_deref().map(instance);
     of_instance.into_iter().chain(gpus(settings.gpus)).try_for_each(|check| output::print_json(&check))
 }
 
-fn instance(instance: &Instance, libfabric: Option<(u32, u32)>) -> Value {
+fn instance(instance: &Instance) -> Value {
     let shown = std::fs::read_to_string("/sys/class/dmi/id/product_name").unwrap_or_default();
     if shown.trim() != instance.name() {
         return failed(
@@ -143,11 +145,7 @@ fn instance(instance: &Instance, libfabric: Option<(u32, u32)>) -> Value {
             "let LD_PRELOAD through, and use a dynamic build of softefa",
         );
     }
-    let found = format!("{}, with {} EFAs", instance.name(), instance.efas().len());
-    match libfabric.is_some_and(|version| version < (1, 22)) {
-        true => json!({"check": "instance", "status": "ok", "found": found, "remedy": NEWER_LIBFABRIC}),
-        false => ok("instance", found),
-    }
+    ok("instance", format!("{}, with {} EFAs", instance.name(), instance.efas().len()))
 }
 
 /// `None` where there is no CUDA, real or ours.

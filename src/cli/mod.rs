@@ -48,8 +48,11 @@ enum Command {
     Hunt(Box<hunt::Args>),
     /// Show or change the faults of programs that are running
     Fault(fault::Args),
-    /// Run libfabric's fi_pingpong over softefa
-    Demo,
+    /// Show softefa at work, with no program of your own
+    Demo {
+        #[arg(value_enum, default_value_t, ignore_case = true)]
+        which: demo::Which,
+    },
     /// Check that programs here can use softefa
     Doctor(doctor::Args),
     /// List the instance types, or draw one
@@ -96,7 +99,8 @@ pub fn main(plugin: &'static [u8]) -> ExitCode {
         Command::Run(args) => return run::run(args),
         Command::Hunt(args) => return hunt::run(*args, json),
         Command::Fault(args) => fault::run(args, json),
-        Command::Demo => demo::run(json),
+        Command::Demo { which: demo::Which::Pingpong } => demo::pingpong::run(json),
+        Command::Demo { which: demo::Which::Hunt } => demo::hunt::run(json),
         Command::Doctor(args) => doctor::run(args, json),
         Command::Instances(args) => instances::run(args, json),
         Command::Devices(which) => list::devices(which, json),

@@ -68,8 +68,10 @@ pub fn run(args: Args) -> ExitCode {
         }
     };
     match status.context(format_args!("cannot run {:?}", args.program[0])) {
-        Ok(status) if let Some(signal) = status.signal() => process::die_of(signal),
-        Ok(status) => ExitCode::from(status.code().unwrap_or(1) as u8),
+        Ok(status) => match status.signal() {
+            Some(signal) => process::die_of(signal),
+            None => ExitCode::from(status.code().unwrap_or(1) as u8),
+        },
         Err(error) => cannot_start(error),
     }
 }

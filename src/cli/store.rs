@@ -21,6 +21,12 @@ pub struct Store {
 }
 
 impl Store {
+    /// This user's, among the temporary files.
+    pub fn temporary(what: &'static str) -> Self {
+        let name = format!("softefa-{}", rustix::process::geteuid().as_raw());
+        Self { root: std::env::temp_dir(), name, what, remedy: "set TMPDIR to another directory" }
+    }
+
     /// A directory in it that is named after its contents.
     pub fn directory_for(&self, contents: &[u8]) -> Result<PathBuf> {
         let Self { root, name, what, remedy } = self;

@@ -48,7 +48,8 @@ fn settings(args: &mut Args) -> Result<Settings> {
     Ok(Settings { check: *args.options.check.get_or_insert(check), strict, ..inherited })
 }
 
-fn hunt(mut args: Args, json: bool) -> Result<u8> {
+/// Gives the exit status.
+pub fn hunt(mut args: Args, json: bool) -> Result<u8> {
     launch::find_program(&args.program[0])?;
     let settings = settings(&mut args)?;
     let faults = faults::kinds(args.options.faults.as_deref().unwrap_or_default());

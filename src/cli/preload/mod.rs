@@ -62,10 +62,8 @@ pub fn unpack(plugin: &Path, settings: &Settings) -> Result<Unpacked> {
         tree.text("hosts", Vec::from_iter((0..count).map(|host| format!("host{host}"))).join("\n"));
         tree.text("rsh", include_str!("rsh"));
     }
-    let (name, remedy) =
-        (format!("softefa-{}", rustix::process::geteuid().as_raw()), "set TMPDIR to another directory");
-    let root = Store { root: env::temp_dir(), name, what: "the libraries to preload", remedy }
-        .directory_for(format!("{tree:?}").as_bytes())?;
+    let store @ Store { remedy, .. } = Store::temporary("the libraries to preload");
+    let root = store.directory_for(format!("{tree:?}").as_bytes())?;
     ensure!(
         !root.as_os_str().as_encoded_bytes().iter().any(|byte| b" :".contains(byte)),
         libc::EINVAL,

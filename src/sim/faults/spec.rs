@@ -209,6 +209,7 @@ impl Faults {
     /// Later items override earlier ones.
     fn of_items(items: impl IntoIterator<Item = String>) -> Result<Self, String> {
         let mut faults = Self::default();
+        let chaos = |word: &str| Chaos::from_name(&word.to_uppercase()).unwrap_or_default();
         for item in items {
             let (word, value) =
                 item.split_once('=').map_or((&*item, None), |(word, value)| (word, Some(value)));
@@ -218,16 +219,18 @@ impl Faults {
                 (Some((_, Takes::Value(takes, apply))), _) => value
                     .and_then(|value| apply(&mut faults, value))
                     .ok_or_else(|| format!("in {item:?}, {word} takes {takes}"))?,
-                (None, None) if let Some(kind) = Chaos::from_name(&word.to_uppercase()) => {
-                    faults.chaos |= kind
+                (None, None) if is_kind(&word) => {
+                    match Kinds::from_word(&word).filter(|_| chaos(&word).is_empty()) {
+                        Some(kind) => {
+                            (faults.explored, faults.device_rdma) =
+                                (faults.explored | kind, faults.device_rdma || kind == Kinds::TWICE)
+                        }
+                        None => faults.chaos |= chaos(&word),
+                    }
                 }
-                (None, None) if let Some(kind) = Kinds::from_word(&word) => {
-                    faults.explored |= kind;
-                    faults.device_rdma |= kind == Kinds::TWICE;
-                }
-                (None, None) if let Some(kind) = word.strip_prefix('-').filter(|kind| is_kind(kind)) => {
-                    faults.chaos -= Chaos::from_name(&kind.to_uppercase()).unwrap_or_default();
-                    faults.explored -= Kinds::from_word(kind).unwrap_or_default();
+                (None, None) if word.strip_prefix('-').is_some_and(is_kind) => {
+                    faults.chaos -= chaos(&word[1..]);
+                    faults.explored -= Kinds::from_word(&word[1..]).unwrap_or_default();
                 }
                 (known, _) if known.is_some() || is_kind(&word) => {
                     return Err(format!("in {item:?}, {word} takes no value"));

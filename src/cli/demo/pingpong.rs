@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::launch::{self, Launcher, Options};
-use super::supervisor::{self, Supervisor};
-use super::{host, output};
+use crate::cli::launch::{self, Launcher, Options};
+use crate::cli::supervisor::{self, Supervisor};
+use crate::cli::{host, output};
 use crate::error::Result;
 use crate::os::sys;
 
@@ -27,7 +27,7 @@ fn sockets(port: u16) -> Vec<String> {
 
 pub fn run(json: bool) -> Result<()> {
     launch::find_program("fi_pingpong".as_ref()).map_err(|error| {
-        err!(error.errno, "{error}; on Debian and Ubuntu it is in the package libfabric-bin")
+        err!(error.errno, "{error}; on Debian and Ubuntu it is in the package libfabric-bin. `softefa demo hunt` needs no package")
     })?;
     let settings = Options::default().settings()?;
     let launcher = Launcher::new(&settings)?;

@@ -9,6 +9,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from nixl_cu12 import nixl_agent, nixl_agent_config
 
@@ -17,11 +18,11 @@ DATA = random.Random(1).randbytes(8 << 20)
 cuda = ctypes.CDLL("libcudart.so.12")
 
 
-def copy(to, source):
+def copy(to: Any, source: Any) -> None:
     assert cuda.cudaMemcpy(to, source, ctypes.c_size_t(len(DATA)), 4) == 0
 
 
-def registered(contents):
+def registered(contents: bytes) -> ctypes.c_void_p:
     pointer = ctypes.c_void_p()
     allocate = cuda.cudaMalloc if kind == "VRAM" else cuda.cudaMallocHost
     assert allocate(ctypes.byref(pointer), ctypes.c_size_t(len(DATA))) == 0
@@ -30,24 +31,26 @@ def registered(contents):
     return pointer
 
 
-def check(pointer):
+def check(pointer: ctypes.c_void_p) -> None:
     found = ctypes.create_string_buffer(len(DATA))
     copy(found, pointer)
     assert found.raw == DATA
 
 
-def publish(name, value):
+def publish(name: str, value: Any) -> None:
     Path(name + ".draft").write_bytes(pickle.dumps(value))
     Path(name + ".draft").rename(name)
 
 
-def wait_for(name):
+def wait_for(name: str) -> Any:
     while not Path(name).exists():
         time.sleep(0.02)
-    return pickle.loads(Path(name).read_bytes())
+    value = pickle.loads(Path(name).read_bytes())
+    Path(name).unlink()
+    return value
 
 
-def transfer(operation, local, remote, notice):
+def transfer(operation: str, local: ctypes.c_void_p, remote: int, notice: bytes) -> None:
     lists = [agent.get_xfer_descs([(address, len(DATA), gpu)], kind) for address in (local.value, remote)]
     handle = agent.initialize_xfer(operation, *lists, "target", notice)
     state = agent.transfer(handle)
@@ -69,6 +72,7 @@ if role == "target":
     check(window)
     while not Path("done").exists():
         agent.get_new_notifs()
+    wait_for("done")
 else:
     source, back = registered(DATA), registered(b"")
     publish("metadata", agent.get_agent_metadata())

@@ -15,24 +15,26 @@ SIZES = [1, 4096, 65537, 3 << 20] * 8
 DATA = random.Random(1).randbytes(sum(SIZES))
 
 
-def publish(name, text):
+def publish(name: str, text: str) -> None:
     Path(name + ".draft").write_text(text)
     Path(name + ".draft").rename(name)
 
 
-def wait_for(name):
+def wait_for(name: str) -> str:
     while not Path(name).exists():
         time.sleep(0.02)
-    return Path(name).read_text()
+    text = Path(name).read_text()
+    Path(name).unlink()
+    return text
 
 
-def registered(contents):
+def registered(contents: bytes) -> "ctypes.Array[ctypes.c_char]":
     buffer = ctypes.create_string_buffer(contents, len(DATA))
     assert engine.register_memory(ctypes.addressof(buffer), len(DATA)) == 0
     return buffer
 
 
-def pieces(start):
+def pieces(start: int) -> list[int]:
     return [start + sum(SIZES[:index]) for index in range(len(SIZES))]
 
 
