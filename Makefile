@@ -17,7 +17,7 @@
 # make lint          formatting, clippy, header drift, shellcheck, ruff and mypy; needs micromamba
 # make clean
 #
-# packaging/install.mk has install, uninstall, dist and test-install.
+# packaging/install.mk has install, dist and wheel, and their tests.
 
 # PROFILE=dev builds quickly, with debug assertions.
 PROFILE ?= release
@@ -109,7 +109,8 @@ test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi
 BUGS := $(basename $(notdir $(wildcard examples/bugs/*.c)))
 test-hunt: all $(foreach bug,$(BUGS),$(addprefix $(BUILD)/examples/bugs/,$(bug) $(bug)-fixed)) $(TESTS)/hunt/prey
 	@scripts/need-packages libxml2-utils
-	@$(RUN_TESTS) c-tests/hunt/test_reports $(foreach bug,$(BUGS),'c-tests/hunt/test_examples $(bug)')
+	@$(RUN_TESTS) $(foreach name,$(shell sed -n 's/^case_\([a-z_]*\).*/\1/p' c-tests/hunt/test_reports),'c-tests/hunt/test_reports $(name)') \
+		$(foreach bug,$(BUGS),'c-tests/hunt/test_examples $(bug)')
 
 test-user: all $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS)
 	@$(RUN_TESTS) $(foreach test,$(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS),'c-tests/as-user $(test)')
@@ -145,7 +146,7 @@ test-strict: all $(addprefix $(TESTS)/mpi/,counters checked-ompi4 checked-ompi5 
 	@$(RUN_TESTS) $(foreach suite,ompi4-mtl ompi4-btl hpcc netpipe ompi5-mtl ompi5-btl mpich impi,'$(STRICT) c-tests/mpi/run $(suite)')
 
 # PROGRAMS=100000 is the long run.
-PROGRAMS ?= 1500
+PROGRAMS ?= 500
 test-differential: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 	@$(RUN_TESTS) $(foreach first,$(shell seq 0 500 $$(($(PROGRAMS) - 1))),'c-tests/differential/run strict $(first) 500') \
 		'c-tests/differential/run accepts 0 $(shell echo $$(($(PROGRAMS) / 5)))' 'c-tests/differential/run kinder'

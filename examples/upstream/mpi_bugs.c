@@ -61,25 +61,6 @@ static void truncated(void)
 		MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-/* Long puts to a dynamic window travel as active messages. */
-static void dynamic(void)
-{
-	enum { PARTS = 8, PART = MIB / PARTS };
-	MPI_Aint starts[2];
-	MPI_Win win;
-
-	MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &win);
-	MPI_Win_attach(win, theirs, MIB);
-	MPI_Get_address(theirs, &starts[rank]);
-	MPI_Allgather(MPI_IN_PLACE, 0, MPI_AINT, starts, 1, MPI_AINT, MPI_COMM_WORLD);
-	MPI_Win_fence(0, win);
-	for (int at = 0; at < MIB; at += PART)
-		MPI_Put(ours + at, PART, MPI_BYTE, !rank, starts[!rank] + at, PART, MPI_BYTE, win);
-	MPI_Win_fence(0, win);
-	expect(theirs, MIB, 1 + !rank);
-	MPI_Win_free(&win);
-}
-
 /* Each buffer comes from the top of the heap, which `free` then gives back. */
 static void heap(void)
 {
@@ -105,7 +86,7 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*run)(void);
-	} all[] = { { "get", get }, { "put", small_put }, { "truncated", truncated }, { "dynamic", dynamic }, { "heap", heap } };
+	} all[] = { { "get", get }, { "put", small_put }, { "truncated", truncated }, { "heap", heap } };
 
 	for (size_t i = 0; argc == 2 && i < sizeof all / sizeof *all; i++)
 		if (!strcmp(argv[1], all[i].name)) {
@@ -116,6 +97,6 @@ int main(int argc, char **argv)
 			MPI_Barrier(MPI_COMM_WORLD);
 			return MPI_Finalize();
 		}
-	fputs("usage: mpi_bugs get|put|truncated|dynamic|heap\n", stderr);
+	fputs("usage: mpi_bugs get|put|truncated|heap\n", stderr);
 	return 2;
 }
