@@ -14,16 +14,15 @@ int main(void)
 	char whole[PARTS][60];
 
 	start(EFA_DIRECT, messages, sizeof messages);
-	for (int i = 0; i < PARTS; i++) {
+	for (int i = 0; i < PARTS && rank == 1; i++)
+		POST(fi_recv(ep, &messages[i], sizeof *messages, desc, FI_ADDR_UNSPEC, &contexts[i]));
+	barrier();
+	for (int i = 0; i < PARTS && rank == 0; i++) {
 		struct message *m = &messages[i];
 
-		if (rank == 0) {
-			m->index = i;
-			memset(m->text, i, sizeof m->text);
-			POST(fi_send(ep, m, sizeof *m, desc, peer, &contexts[i]));
-		} else {
-			POST(fi_recv(ep, m, sizeof *m, desc, FI_ADDR_UNSPEC, &contexts[i]));
-		}
+		m->index = i;
+		memset(m->text, i, sizeof m->text);
+		POST(fi_send(ep, m, sizeof *m, desc, peer, &contexts[i]));
 	}
 	completions(PARTS);
 

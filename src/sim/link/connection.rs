@@ -128,7 +128,8 @@ impl Link {
         match self {
             Self::Shm { .. } if moment == Moment::Post => false,
             Self::Shm { producer, rdma } => {
-                rdma.progress(producer, &mut ports.shm.local, moment) | producer.progress(&ports.shm.local)
+                rdma.progress(producer, &mut ports.shm.local, moment)
+                    | producer.progress(&mut ports.shm.local)
             }
             Self::Udp(flow) => udp(ports).pump(*flow, buffers, moment),
             Self::Unconnected => false,

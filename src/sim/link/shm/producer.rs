@@ -70,7 +70,7 @@ pub struct Producer {
     broken: bool,
     /// The length of the last send of several lines, until the next poll. While it is 0, a send is a lone one.
     last_len: usize,
-    /// Laps at this size that have ended with a long record.
+    /// Laps that have ended with a long record, since that last made it grow.
     long_laps: u32,
     _count: Count,
 }
@@ -171,12 +171,10 @@ impl Producer {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
         let wraps = same_lap && offset(self.pos) + size + LINE > self.size;
         if wraps {
-            self.long_laps +=
-                u32::from(size >= self.lane.tuning.grows_from && self.size < self.lane.tuning.ring);
-            // The lane passes for full, so that `grow` is called.
-            if self.long_laps >= LONG_LAPS || size + LINE > offset(self.retired) {
+            if size + LINE > offset(self.retired) {
                 return false;
             }
+            self.long_laps = self.long_laps.saturating_add((size >= self.lane.tuning.grows_from).into());
             self.commit(Header { kind: kind::WRAP, flags: 0, len: 0, imm: 0 });
             self.pos = next_lap(self.pos - LINE as u64);
         }
@@ -185,15 +183,14 @@ impl Producer {
         self.pos + size as u64 <= self.room_until
     }
 
-    /// Uses more of the ring, because it was full. True if that makes room now.
+    /// Uses more of the ring. True if that makes room now.
     pub fn grow(&mut self, budget: &mut usize) -> bool {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
-        let could_wrap = std::mem::take(&mut self.long_laps) >= LONG_LAPS;
         if self.size >= self.lane.tuning.ring
             || self.size > *budget
             || (!same_lap && self.grew_in_lap == next_lap(self.pos))
         {
-            return could_wrap;
+            return false;
         }
         *budget -= self.size;
         self.size *= 2;
@@ -399,7 +396,11 @@ impl Producer {
 
     /// Uses the time for which the program waits. True if it helped the consumer with a copy.
     #[inline(always)]
-    pub fn progress(&mut self, local: &LocalEnd) -> bool {
+    pub fn progress(&mut self, local: &mut LocalEnd) -> bool {
+        if self.long_laps >= LONG_LAPS {
+            self.long_laps = 0;
+            self.grow(&mut local.growth_budget);
+        }
         self.prefetch_for_next_send();
         self.attached.front().is_some_and(|(_, fragment, _)| fragment.len >= SMALLEST_SHARED)
             && self.help(local)
