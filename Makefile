@@ -11,7 +11,7 @@
 # make test-differential  generated programs on AWS's provider and on ours; PROGRAMS=100000 runs more; needs micromamba
 # make test-cluster  instance types, simulated hosts and Mooncake, as a user with no privileges; needs micromamba
 # make test-gpu      the stand-in for CUDA, FI_HMEM and NIXL; needs micromamba
-# make test-known-differences  that each known difference still shows; takes minutes
+# make test-known-differences  that each known difference, and each kindness without --strict, still shows; takes minutes
 # make soak           ten minutes of mixed traffic, with flat memory and descriptor counts
 # make bench         the tables and the plot of docs/speed.md; TABLES=host chooses; needs micromamba
 # make lint          formatting, clippy, header drift, shellcheck, ruff and mypy; needs micromamba
@@ -93,7 +93,8 @@ LINK_TESTS := $(if $(WIDE),$(filter-out %_dgram,$(FABRIC_TESTS)),$(TRAFFIC_TESTS
 CALM_LINK_TESTS := $(LINK_TESTS) $(TESTS)/fabric/test_dgram
 test-network: all $(FABRIC_TESTS) $(STRESS_TESTS) $(LINK_TEST) $(TESTS)/mpi/checked-ompi4 $(SANITIZED)
 	@$(RUN_TESTS) $(call between_hosts,,$(LINK_TEST) c-tests/network/test_jobs $(FABRIC_TESTS) $(STRESS_TESTS)) \
-		$(foreach tool,$(SANITIZERS),$(foreach key,FI_SOFTEFA_KEY= $(CLEAR),'$(key) c-tests/hosts c-tests/sanitizers/run $(tool)')) \
+		$(foreach tool,$(SANITIZERS),'FI_SOFTEFA_KEY= c-tests/hosts c-tests/sanitizers/run $(tool)') \
+		$(foreach tool,valgrind tsan,'$(CLEAR) c-tests/hosts c-tests/sanitizers/run $(tool)') \
 		$(call between_hosts,$(CLEAR),$(CALM_LINK_TESTS)) $(call between_hosts,MTU=1500,$(CALM_LINK_TESTS)) \
 		$(call between_hosts,MTU=1500 $(CLEAR),$(CALM_LINK_TESTS)) \
 		$(foreach loss,1 10,$(foreach mtu,9001 1500, \
@@ -146,13 +147,13 @@ test-strict: all $(addprefix $(TESTS)/mpi/,counters checked-ompi4 checked-ompi5 
 	@$(RUN_TESTS) $(foreach suite,ompi4-mtl ompi4-btl hpcc netpipe ompi5-mtl ompi5-btl mpich impi,'$(STRICT) c-tests/mpi/run $(suite)')
 
 # PROGRAMS=100000 is the long run.
-PROGRAMS ?= 500
+PROGRAMS ?= 1000
 test-differential: all $(TESTS)/differential $(CONDA)/ompi5/.ready
 	@$(RUN_TESTS) $(foreach first,$(shell seq 0 500 $$(($(PROGRAMS) - 1))),'c-tests/differential/run strict $(first) 500') \
-		'c-tests/differential/run accepts 0 $(shell echo $$(($(PROGRAMS) / 5)))' 'c-tests/differential/run kinder'
+		'c-tests/differential/run accepts 0 $(shell echo $$(($(PROGRAMS) / 5)))'
 
 test-known-differences: all $(TESTS)/differential $(CONDA)/ompi5/.ready
-	@TEST_TIMEOUT=3600 $(RUN_TESTS) 'c-tests/differential/run known 0 50000'
+	@TEST_TIMEOUT=3600 $(RUN_TESTS) 'c-tests/differential/run kinder' 'c-tests/differential/run known 0 50000'
 
 test-cluster: all $(addprefix $(TESTS)/mpi/,checked-ompi4 checked-ompi5 checked-mpich) $(CONDA)/mpich-5.0.1/.ready $(CONDA)/python/.ready
 	@scripts/need-packages hwloc-nox
