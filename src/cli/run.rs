@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal};
 
 use super::launch::{self, Launcher, Options};
+use super::replay::Expected;
 use super::{output, trace};
 use crate::efa::{JobTraffic, Replay};
 use crate::error::{Context, Error, Result};
@@ -49,20 +50,21 @@ pub fn run(args: Args) -> ExitCode {
     if let Err(error) = launch::find_program(&args.program[0]) {
         return cannot_start(error);
     }
-    let (mut command, trace, job) = match prepare(&args) {
+    let (mut command, trace, expected, job) = match prepare(&args) {
         Ok(prepared) => prepared,
         Err(error) => return fail(125, error),
     };
-    let status = match &trace {
-        None => {
+    let status = match (&trace, expected) {
+        (None, None) => {
             // The program takes this process, so another has to see it end. Without one, only the note is lost.
             let _ = process::leave_watcher(|| JobTraffic::count(&job), await_traffic);
             Err(command.exec())
         }
-        Some(path) => {
+        (_, expected) => {
             let traffic = JobTraffic::count(&job);
-            attend(command).inspect(|_| {
-                trace::finish(path).unwrap_or_else(output::note);
+            attend(command).inspect(|status| {
+                trace.iter().for_each(|path| trace::finish(path).unwrap_or_else(output::note));
+                expected.iter().filter(|_| status.success()).for_each(Expected::note_if_missed);
                 traffic.iter().for_each(note_if_none);
             })
         }
@@ -76,7 +78,7 @@ pub fn run(args: Args) -> ExitCode {
     }
 }
 
-fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, String)> {
+fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, Option<Expected>, String)> {
     let mut inherited = Settings::from_env()?;
     if let Some(path) = args.replay.clone().or(inherited.replay.take()) {
         for (name, value) in Replay::read(&path)?.settings {
@@ -99,7 +101,8 @@ fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, String)> {
         output::note(format_args!("to replay these faults, add --seed {seed}"));
     }
     settings.job = launch::job_name(&settings, &args.program[0]);
-    Ok((launcher.command(&settings, &args.program), trace, settings.job))
+    let expected = Expected::watch(&mut settings)?;
+    Ok((launcher.command(&settings, &args.program), trace, expected, settings.job))
 }
 
 fn await_traffic(program_ended: BorrowedFd, traffic: JobTraffic) {

@@ -63,11 +63,11 @@ pub fn save(finding: &mut Finding, args: &Args, settings: &Settings, trace: Opti
     let blamed =
         finding.outcome.misuse.iter().chain(finding.operations.iter().map(|operation| &operation.entry));
     let comments = blamed.map(|entry| {
-        let lines = String::from_iter(source_lines(&entry.stack).take(3).map(|line| format!(" at {line}")));
+        let lines = Vec::from_iter(source_lines(&entry.stack).take(3)).join(" from ");
         if lines.is_empty() {
             lines
         } else {
-            format!("# In rank {}{}\n", escape(&entry.rank), escape(&lines))
+            format!("# In rank {} at {}\n", escape(&entry.rank), escape(&lines))
         }
     });
     // One that exists may have the user's own comments.

@@ -58,7 +58,7 @@ impl Summary {
             format!("== Finding {number} of {count}, at seeds {seeds}{more}\n{}", finding.to_text(args))
         };
         match &self.findings[..] {
-            [] if self.has_suppressed => format!("Nothing found in {}, but what is suppressed.", seeds()),
+            [] if self.has_suppressed => format!("Only suppressed findings came up in {}.", seeds()),
             [] => format!("Nothing found: {} passed.", seeds()),
             [finding] if !args.keep_going => finding.to_text(args),
             findings => Vec::from_iter((1..).zip(findings).map(numbered)).join("\n\n"),

@@ -7,6 +7,7 @@ use super::faults::{DEVICE_RDMA, list, unexplored};
 use super::finding::{Finding, Operation};
 use super::outcome::{Kind, Outcome, last};
 use super::trial::{Runner, Trial};
+use crate::cli::scratch::Scratch;
 use crate::cli::{output, trace};
 use crate::efa::findings::Entry;
 use crate::efa::{Choice, Faults, LONG_HOLD};
@@ -231,7 +232,7 @@ impl Study<'_> {
     /// Choices come with their stacks. For other faults there is only the trace.
     fn find_operations(&mut self, keep: Option<&Path>) -> Result<()> {
         self.runner.progress.set_message("tracing");
-        let (trial, scratch) = (self.finding.trial.clone(), super::trial::Scratch::new()?);
+        let (trial, scratch) = (self.finding.trial.clone(), Scratch::new()?);
         let own = scratch.0.join("trace.json");
         let path = keep.or(trial.choices.is_empty().then_some(&*own));
         for _ in 0..self.tries() {

@@ -1,9 +1,8 @@
 //! Running the hunted program.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -13,11 +12,11 @@ use super::faults::list;
 use super::outcome::Outcome;
 use super::suppressions::Suppressions;
 use crate::cli::launch::{Launcher, job_name};
+use crate::cli::scratch::Scratch;
 use crate::cli::supervisor::{Run, Supervisor};
 use crate::efa::findings::{Entry, Event};
 use crate::efa::{Choice, JobTraffic, Replay};
 use crate::error::{Context, Result};
-use crate::os::sys;
 use crate::settings::Settings;
 
 /// Misuse often leads to a hang, which need not be sat out.
@@ -40,28 +39,6 @@ impl Trial {
 
     pub fn has_faults(&self) -> bool {
         !self.faults.is_empty() || !self.choices.is_empty()
-    }
-}
-
-/// A private directory, which goes with all that is in it.
-pub struct Scratch(pub PathBuf);
-
-impl Scratch {
-    pub fn new() -> Result<Self> {
-        let dir = std::env::temp_dir().join(format!("softefa-hunt-{:016x}", sys::random()));
-        let make = || fs::DirBuilder::new().mode(0o700).create(&dir).and_then(|()| std::path::absolute(&dir));
-        make().map(Self).context(format_args!("cannot make {dir:?}"))
-    }
-
-    fn write(&self, name: &str, text: &str) -> Result<PathBuf> {
-        let path = self.0.join(name);
-        fs::write(&path, text).context(format_args!("cannot write {path:?}")).map(|()| path)
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
     }
 }
 
