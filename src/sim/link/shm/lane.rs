@@ -15,7 +15,7 @@ use super::descriptors::{Count, Pidfd};
 use super::local::LocalEnd;
 use super::ring::{Published, WakeupFlag};
 use super::socket::Socket;
-use super::tuning::{TUNING, Tuning};
+use super::tuning::{LARGEST_RING, TUNING, Tuning};
 use crate::error::Result;
 use crate::os::{Mmap, Span};
 use crate::sim::keys::PeerProcess;
@@ -25,7 +25,7 @@ use crate::sim::work::{Addr, MAX_LARGE_SEND, MAX_PACKET, Op, Remote};
 
 pub const LINE: usize = 64;
 /// The ring's full size. Only a lane under load uses all of it; others wrap early, to touch less memory.
-pub const RING: usize = 2 << 20;
+pub const RING: usize = LARGEST_RING;
 pub const SMALLEST_RING: usize = 32 << 10;
 /// The consumer publishes its cursor at least this often.
 pub const PUBLISH_EVERY: u64 = 8 << 10;

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::lane::{BODY, LINE, RING};
+pub const LARGEST_RING: usize = 2 << 20;
 
 pub struct Tuning {
     /// The most of its ring that a lane uses.
@@ -10,7 +10,7 @@ pub struct Tuning {
     /// A lane that keeps carrying records this long grows even if it is never full. Their lines have then left the
     /// cores' own caches before they are used again.
     pub grows_from: usize,
-    /// A lone send this long is followed by a gap. Otherwise the consumer's hardware prefetcher runs on into the
+    /// A lone send this long, and of several lines, is followed by a gap. Otherwise the consumer's hardware prefetcher runs on into the
     /// next record, whose lines the producer then has to take back.
     pub spaces_from: usize,
     /// After a lone send this long, the producer takes the lines for the next while it waits.
@@ -27,9 +27,9 @@ const NEVER: usize = usize::MAX;
 
 /// Measured on Zen 4.
 const AMD: Tuning = Tuning {
-    ring: RING,
+    ring: LARGEST_RING,
     grows_from: 2 << 10,
-    spaces_from: LINE - BODY + 1,
+    spaces_from: 0,
     prefetches_from: 2 << 10,
     consumer_prefetches_from: 1 << 10,
     attaches_from: 24 << 10,
