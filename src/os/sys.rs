@@ -6,7 +6,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Barrier, OnceLock, Weak};
 use std::thread::JoinHandle;
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
@@ -279,18 +279,25 @@ pub fn this_thread() -> u64 {
 }
 
 /// Starts a thread with all signals blocked, so that the program's own threads get them.
+///
+/// It returns once the thread has its heap. Making that calls `munmap`, whose code an MPI may rewrite as soon as our
+/// call has returned.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let ours = Arc::new(Barrier::new(2));
+    let theirs = ours.clone();
     // SAFETY: a zeroed set is valid, and the caller's mask is put back.
     unsafe {
         let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let _ignoring = Ignoring::begin();
+            drop(std::hint::black_box(Box::new(0u8)));
+            theirs.wait();
             body();
         });
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread.context("cannot start a thread")
+        thread.inspect(|_| _ = ours.wait()).context("cannot start a thread")
     }
 }
 
