@@ -252,7 +252,8 @@ impl Injector {
                 .strikes(next, Chaos::EAGAIN, share)
                 .map(|mut dice| (1 + dice.below(3), dice.chance(0.5)));
             self.refusal = drawn
-                .or_else(|| self.explorer.refuses().then_some((3, true)))
+                // A strict endpoint refuses on first contact by itself, where AWS's provider does.
+                .or_else(|| (self.backlog >= BUSY && self.explorer.refuses()).then_some((3, true)))
                 .map(|(left, lasts)| Refusal { left, until_poll: (lasts && may_last).then(clock::now) });
         }
         let Some(Refusal { left, until_poll }) = &mut self.refusal else { return false };
