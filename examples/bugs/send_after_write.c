@@ -11,6 +11,12 @@ int main(void)
 	struct fi_context2 contexts[2];
 
 	start(EFA, &m, sizeof m);
+	/* The first write to a peer waits for a handshake, and so may be overtaken even with no fault. */
+	if (rank == 0) {
+		write_to_peer(m.data, 1, &contexts[0]);
+		next_completion();
+	}
+	barrier();
 	for (int round = 1; round <= ROUNDS; round++) {
 		if (rank == 0) {
 			int pending = 2;
