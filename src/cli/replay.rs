@@ -2,8 +2,8 @@
 
 use super::output;
 use super::scratch::Scratch;
+use crate::efa::Choice;
 use crate::efa::findings::{Entry, Event};
-use crate::efa::{Choice, Replay};
 use crate::error::Result;
 use crate::settings::Settings;
 
@@ -14,8 +14,7 @@ pub struct Expected {
 
 impl Expected {
     /// Has the job log its choices. `None` if it has none, or logs them elsewhere, or may run on other hosts.
-    pub fn watch(settings: &mut Settings) -> Result<Option<Self>> {
-        let choices = settings.replay.as_deref().map(Replay::read).transpose()?.unwrap_or_default().choices;
+    pub fn watch(choices: Vec<Choice>, settings: &mut Settings) -> Result<Option<Self>> {
         if choices.is_empty() || settings.findings.is_some() || settings.iface.is_some() {
             return Ok(None);
         }

@@ -79,9 +79,11 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, Option<Expected>, String)> {
-    let mut inherited = Settings::from_env()?;
+    let (mut inherited, mut choices) = (Settings::from_env()?, Vec::new());
     if let Some(path) = args.replay.clone().or(inherited.replay.take()) {
-        for (name, value) in Replay::read(&path)?.settings {
+        let replay = Replay::read(&path)?;
+        choices = replay.choices;
+        for (name, value) in replay.settings {
             inherited.set(&name, &value).map_err(|takes| err!(libc::EINVAL, "{path:?}: {name} {takes}"))?;
         }
         ensure!(
@@ -101,7 +103,7 @@ fn prepare(args: &Args) -> Result<(Command, Option<PathBuf>, Option<Expected>, S
         output::note(format_args!("to replay these faults, add --seed {seed}"));
     }
     settings.job = launch::job_name(&settings, &args.program[0]);
-    let expected = Expected::watch(&mut settings)?;
+    let expected = Expected::watch(choices, &mut settings)?;
     Ok((launcher.command(&settings, &args.program), trace, expected, settings.job))
 }
 

@@ -60,13 +60,9 @@ impl Checker {
         let seen = if here.lines() == site.lines() { &[] } else { here.lines() };
         findings::write(Event::Misuse { rule: rule.into(), seen: seen.into() }, qpn, &text, Some(site));
         if sites == 0 {
-            let stack = |heading: &str, lines: &[String]| {
-                let headings = [heading].into_iter().chain(std::iter::repeat("from"));
-                String::from_iter(
-                    headings.zip(lines).map(|(heading, line)| format!("\nsoftefa: {heading:>12} {line}")),
-                )
-            };
-            log::error!("misuse: {text}{}{}", stack("called in", site.lines()), stack("noticed in", seen));
+            let lines =
+                [findings::stack("called in", site.lines()), findings::stack("noticed in", seen)].concat();
+            log::error!("misuse: {}", [vec![text], lines].concat().join("\nsoftefa: "));
         }
         if self.mode == Check::Abort {
             std::process::abort();

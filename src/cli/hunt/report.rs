@@ -11,7 +11,7 @@ use super::finding::{Finding, Operation};
 use super::outcome::{Kind, SHOWN, last};
 use crate::cli::launch::Options;
 use crate::cli::{output, supervisor};
-use crate::efa::findings::{Entry, Event};
+use crate::efa::findings::{Entry, Event, stack};
 use crate::error::Result;
 
 pub struct Summary {
@@ -77,10 +77,6 @@ fn lines(entry: &Entry) -> Vec<String> {
         (Event::Misuse { .. }, "") => String::new(),
         (_, "") => format!("process {}, QP {}: ", entry.pid, entry.qp.unwrap_or_default()),
         (_, rank) => format!("rank {rank}: "),
-    };
-    let stack = |heading: &str, frames: &[String]| {
-        let headings = [heading].into_iter().chain(std::iter::repeat("from"));
-        Vec::from_iter(headings.zip(frames).map(|(heading, frame)| format!("{heading:>12} {frame}")))
     };
     let (heading, seen) = match &entry.event {
         Event::Misuse { seen, .. } => ("called in", &seen[..]),

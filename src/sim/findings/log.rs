@@ -100,3 +100,9 @@ pub fn failed(qp: u16, posted: &Posted, status: Status, why: impl Display) {
         write(Event::Failed, Some(qp), format_args!("{posted}: {why}"), Some(posted.site));
     }
 }
+
+/// A call stack as the lines of a report.
+pub fn stack(heading: &str, frames: &[String]) -> Vec<String> {
+    let headings = [heading].into_iter().chain(std::iter::repeat("from"));
+    Vec::from_iter(headings.zip(frames).map(|(heading, frame)| format!("{heading:>12} {frame}")))
+}

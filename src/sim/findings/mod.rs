@@ -3,5 +3,5 @@
 mod log;
 mod watch;
 
-pub use log::{Entry, Event, failed, is_on, write};
+pub use log::{Entry, Event, failed, is_on, stack, write};
 pub use watch::{Watched, start, watch};
