@@ -40,7 +40,7 @@ SANITIZED := $(TESTS)/sanitizers/program $(TESTS)/sanitizers/program-tsan $(TEST
 SANITIZERS := valgrind tsan valgrind-check asan-check
 SOAK := $(TESTS)/stress/soak
 LINK_TEST := $(TESTS)/network/test_link
-BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer scale barriers transfer-ucx)
+BENCHMARKS := $(addprefix $(BUILD)/bench/,transfer bare scale barriers transfer-ucx)
 SCRIPTS = $(shell git grep -lE '^(.!/bin/(ba)?sh|. shellcheck shell=)')
 
 PRODUCT := FI_PROVIDER_PATH="$(abspath $(BUILD))/lib/libfabric" \

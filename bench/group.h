@@ -86,6 +86,17 @@ static inline double now(void)
 	return seconds(CLOCK_MONOTONIC);
 }
 
+static inline int ascending(const void *a, const void *b)
+{
+	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
+
+static inline double median(double *all, size_t count)
+{
+	qsort(all, count, sizeof *all, ascending);
+	return all[count / 2];
+}
+
 #ifdef UCX
 #include "ucx.h"
 #else

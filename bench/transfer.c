@@ -152,11 +152,6 @@ static char pattern(size_t at, unsigned seed)
 	return (uint32_t)((at + seed * 7919ul) * 2654435761u) >> 24 | 1;
 }
 
-static int ascending(const void *a, const void *b)
-{
-	return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
-}
-
 int main(int argc, char **argv)
 {
 	static double took[MOST_ROUNDS + 2];
@@ -218,9 +213,8 @@ int main(int argc, char **argv)
 	for (size_t at = 0; at < size * window && (rank == !read || lat) && !adds; at++)
 		if (in.on_host[at] != pattern(at, 2 + !rank))
 			DIE("wrong byte at offset %zu", at);
-	qsort(took + 1, rounds - 2, sizeof *took, ascending);
-
-	double t = board->of[rank].figure = took[rounds / 2];
+	
+	double t = board->of[rank].figure = median(took + 1, rounds - 2);
 
 	part();
 	printf("%.4g\n", adds ? t * 1e6 : lat ? t / 2 * 1e6 : !strcmp(argv[2], "rate") ? window / t / 1e6 : window * size / t / 1e9);
