@@ -3,23 +3,39 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// It is boxed, so that the `Result` of a data transfer call fits in a register.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{why}")]
-pub struct Error {
+#[error("{}", .0.why)]
+pub struct Error(Box<Cause>);
+
+#[derive(Clone, Debug)]
+pub struct Cause {
     /// Positive, and negated at the C boundary.
     pub errno: i32,
     pub why: Cow<'static, str>,
 }
 
 impl Error {
-    /// A plain literal is not copied, so that "try again" costs no allocation.
+    /// A plain literal, such as that of "try again", is not copied.
     #[cold]
     pub fn new(errno: i32, why: std::fmt::Arguments) -> Self {
-        Self { errno, why: why.as_str().map_or_else(|| why.to_string().into(), Cow::Borrowed) }
+        Self(Box::new(Cause {
+            errno,
+            why: why.as_str().map_or_else(|| why.to_string().into(), Cow::Borrowed),
+        }))
+    }
+}
+
+impl Deref for Error {
+    type Target = Cause;
+
+    fn deref(&self) -> &Cause {
+        &self.0
     }
 }
 

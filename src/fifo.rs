@@ -35,13 +35,21 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub fn push(&mut self, value: T) {
+        self.push_with(|| value);
+    }
+
+    /// For a value with a drop of its own, which would otherwise be built on the stack in case of a panic.
+    #[inline(always)]
+    pub fn push_with(&mut self, make: impl FnOnce() -> T) -> &mut T {
         if self.len() == self.slots.len() {
             self.grow();
         }
         let index = self.slot(self.tail);
+        let slot = &mut self.slots[index];
         self.tail += 1;
         // The slot is empty, so there is nothing to drop.
-        std::mem::forget(self.slots[index].replace(value));
+        std::mem::forget(slot.replace(make()));
+        slot.as_mut().expect("it has just been filled")
     }
 
     #[cold]
@@ -55,6 +63,12 @@ impl<T> Fifo<T> {
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
         self.slots[self.slot(self.head)].as_ref()
+    }
+
+    #[inline(always)]
+    pub fn back_mut(&mut self) -> Option<&mut T> {
+        let slot = self.slot(self.tail.wrapping_sub(1));
+        self.slots[slot].as_mut()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {

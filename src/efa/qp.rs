@@ -9,7 +9,7 @@ use super::notify::Notifier;
 use super::pd::Pd;
 use super::qp_state::QpAttr;
 use crate::error::Result;
-use crate::os::Span;
+use crate::os::{Span, Stores};
 use crate::sim::{
     self, Access, Addr, Delivery, Events, Kinds, Listener, Op, Posted, Posting, Profile, QpConfig, QpState,
     QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
@@ -285,7 +285,7 @@ impl SendQueue<'_> {
         flags: WrFlags,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span),
+        fill: impl Fn(Span, Stores),
     ) -> bool {
         self.adapter.try_send(route, wr_id, flags, imm, len, fill)
     }

@@ -20,10 +20,13 @@ pub fn register() {
 
 #[inline(always)]
 pub fn light() {
-    if REGISTERED.load(Ordering::Relaxed) {
-        compiler_fence(Ordering::SeqCst);
-    } else {
+    #[cold]
+    fn full() {
         fence(Ordering::SeqCst);
+    }
+    compiler_fence(Ordering::SeqCst);
+    if !REGISTERED.load(Ordering::Relaxed) {
+        full();
     }
 }
 

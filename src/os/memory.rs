@@ -33,6 +33,13 @@ unsafe impl Send for Span<'_> {}
 // SAFETY: as for Send.
 unsafe impl Sync for Span<'_> {}
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stores {
+    Cached,
+    /// Past the caches, for a reader that shares none with us.
+    NonTemporal,
+}
+
 impl<'a> Span<'a> {
     pub const EMPTY: Self = Self { ptr: ptr::null_mut(), len: 0, memory: PhantomData };
 
@@ -102,6 +109,18 @@ impl<'a> Span<'a> {
             }
             // SAFETY: both ranges are valid for this length.
             _ => unsafe { racy::copy(source.0.ptr, target.ptr, len) },
+        }
+    }
+
+    /// As `write`, for ranges that do not overlap.
+    #[inline(always)]
+    pub fn write_with(self, stores: Stores, source: View) {
+        match stores {
+            Stores::Cached => self.write(source),
+            // SAFETY: both ranges are valid for this length.
+            Stores::NonTemporal => unsafe {
+                racy::copy_non_temporal(source.0.ptr, self.slice(0, source.len()).ptr, source.len())
+            },
         }
     }
 
@@ -300,6 +319,22 @@ impl<const LEN: usize> Drop for Mmap<LEN> {
         if self.made_by.is_current() {
             // SAFETY: our own mapping, and every span of it borrowed from `self`.
             let _ = unsafe { mm::munmap(self.start.ptr.cast(), LEN) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Span, Stores};
+
+    #[test]
+    fn a_non_temporal_write_fills_its_range_and_no_more() {
+        let source = Vec::from_iter((0..300).map(|at| at as u8 | 1));
+        for (start, len) in (0..64).flat_map(|start| (0..260).map(move |len| (start, len))) {
+            let (mut written, mut expected, source) = ([0; 384], [0; 384], &source[start % 7..][..len]);
+            Span::from(&mut written[start..]).write_with(Stores::NonTemporal, source.into());
+            expected[start..][..len].copy_from_slice(source);
+            assert_eq!(written, expected);
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::arch::asm;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, Ordering};
 
 type Memmove = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
 
@@ -78,4 +78,44 @@ pub unsafe fn copy(from: *const u8, into: *mut u8, len: usize) {
             len,
         )
     };
+}
+
+/// As `copy`, but whole cache lines go straight to memory. It ends with a fence, so later stores follow as usual.
+///
+/// # Safety
+/// As for `copy`. If the two overlap, the bytes are garbled.
+pub unsafe fn copy_non_temporal(from: *const u8, into: *mut u8, len: usize) {
+    let head = into.align_offset(64).min(len);
+    let end = if cfg!(target_arch = "x86_64") { len - (len - head) % 64 } else { head };
+    // SAFETY: the caller's promise. The lines are aligned.
+    unsafe {
+        copy(from, into, head);
+        copy(from.add(end), into.add(end), len - end);
+        #[cfg(target_arch = "x86_64")]
+        {
+            for at in (head..end).step_by(64) {
+                asm!(
+                    ".irp at, 0, 16, 32, 48", "movdqu {word}, [{from} + \\at]", "movntdq [{into} + \\at], {word}", ".endr",
+                    from = in(reg) from.add(at), into = in(reg) into.add(at), word = out(xmm_reg) _,
+                    options(nostack, preserves_flags)
+                );
+            }
+            asm!("sfence", options(nostack, preserves_flags));
+        }
+    }
+}
+
+/// Gives a word, and how many ticks of the time-stamp counter its cache line took to come. Only x86 counts any.
+pub fn timed_load(word: &AtomicU64) -> (u64, u64) {
+    // SAFETY: these only read the counter, between the instructions before and those after.
+    #[cfg(target_arch = "x86_64")]
+    let now = || unsafe {
+        use std::arch::x86_64::{_mm_lfence, _rdtsc};
+        (_mm_lfence(), _rdtsc(), _mm_lfence()).1
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let now = || 0u64;
+    let [start, before] = [now(), now()];
+    let value = word.load(Ordering::Relaxed);
+    (value, now().wrapping_sub(before).saturating_sub(before.wrapping_sub(start)))
 }

@@ -1,5 +1,7 @@
 //! Data transfer calls, with their many forms folded into one each.
 
+use std::mem::ManuallyDrop;
+
 use super::abi::constants::{FI_COMPLETION, FI_READ, FI_REMOTE_CQ_DATA, FI_RMA};
 use super::abi::structs::{fi_cq_tagged_entry, fi_rma_iov};
 use super::atomic::Atomic;
@@ -53,6 +55,12 @@ impl Tx {
             remote: Remote::default(),
             ranges: None,
         }
+    }
+
+    /// Itself, if it has one buffer and one range. It then owns nothing, and with no drop to run it stays in registers.
+    #[inline(always)]
+    pub fn if_simple(self) -> Option<ManuallyDrop<Self>> {
+        (self.sgl.single().is_some() && self.ranges.is_none()).then(|| ManuallyDrop::new(self))
     }
 
     /// The ranges of the target that `len` bytes reach, in order.

@@ -18,6 +18,7 @@ impl Endpoint {
         self.check_cap(FI_ATOMIC, "FI_ATOMIC")
     }
 
+    #[inline(always)]
     pub fn atomic(
         &mut self,
         objects: &mut Objects,
@@ -40,6 +41,12 @@ impl Endpoint {
         atomic: Option<AtomicArgs>,
     ) -> Result<()> {
         hmem::to_views(&mut tx.sgl, matches!(tx.form, Form::Inject))?;
+        if self.is_plain && tx.ranges.is_none() {
+            let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
+            let Some(Enabled { qp, .. }) = &mut self.enabled else { return not_enabled() };
+            qp.send_queue().check_room(self.tx.needs_polling)?;
+            return self.start(objects, Call { tx, atomic, flags, dest, rendezvous: None, posted: None });
+        }
         if tx.kind & FI_SEND != 0 {
             self.strip_prefix(&mut tx.sgl)?;
         }
@@ -93,7 +100,7 @@ impl Endpoint {
             return self.start_direct(objects, tx, flags, dest);
         };
         if tx.kind & FI_RMA != 0 {
-            return self.start_rma(tx, flags, dest, false);
+            return self.start_rma(&mut tx, flags, dest, false);
         }
         if flags & FI_INJECT != 0 {
             tx.sgl.forget_keys();

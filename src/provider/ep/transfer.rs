@@ -23,11 +23,18 @@ impl Endpoint {
     /// in registers.
     #[inline(always)]
     pub fn send(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
-        if self.is_plain && self.try_send(objects, &tx()?)? {
-            Ok(())
-        } else {
-            self.transmit(objects, tx()?, None)
+        if self.is_plain
+            && let Some(tx) = tx()?.if_simple()
+            && self.try_send(objects, &tx)?
+        {
+            return Ok(());
         }
+        self.build_and_transmit(objects, tx)
+    }
+
+    #[inline(never)]
+    fn build_and_transmit(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+        self.transmit(objects, tx()?, None)
     }
 
     /// False if the send is not one that its link can take at once.
@@ -51,21 +58,21 @@ impl Endpoint {
     #[inline(always)]
     pub fn rma(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
-        match tx()? {
-            plain @ Tx { ranges: None, .. } if self.is_plain => {
-                let (flags, dest) = (self.tx_flags(&plain), self.admit(objects, &plain)?);
-                self.start_rma(plain, flags, dest, true)
-            }
-            _ => self.transmit(objects, tx()?, None),
+        if self.is_plain
+            && let Some(mut tx) = tx()?.if_simple()
+        {
+            let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
+            return self.start_rma(&mut tx, flags, dest, true);
         }
+        self.build_and_transmit(objects, tx)
     }
 
     /// RDMA completes when the bytes are in place, which satisfies every completion level.
     #[inline(always)]
-    pub(super) fn start_rma(&mut self, mut tx: Tx, flags: u64, dest: Addr, checks_room: bool) -> Result<()> {
+    pub(super) fn start_rma(&mut self, tx: &mut Tx, flags: u64, dest: Addr, checks_room: bool) -> Result<()> {
         let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
         let (mut sq, mut wr_flags, options, op) =
-            (qp.send_queue(), WrFlags::SIGNALED, &self.options, device_op(&tx));
+            (qp.send_queue(), WrFlags::SIGNALED, &self.options, device_op(tx));
         if checks_room {
             sq.check_room(self.tx.needs_polling)?;
         }
@@ -89,7 +96,7 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn check_cap(&self, cap: u64, name: &str) -> Result<()> {
-        ensure!(self.caps & cap != 0, libc::EOPNOTSUPP, "the endpoint was opened without {name}");
+        ensure!(self.caps & cap != 0, libc::EOPNOTSUPP, "the endpoint was opened without {}", { name });
         Ok(())
     }
 

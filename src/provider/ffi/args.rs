@@ -15,7 +15,7 @@ use crate::provider::wait::WaitObject;
 #[inline(always)]
 pub unsafe fn read<T: Copy>(ptr: *const T, what: &str) -> Result<T> {
     // SAFETY: the caller's promise.
-    unsafe { ptr.as_ref() }.copied().ok_or_else(|| err!(libc::EINVAL, "{what} is NULL"))
+    unsafe { ptr.as_ref() }.copied().ok_or_else(move || err!(libc::EINVAL, "{} is NULL", { what }))
 }
 
 /// # Safety
@@ -31,8 +31,10 @@ pub unsafe fn write<T>(ptr: *mut T, value: T) -> Result<()> {
 /// `ptr` is NULL, or points at `count` values that outlive the result.
 #[inline(always)]
 pub unsafe fn array<'a, T>(ptr: *const T, count: usize) -> Result<&'a [T]> {
-    ensure!(count == 0 || !ptr.is_null(), libc::EINVAL, "an array of {count} is NULL");
-    ensure!(count <= isize::MAX as usize / size_of::<T>(), libc::EINVAL, "an array cannot hold {count}");
+    ensure!(count == 0 || !ptr.is_null(), libc::EINVAL, "an array of {} is NULL", { count });
+    ensure!(count <= isize::MAX as usize / size_of::<T>(), libc::EINVAL, "an array cannot hold {}", {
+        count
+    });
     // SAFETY: the caller's promise. NULL with a count of 0 is legal in C, and not for a slice.
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(ptr, count) } })
 }

@@ -35,6 +35,7 @@ enum List {
 impl List {
     /// # Safety
     /// The caller's pointers.
+    #[inline(always)]
     unsafe fn iocs(&self) -> Result<&[fi_ioc]> {
         match self {
             Self::None => Ok(&[]),
@@ -48,6 +49,7 @@ impl List {
     ///
     /// # Safety
     /// The caller's pointers.
+    #[inline(always)]
     unsafe fn sgl(self, size: usize) -> Result<Sgl> {
         let descs: Descs = match &self {
             Self::None => return Ok(Sgl::EMPTY),
@@ -70,6 +72,7 @@ struct Call(u64, u64, u64, u32, u32, usize);
 
 /// # Safety
 /// The caller's pointers.
+#[inline(always)]
 unsafe fn request(
     form: Form,
     call: Call,

@@ -14,7 +14,9 @@ use crate::provider::abi::constants::{
     FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
     FI_EAVAIL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_UNSPEC, version,
 };
-use crate::provider::abi::structs::{CQ_ERR_SRC_ADDR, fi_cq_attr, fi_cq_err_entry, fi_ops_cq, fid, fid_cq};
+use crate::provider::abi::structs::{
+    CQ_ERR_SRC_ADDR, fi_cq_attr, fi_cq_err_entry, fi_cq_tagged_entry, fi_ops_cq, fid, fid_cq,
+};
 use crate::provider::completion::{BoundCq, Objects};
 use crate::provider::cq::Completion;
 use crate::provider::domain::State;
@@ -164,12 +166,15 @@ impl Cq {
         ensure!(count == 0 || !buf.is_null(), libc::EINVAL, "the buffer for entries is NULL");
         // SAFETY: the caller's promise. Each format is the first words of the longest.
         let take = |index: usize, Completion { entry, src }: &Completion| unsafe {
-            let entry = std::ptr::from_ref(entry).cast::<u64>();
+            let fi_cq_tagged_entry { op_context, flags, len, buf: at, data, tag } = *entry;
+            let (context, len) = (op_context as u64, len as u64);
+            let room = |words: usize| Span::from_raw(buf.add(words * index).cast(), 8 * words);
+            // Word by word, since a wider load would wait for the stores that have just made the entry.
             match self.format {
-                FI_CQ_FORMAT_TAGGED => buf.add(6 * index).copy_from_nonoverlapping(entry, 6),
-                FI_CQ_FORMAT_DATA => buf.add(5 * index).copy_from_nonoverlapping(entry, 5),
-                FI_CQ_FORMAT_MSG => buf.add(3 * index).copy_from_nonoverlapping(entry, 3),
-                _ => buf.add(index).copy_from_nonoverlapping(entry, 1),
+                FI_CQ_FORMAT_TAGGED => room(6).put(0, [context, flags, len, at, data, tag]),
+                FI_CQ_FORMAT_DATA => room(5).put(0, [context, flags, len, at, data]),
+                FI_CQ_FORMAT_MSG => room(3).put(0, [context, flags, len]),
+                _ => room(1).put(0, context),
             }
             if !sources.is_null() {
                 sources.add(index).write(*src);

@@ -13,7 +13,6 @@ use super::info::read_info;
 use super::object::{body, guard};
 use super::{domain, nic, opened};
 use crate::efa::{Context, Devices};
-use crate::error::Error;
 use crate::error::Result;
 use crate::provider::abi::constants::{FI_ADDR_EFA, FI_PROV_ATTR_ONLY, FI_THREAD_DOMAIN, version};
 use crate::provider::abi::structs::{
@@ -130,7 +129,7 @@ pub unsafe extern "C" fn getinfo(
             libc::ENODEV => log::info!("{error}"),
             _ => log::error!("{error}"),
         });
-        let devices = devices.map_err(|error| Error { errno: libc::ENODATA, ..error })?;
+        let devices = devices.map_err(|error| err!(libc::ENODATA, "{error}"))?;
         let opened = hints.as_ref().map_or_else(Opened::default, |hints| Opened {
             fabric: hints.fabric_attr.as_ref().map_or(null_mut(), |attr| attr.fabric),
             domain: hints.domain_attr.as_ref().map_or(null_mut(), |attr| attr.domain),
@@ -139,7 +138,7 @@ pub unsafe extern "C" fn getinfo(
         let (node, service, mut tail) = (text(node), text(service), out);
         let place = Place { node: node.as_deref(), service: service.as_deref(), flags };
         let found = entries(&devices, place, hints.as_ref(), api_version)
-            .map_err(|error| Error { errno: libc::ENODATA, ..error })?;
+            .map_err(|error| err!(libc::ENODATA, "{error}"))?;
         for attrs in found.iter().filter(|attrs| opened.suits(attrs)) {
             let context = &devices.contexts[attrs.dev_idx];
             let opened = match opened {

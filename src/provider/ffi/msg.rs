@@ -15,7 +15,7 @@ macro_rules! transfers {
         #[allow(clippy::too_many_arguments, clippy::needless_question_mark)]
         unsafe extern "C" fn $name(ep: *mut fid, $($arg: $type),*) -> isize {
             // SAFETY: the caller's pointers.
-            unsafe { transfer(ep, #[inline(always)] |endpoint, objects| endpoint.$method(objects, #[inline(always)] || Ok($request))) }
+            unsafe { transfer(ep, #[inline(always)] move |endpoint, objects| endpoint.$method(objects, #[inline(always)] move || Ok($request))) }
         }
     )+};
 }

@@ -198,13 +198,11 @@ impl Child {
     /// For data transfer calls.
     #[inline(always)]
     pub fn data<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
-        let _alone;
-        let mut entered = if self.domain.is_trusted {
+        let (_alone, mut entered) = if self.domain.is_trusted {
             // SAFETY: under FI_THREAD_DOMAIN the program makes one such call at a time.
-            unsafe { self.domain.state.own(|_| ()) }
+            (None, unsafe { self.domain.state.own(|_| ()) })
         } else {
-            _alone = self.domain.serialized.then(|| self.domain.check_alone());
-            self.domain.state.enter()
+            (self.domain.serialized.then(|| self.domain.check_alone()), self.domain.state.enter())
         };
         call(&mut entered)
     }

@@ -21,12 +21,14 @@ fn imm(data: u64) -> Option<u64> {
     Some(data as u32 as u64)
 }
 
+#[inline(always)]
 fn tx(direction: u64, form: Form, sgl: Sgl, dest: u64, remote: Remote, context: usize) -> Tx {
     Tx { remote, ..Tx::new(FI_RMA | direction, form, sgl, dest, context) }
 }
 
 /// # Safety
 /// The caller's pointer.
+#[inline(always)]
 unsafe fn from_msg(direction: u64, msg: *const fi_msg_rma, flags: u64) -> Result<Tx> {
     // SAFETY: the caller's promise.
     let (m, sgl, targets) = unsafe {

@@ -107,7 +107,7 @@ impl Incoming<'_, '_> {
             );
         }
         let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
-        self.receiving.reply(src, reply, status, fetched.unwrap_or_default());
+        self.receiving.reply(src, reply, status, &fetched.unwrap_or_default());
         Some(())
     }
 
@@ -136,7 +136,7 @@ impl Incoming<'_, '_> {
             envelope.src,
             envelope.reply,
             status,
-            fetched.filter(|_| family != Family::Plain).unwrap_or_default(),
+            &fetched.filter(|_| family != Family::Plain).unwrap_or_default(),
         );
         Some(())
     }

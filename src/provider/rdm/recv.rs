@@ -1,5 +1,7 @@
 //! Receives, and the messages that match them.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -83,12 +85,8 @@ struct Filling {
 
 /// Work for the queue pair that came up in the middle of a poll of it.
 enum Deferred {
-    Reply {
-        dest: Addr,
-        op_id: OpId,
-        status: Status,
-        data: Vec<u8>,
-    },
+    /// Send this range of `Receiver::replies`.
+    Reply(Addr, Range<usize>),
     /// Start the reads of this long message.
     Read(usize),
     HoldSends(bool),
@@ -97,6 +95,8 @@ enum Deferred {
 #[derive(Default)]
 pub struct Receiver {
     deferred: Vec<Deferred>,
+    /// The packets of the deferred replies, end to end.
+    replies: Vec<u8>,
     /// Untagged, then tagged.
     posted: [Posted<Receive>; 2],
     unexpected: [Unexpected<Held>; 2],
@@ -128,17 +128,14 @@ impl Receiver {
         let mut deferred = std::mem::take(&mut self.deferred);
         for work in deferred.drain(..) {
             match work {
-                Deferred::Reply { dest, op_id, status, data } => {
-                    let header = Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 };
-                    let head = [header.as_bytes(), Reply { op_id, status: status as u64 }.as_bytes(), &data]
-                        .concat();
+                Deferred::Reply(dest, packet) => {
                     let wr = SendWr::new(
                         WrId::Reply.pack(),
                         Op::Send,
                         WrFlags::CONTROL | WrFlags::PERSISTENT,
                         Sgl::NONE,
                     );
-                    qp.send_queue().post(dest, &SendWr { head: &head, ..wr });
+                    qp.send_queue().post(dest, &SendWr { head: &self.replies[packet], ..wr });
                 }
                 Deferred::Read(index) if self.filling[index].envelope.is_paced => {
                     pings.send(&mut qp.send_queue(), self.filling[index].envelope.src, Purpose::Read(index))
@@ -148,6 +145,7 @@ impl Receiver {
             }
         }
         self.deferred = deferred;
+        self.replies.clear();
     }
 
     fn start_reads(&mut self, sq: &mut SendQueue, index: usize) {
@@ -300,7 +298,7 @@ impl Receiving<'_, '_> {
             self.deliver(receive, held);
         } else {
             let envelope = held.envelope;
-            self.reply(envelope.src, envelope.reply, Status::Ok, Vec::new());
+            self.reply(envelope.src, envelope.reply, Status::Ok, &[]);
             let data =
                 envelope.data.filter(|_| flags & FI_PEEK != 0 || self.reporter.bindings.strict.is_none());
             self.reporter.report(
@@ -330,8 +328,8 @@ impl Receiving<'_, '_> {
             return false;
         };
         let (Some(buffer), user_op) = (sgl.first().get(0, data.len()), *user_op) else { return false };
-        buffer.write(data);
         posted.drop_oldest();
+        buffer.write(data);
         let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(user_op, &envelope, data.len()) };
         self.reporter.received(entry, user_op.wanted, Some(envelope.src), None);
         true
@@ -436,19 +434,22 @@ impl Receiving<'_, '_> {
         }
     }
 
-    pub fn reply(&mut self, dest: Addr, op_id: Option<OpId>, status: Status, data: Vec<u8>) {
-        self.receiver.deferred.extend(op_id.map(|op_id| Deferred::Reply { dest, op_id, status, data }));
+    pub fn reply(&mut self, dest: Addr, op_id: Option<OpId>, status: Status, data: &[u8]) {
+        let (Receiver { deferred, replies, .. }, Some(op_id)) = (&mut self.receiver, op_id) else { return };
+        let start = replies.len();
+        replies.extend_from_slice(Header { tag: 0, psn: 0, kind: kind::REPLY, flags: 0 }.as_bytes());
+        replies.extend_from_slice(Reply { op_id, status: status as u64 }.as_bytes());
+        replies.extend_from_slice(data);
+        deferred.push(Deferred::Reply(dest, start..replies.len()));
     }
 
     fn complete(&mut self, receive: &Receive, envelope: &Envelope, status: Status) {
-        if envelope.reply.is_some() {
-            self.reply(
-                envelope.src,
-                envelope.reply,
-                if status.is_ok() { status } else { Status::RemoteAbort },
-                Vec::new(),
-            );
-        }
+        self.reply(
+            envelope.src,
+            envelope.reply,
+            if status.is_ok() { status } else { Status::RemoteAbort },
+            &[],
+        );
         let len = envelope.len.min(receive.sgl.len());
         let truncated =
             (len < envelope.len).then(|| Failure { olen: envelope.len - len, ..Failure::plain(FI_ETRUNC) });

@@ -141,9 +141,9 @@ impl Sender {
                 tx.imm(),
                 size_of::<Header>() + data.len(),
                 #[inline(always)]
-                move |into: Span| {
+                move |into: Span, stores| {
                     into.put(0, header);
-                    into.skip(size_of::<Header>()).write(data.view());
+                    into.skip(size_of::<Header>()).write_with(stores, data.view());
                 },
             );
         if is_sent {

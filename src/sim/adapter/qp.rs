@@ -11,7 +11,7 @@ use super::service::{self, Client, Served, Service};
 use crate::error::Result;
 use crate::os::biased::{Guard, Owner};
 use crate::os::clock;
-use crate::os::{Span, fence};
+use crate::os::{Span, Stores, fence};
 use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::host::{Admin, Counters, QpRecord};
@@ -125,9 +125,8 @@ impl Qp {
         let (mut engine, attention) = self.engine();
         let mut worked = attention.is_raised() && engine.sweep(attention.take(), Some(sink));
         let Engine { recv, requester, .. } = &mut *engine;
-        let (ports, events, mut buffers) = requester.for_responder();
-        worked |= ports.poll(&mut Responding { queue: recv, events, sink: Some(sink) }, &mut buffers);
-        drop(buffers);
+        let (ports, events, buffers) = requester.for_responder();
+        worked |= ports.poll(&mut Responding { queue: recv, events, sink: Some(sink) }, buffers);
         if !(worked && ports.puts_program_first()) {
             worked |= requester.poll(sink);
         }
@@ -221,7 +220,7 @@ impl Posting<'_> {
         flags: WrFlags,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span),
+        fill: impl Fn(Span, Stores),
     ) -> bool {
         self.0.requester.try_send(route, Request { wr_id, flags }, imm, len, fill)
     }
@@ -272,12 +271,9 @@ impl Engine {
             });
             has_news = self.requester.take_news(&news);
         }
-        let (ports, events, mut buffers) = self.requester.for_responder();
-        let worked = ports.sweep(
-            &mut Responding { queue: &mut self.recv, events, sink: sink.as_deref_mut() },
-            &mut buffers,
-        );
-        drop(buffers);
+        let (ports, events, buffers) = self.requester.for_responder();
+        let mut responder = Responding { queue: &mut self.recv, events, sink: sink.as_deref_mut() };
+        let worked = ports.sweep(&mut responder, &mut buffers());
         self.requester.sweep(sink) | worked
     }
 

@@ -85,20 +85,34 @@ impl KeyCache {
         Self { pd, recent: Default::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, key: u32) -> Option<&Arc<Region>> {
-        let slot = &mut self.recent[key as usize % 16];
-        if !slot.as_ref().is_some_and(|region| region.key == key && region.is_open()) {
-            *slot = self.pd.regions.read().get(&key).cloned();
+        let slot = key as usize % 16;
+        if !self.recent[slot].as_ref().is_some_and(|region| region.key == key && region.is_open()) {
+            self.look_up(slot, key);
         }
-        slot.as_ref()
+        self.recent[slot].as_ref()
+    }
+
+    #[cold]
+    fn look_up(&mut self, slot: usize, key: u32) {
+        self.recent[slot] = self.pd.regions.read().get(&key).cloned();
     }
 
     /// For bytes that are copied within the program's own call, which the closing of their MR must not race.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, sgl: &Sgl, needs: Access) -> bool {
-        !sgl.may_have_keys()
-            || keyed(sgl).all(|(span, key)| self.find(key).is_some_and(|region| region.covers(span, needs)))
+        let mut covers = |(span, key)| self.find(key).is_some_and(|region| region.covers(span, needs));
+        match sgl.single() {
+            Some((span, key)) => key == Sgl::UNKEYED || span.is_empty() || covers((span, key)),
+            None => keyed(sgl).all(covers),
+        }
+    }
+
+    /// `None` if its MR has closed.
+    #[inline(never)]
+    pub fn pin_key(&mut self, key: u32) -> Option<Pin> {
+        self.find(key)?.pin()
     }
 
     /// For bytes that are copied later.

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags};
 
-use super::table::{self, KeyMap, QpEntry, SLOTS, Scope};
+use super::table::{self, KeyMap, MrEntry, QpEntry, SLOTS, Scope};
 use crate::error::{Context, Result};
 use crate::os::attach::{GuardedList, RemoteRange};
 use crate::os::fork::{Fd, PerProcess};
@@ -181,7 +181,15 @@ pub struct Checked {
     pub qp: QpEntry,
     key: u32,
     mr_position: usize,
-    mr_tag: u64,
+    mr: MrEntry,
+}
+
+impl Checked {
+    /// Checks another access of the same kind, and gives where it starts.
+    #[inline(always)]
+    pub fn reach(&self, at: Remote, len: usize) -> Option<u64> {
+        self.mr.reach(at.addr, len).filter(|_| at.rkey == self.key)
+    }
 }
 
 /// A peer's queue pair, as the target of one-sided RDMA from the device `src`.
@@ -215,17 +223,16 @@ impl RemoteQp {
         let (mr_position, has_ah) =
             (keys.mr_position(at.rkey), !needs_ah || keys.has_ah(qp.pd, self.src, &mut self.ah_hint));
         let mr = keys.mr(mr_position);
-        let offset = at.addr.wrapping_sub(mr.iova);
-        let is_inside = at.addr >= mr.iova && offset <= mr.len && len as u64 <= mr.len - offset;
+        let addr = mr.reach(at.addr, len);
         match () {
-            () if has_ah && len > 0 && is_inside && mr.allows(at.rkey, qp.pd, op.remote_right()) => {}
+            () if has_ah && len > 0 && addr.is_some() && mr.allows(at.rkey, qp.pd, op.remote_right()) => {}
             // No system call will be made, to find that the table is a dead process's.
             () if !self.process.lives() => return Err(Status::BadDestQpn),
             () if !has_ah => return Err(Status::UnknownPeer),
             () if len > 0 => return Err(Status::BadAddress),
             () => {}
         }
-        Ok(Checked { addr: mr.addr.wrapping_add(offset), qp, key: at.rkey, mr_position, mr_tag: mr.tag })
+        Ok(Checked { addr: addr.unwrap_or(0), qp, key: at.rkey, mr_position, mr })
     }
 
     /// Copies within the MR of a checked access, unless that or the queue pair has changed since.
@@ -239,7 +246,7 @@ impl RemoteQp {
     ) -> Result<(), CopyError> {
         let (keys, qpn) = (&self.process.keys, self.dest.qpn);
         let is_unchanged = || {
-            keys.load(checked.mr_position) == checked.mr_tag
+            keys.load(checked.mr_position) == checked.mr.tag
                 && QpEntry::unpack(keys.qp_word(qpn)) == checked.qp
         };
         let flow = if op == Op::Read { Flow::In } else { Flow::Out };

@@ -126,6 +126,7 @@ impl QpEntry {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct MrEntry {
     /// The key, the PD and the rights, or 0 once the MR is closed.
     pub tag: u64,
@@ -138,6 +139,13 @@ impl MrEntry {
     #[inline]
     fn tag(key: u32, pd: u16, access: Access) -> u64 {
         u64::from(key) | u64::from(pd) << 32 | u64::from(access.bits()) << 48
+    }
+
+    /// The owner's address for a range, if that lies within the MR.
+    #[inline(always)]
+    pub fn reach(&self, iova: u64, len: usize) -> Option<u64> {
+        let offset = iova.checked_sub(self.iova)?;
+        (len as u64 <= self.len.checked_sub(offset)?).then(|| self.addr.wrapping_add(offset))
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use super::interface::{Buffers, Moment};
 use super::ports::{News, Ports};
 use super::shm::{OneSided, Producer};
 use crate::error::Result;
-use crate::os::Span;
+use crate::os::{Span, Stores};
 use crate::sim::keys::KeyCache;
 use crate::sim::work::{Addr, Route, Status, WrFlags};
 
@@ -43,7 +43,12 @@ impl Link {
     /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives `None` if it was not taken,
     /// and otherwise whether polls have to look at the link now.
     #[inline(always)]
-    pub fn try_send(&mut self, request: Request, send: Fragment, fill: impl Fn(Span)) -> Option<bool> {
+    pub fn try_send(
+        &mut self,
+        request: Request,
+        send: Fragment,
+        fill: impl Fn(Span, Stores),
+    ) -> Option<bool> {
         let Self::Shm { producer, rdma } = self else { return None };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
         // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
@@ -171,6 +176,12 @@ impl Link {
             Self::Shm { producer, rdma } => producer.has_work() || rdma.has_work(),
             _ => !self.is_delivered(ports),
         }
+    }
+
+    /// Whether it has work in flight, and `take_outcomes` and `progress` are sure to do nothing.
+    #[inline(always)]
+    pub fn only_waits(&self) -> bool {
+        matches!(self, Self::Shm { producer, rdma } if producer.only_waits() && !rdma.has_work())
     }
 
     /// Whether the peer may have forgotten it, so that new work needs a new link.

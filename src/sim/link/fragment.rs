@@ -3,7 +3,7 @@
 //! A link cuts a request into as many fragments as it likes. Each fragment of RDMA names the whole range,
 //! so that a bad key or length moves no byte at all.
 
-use crate::os::{Span, View};
+use crate::os::{Span, Stores, View};
 use crate::sim::work::{Addr, Op, QpType, Remote, Sgl, Status, Stream, WrFlags};
 
 /// Aligned blocks of this size are never cut, so that they can land in order.
@@ -87,10 +87,14 @@ impl Payload<'_> {
 
     /// Fills `into` from `offset` on.
     pub fn gather(self, offset: usize, into: Span) {
+        self.gather_with(Stores::Cached, offset, into);
+    }
+
+    pub fn gather_with(self, stores: Stores, offset: usize, into: Span) {
         let copied = self.copied.get(offset..).unwrap_or_default();
         let copied = &copied[..copied.len().min(into.len())];
-        into.write(copied.into());
-        self.local.gather(offset.saturating_sub(self.copied.len()), into.skip(copied.len()));
+        into.write_with(if copied.len() < BLOCK { Stores::Cached } else { stores }, copied.into());
+        self.local.gather(stores, offset.saturating_sub(self.copied.len()), into.skip(copied.len()));
     }
 }
 

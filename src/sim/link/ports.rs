@@ -80,9 +80,12 @@ impl Ports {
 
     /// Takes what the peers that have been active have sent. True if there was anything.
     #[inline(always)]
-    pub fn poll(&mut self, responder: &mut impl Responder, buffers: &mut impl Buffers) -> bool {
+    pub fn poll<B: Buffers>(&mut self, responder: &mut impl Responder, buffers: impl FnOnce() -> B) -> bool {
         self.shm.poll(responder)
-            | self.udp.as_mut().is_some_and(|port| port.is_warm() && port.poll(responder, buffers, false))
+            | self
+                .udp
+                .as_mut()
+                .is_some_and(|port| port.is_warm() && port.poll(responder, &mut buffers(), false))
     }
 
     /// Call after a poll that found something. Whether the program should see that before anything is sent.

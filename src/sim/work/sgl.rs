@@ -1,6 +1,6 @@
 //! Scatter-gather lists.
 
-use crate::os::{Span, View};
+use crate::os::{Span, Stores, View};
 
 /// Up to four of the program's buffers, treated as one run of bytes.
 ///
@@ -112,10 +112,11 @@ impl Sgl {
 
     /// Fills `into` from `offset` on.
     #[inline(always)]
-    pub fn gather(&self, offset: usize, into: Span) {
+    pub fn gather(&self, stores: Stores, offset: usize, into: Span) {
         match self.first.get(offset, into.len()) {
-            Some(span) => into.write(span.view()),
-            None => self.each(offset, into.len(), move |span, _, at| into.skip(at).write(span.view())),
+            Some(span) => into.write_with(stores, span.view()),
+            None => self
+                .each(offset, into.len(), move |span, _, at| into.skip(at).write_with(stores, span.view())),
         }
     }
 

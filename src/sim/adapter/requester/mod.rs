@@ -19,16 +19,16 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::events::{Event, Events};
-use crate::os::Span;
 use crate::os::clock;
 use crate::os::stack::CallSite;
+use crate::os::{Span, Stores};
 use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
-    Buffers, Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
+    Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
 };
 use crate::sim::posted::Posted;
 use crate::sim::work::{
@@ -89,9 +89,11 @@ impl Requester {
 
     /// What the responder's side of a poll needs. Data that reads have fetched arrives there too.
     #[inline(always)]
-    pub fn for_responder(&mut self) -> (&mut Ports, &mut Events, impl Buffers) {
+    pub fn for_responder<'a>(
+        &'a mut self,
+    ) -> (&'a mut Ports, &'a mut Events, impl FnOnce() -> WqeBuffers<'a>) {
         let Shared { events, wqes, keys, .. } = &mut self.shared;
-        (&mut self.ports, events, WqeBuffers::new(wqes, keys))
+        (&mut self.ports, events, || WqeBuffers::new(wqes, keys))
     }
 
     #[inline(always)]
@@ -105,7 +107,7 @@ impl Requester {
             Some(peer)
                 if peer.dest == dest && peer.failure.is_none() && !peer.link.has_lapsed(&self.ports) =>
             {
-                peer.route
+                Route { index: self.last_used, ..peer.route }
             }
             _ => self.find_route(dest.gid, dest.qpn, dest.qkey),
         }
@@ -162,7 +164,7 @@ impl Requester {
         request: Request,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span),
+        fill: impl Fn(Span, Stores),
     ) -> bool {
         let (peer, Shared { wqes, rnr_retry, .. }) =
             (&mut self.peers[route.index as usize], &mut self.shared);
@@ -221,7 +223,9 @@ impl Requester {
         let (request, payload) =
             (Request { wr_id: wr.wr_id, flags: wr.flags }, Payload { copied: wr.head, local: wr.local });
         let is_taken = match wr.op {
-            Op::Send => self.try_send(route, request, wr.imm, payload.len(), |into| payload.gather(0, into)),
+            Op::Send => self.try_send(route, request, wr.imm, payload.len(), |into, stores| {
+                payload.gather_with(stores, 0, into)
+            }),
             Op::Read | Op::Write => self.try_rdma(route, wr),
         };
         if !is_taken {
@@ -305,7 +309,12 @@ impl Requester {
         if !self.is_plain {
             self.shared.injector.note_poll(false);
         }
-        !self.busy.is_empty() && self.advance_busy(false, Some(sink))
+        for index in &self.busy {
+            if !self.peers[*index as usize].only_waits() {
+                return self.advance_busy(false, Some(sink));
+            }
+        }
+        false
     }
 
     /// True if a peer has hung up.
@@ -322,43 +331,50 @@ impl Requester {
     }
 
     fn advance_busy<S: Sink>(&mut self, sweeping: bool, mut sink: Option<&mut S>) -> bool {
-        let Self { peers, by_dest, shared, ports, .. } = self;
-        let (moment, mut worked) = (if sink.is_some() { Moment::Poll } else { Moment::Away }, false);
-        let mut again = Vec::new();
+        let Self { peers, shared, ports, .. } = self;
+        let moment = if sink.is_some() { Moment::Poll } else { Moment::Away };
+        let (mut worked, mut has_failure) = (false, false);
         self.busy.retain(
             #[inline(always)]
             |index| {
                 let peer = &mut peers[*index as usize];
                 worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
-                // A peer's last sends lie in its own lane, which only a sweep is sure to have read to the end.
-                let may_end = peer.failure.is_some() && (sweeping || matches!(peer.link, Link::Unconnected));
-                if may_end && peer.try_end(shared, ports, &mut again) {
-                    if by_dest.get(&peer.dest) == Some(index) {
-                        by_dest.remove(&peer.dest);
-                    }
-                    peers.remove(*index as usize);
-                    worked = true;
-                    return false;
-                }
-                peer.busy = peer.link.has_work(ports) || !peer.backlog.is_empty();
+                has_failure |= peer.failure.is_some();
+                peer.busy = peer.failure.is_some() || peer.link.has_work(ports) || !peer.backlog.is_empty();
                 peer.busy
             },
         );
-        if !again.is_empty() {
-            self.post_again(again);
-        }
-        worked
+        (has_failure && self.end_failed(sweeping)) | worked
     }
 
+    /// True if any route has ended.
     #[cold]
-    fn post_again(&mut self, sends: Vec<Wqe>) {
-        for Wqe { wr_id, flags, imm, dest, copied, .. } in sends {
+    fn end_failed(&mut self, sweeping: bool) -> bool {
+        let Self { peers, by_dest, busy, shared, ports, .. } = self;
+        let (mut again, mut ended) = (Vec::new(), false);
+        busy.retain(|index| {
+            let peer = &mut peers[*index as usize];
+            // A peer's last sends lie in its own lane, which only a sweep is sure to have read to the end.
+            if (sweeping || matches!(peer.link, Link::Unconnected)) && peer.try_end(shared, ports, &mut again)
+            {
+                if by_dest.get(&peer.dest) == Some(index) {
+                    by_dest.remove(&peer.dest);
+                }
+                peers.remove(*index as usize);
+                ended = true;
+                return false;
+            }
+            peer.busy = peer.link.has_work(ports) || !peer.backlog.is_empty();
+            peer.busy
+        });
+        for Wqe { wr_id, flags, imm, dest, copied, .. } in again {
             let route = self.route(dest);
             self.post(
                 route,
                 &SendWr { imm, head: &copied, ..SendWr::new(wr_id, Op::Send, flags, Sgl::NONE) },
             );
         }
+        ended
     }
 
     /// Gives the device's condition, if the faults have changed.

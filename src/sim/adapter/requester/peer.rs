@@ -69,6 +69,12 @@ impl Peer {
         !self.backlog.is_empty() && self.backlog.ready.iter().all(is_own)
     }
 
+    /// Whether it has work in flight, and nothing to do until the peer answers.
+    #[inline(always)]
+    pub fn only_waits(&self) -> bool {
+        self.link.only_waits() && self.failure.is_none() && self.backlog.is_empty()
+    }
+
     /// Queues a WQE that has just been posted, and starts it if it can.
     pub fn enqueue(&mut self, range: WqeRange, shared: &mut Shared, ports: &mut Ports) {
         if self.link.is_one_sided(ports, &shared.wqes.slab[range.wqe].fragment(range)) {

@@ -8,8 +8,8 @@ use super::claims::Role;
 use super::descriptors::Pidfd;
 use super::lane::{
     ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH,
-    POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, Socketless, first_position, kind,
-    next_lap,
+    POLLS_FOR_RDMA, PROBE, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, Socketless, first_position,
+    kind, next_lap,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
@@ -231,6 +231,7 @@ impl Consumer {
         if self.published != self.pos {
             self.published = self.pos;
             Published(self.lane.word(CURSOR)).set(self.pos);
+            self.lane.word(PROBE).store(self.pos, Ordering::Relaxed);
             self.lane.wake(PRODUCER_ASLEEP);
         }
     }

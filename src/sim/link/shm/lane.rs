@@ -40,6 +40,8 @@ pub const REFUSALS: usize = 8;
 /// Wake-up flags.
 pub const CONSUMER_ASLEEP: usize = 128;
 pub const PRODUCER_ASLEEP: usize = 256;
+/// By the consumer: the cursor again, where nobody polls it, so that the producer can time its coming.
+pub const PROBE: usize = 320;
 /// By the consumer: set while its program has been polling whenever RDMA came, so that none needs a wake-up.
 pub const POLLS_FOR_RDMA: usize = 384;
 /// By the producer: set once its queue pair is closing.

@@ -8,6 +8,7 @@ mod batch;
 mod claims;
 mod consumer;
 mod descriptors;
+mod distance;
 mod lane;
 mod local;
 #[cfg(test)]

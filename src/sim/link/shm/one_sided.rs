@@ -18,7 +18,7 @@ use crate::fifo::Fifo;
 use crate::os::attach::{GuardedList, RemoteRange};
 use crate::os::clock;
 use crate::os::{Buffer, Span};
-use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, Region, RemoteQp};
+use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, RemoteQp};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
 use crate::sim::link::interface::Moment;
 use crate::sim::work::{Op, Sgl, Status};
@@ -30,7 +30,7 @@ const PROMPT_POSTS: u32 = 2;
 const PROMPT_AFTER_TIMER: u32 = 512;
 /// The most short transfers that one system call carries.
 const BATCH: usize = 64;
-const BATCH_BYTES: usize = 128 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 /// The most bytes of an in-order write in one call, since each word takes one of the kernel's 1024 iovecs.
 const IN_ORDER_BYTES: usize = 4096;
 /// How soon the service thread comes back to a copy that has to wait.
@@ -71,13 +71,18 @@ impl Transfer {
         if self.end == End::Status(Status::InvalidLkey) {
             return Err(Status::InvalidLkey);
         }
-        let Fragment { op, flags, remote, total, .. } = self.fragment;
-        target.check(op, !flags.contains(FragmentFlags::NO_AH_CHECK), remote, total)
+        check(target, &self.fragment)
     }
 
     fn is_in_order(&self) -> bool {
         self.fragment.flags.contains(FragmentFlags::IN_ORDER)
     }
+}
+
+#[inline(always)]
+fn check(target: &mut RemoteQp, fragment: &Fragment) -> Result<Checked, Status> {
+    let Fragment { op, flags, remote, total, .. } = *fragment;
+    target.check(op, !flags.contains(FragmentFlags::NO_AH_CHECK), remote, total)
 }
 
 #[derive(Default)]
@@ -132,22 +137,13 @@ impl OneSided {
         fragment: Fragment,
         buffer: (Span<'static>, u32),
     ) {
-        let transfer = Transfer {
-            token,
-            fragment,
-            local: buffer,
-            copied: None,
-            done: 0,
-            pin: None,
-            end: End::Status(Status::Ok),
-        };
         // The target may be spinning on a lone write, so its bytes go before any bookkeeping.
         let is_lone = self.posts < PROMPT_POSTS
             && !self.is_copying()
             && (1..SMALLEST_SHARED).contains(&fragment.len)
-            && !transfer.is_in_order();
+            && !fragment.flags.contains(FragmentFlags::IN_ORDER);
         if let Some(target) = self.target.as_mut().filter(|_| is_lone)
-            && let Ok(checked) = transfer.check(target)
+            && let Ok(checked) = check(target, &fragment)
             && target
                 .copy(
                     &checked,
@@ -157,18 +153,27 @@ impl OneSided {
                 )
                 .is_ok()
         {
-            self.add(transfer);
+            self.add(token, fragment, buffer);
             return self.finish(fragment.len, &checked, local);
         }
-        self.push(producer, local, keys, transfer);
+        self.add_pinned(keys, token, fragment, buffer);
+        self.run_or_batch(producer, local, fragment.len);
     }
 
     #[inline(always)]
-    fn add(&mut self, transfer: Transfer) {
-        (self.queued_bytes, self.posts) =
-            (self.queued_bytes + transfer.fragment.len, self.posts.saturating_add(1));
+    fn add(&mut self, token: Token, fragment: Fragment, local: (Span<'static>, u32)) -> &mut Transfer {
+        (self.queued_bytes, self.posts) = (self.queued_bytes + fragment.len, self.posts.saturating_add(1));
         self.prompt_posts_left = self.prompt_posts_left.saturating_sub(1);
-        self.queue.push(transfer);
+        let end = End::Status(Status::Ok);
+        self.queue.push_with(move || Transfer {
+            token,
+            fragment,
+            local,
+            copied: None,
+            done: 0,
+            pin: None,
+            end,
+        })
     }
 
     /// Takes as much of a WQE's fragment as lies in one buffer, and says how much.
@@ -193,39 +198,39 @@ impl OneSided {
             payload.gather(fragment.offset, copied.insert(Box::new(Buffer::new(fragment.len))).span());
         }
         let token = Token::Range(WqeRange { wqe, offset: fragment.offset, len: fragment.len });
-        self.push(
-            producer,
-            local,
-            keys,
-            Transfer {
-                token,
-                fragment,
-                local: buffer,
-                copied,
-                done: 0,
-                pin: None,
-                end: End::Status(Status::Ok),
-            },
-        );
+        self.add_pinned(keys, token, fragment, buffer).copied = copied;
+        self.run_or_batch(producer, local, fragment.len);
         fragment.len
     }
 
+    /// Makes the closing of the buffer's MR wait for the transfer.
     #[inline(always)]
-    fn push(
+    fn add_pinned(
         &mut self,
-        producer: &mut Producer,
-        local: &mut LocalEnd,
         keys: &mut KeyCache,
-        mut transfer: Transfer,
-    ) {
-        let (len, key) = (transfer.fragment.len, transfer.local.1);
-        if key != Sgl::UNKEYED && len > 0 {
-            transfer.pin = self.pin(keys, key);
-            if transfer.pin.is_none() {
-                transfer.end = End::Status(Status::InvalidLkey);
-            }
+        token: Token,
+        fragment: Fragment,
+        (span, key): (Span<'static>, u32),
+    ) -> &mut Transfer {
+        if key == Sgl::UNKEYED || fragment.len == 0 {
+            return self.add(token, fragment, (span, key));
         }
-        self.add(transfer);
+        let is_reusable = |pin: &mut Pin| pin.region().key == key && pin.region().is_open();
+        let pin = match self.queue.back_mut().and_then(|last| last.pin.take_if(is_reusable)) {
+            None => keys.pin_key(key),
+            reused => reused,
+        };
+        let transfer = self.add(token, fragment, (span, key));
+        if pin.is_none() {
+            transfer.end = End::Status(Status::InvalidLkey);
+        }
+        transfer.pin = pin;
+        transfer
+    }
+
+    /// Call after adding a transfer of this length.
+    #[inline(always)]
+    fn run_or_batch(&mut self, producer: &mut Producer, local: &mut LocalEnd, len: usize) {
         let is_in_burst = self.posts > PROMPT_POSTS && self.prompt_posts_left == 0;
         let has_room =
             len < SMALLEST_SHARED && self.queue.len() - self.ended < BATCH && self.queued_bytes < BATCH_BYTES;
@@ -236,18 +241,12 @@ impl OneSided {
         }
     }
 
-    /// Makes the closing of an MR wait for the transfer that is about to be queued. `None` if it has closed.
-    #[inline]
-    fn pin(&mut self, keys: &mut KeyCache, key: u32) -> Option<Pin> {
-        let is_reusable = |pin: &mut Pin| pin.region().key == key && pin.region().is_open();
-        let last = self.queue.len().checked_sub(1);
-        last.and_then(|last| self.queue[last].pin.take_if(is_reusable))
-            .or_else(|| keys.find(key).and_then(Region::pin))
-    }
-
     /// Goes on with what was put off. True if anything moved.
     #[inline(always)]
     pub fn progress(&mut self, producer: &mut Producer, local: &mut LocalEnd, moment: Moment) -> bool {
+        if moment == Moment::Away && self.is_copying() {
+            local.deferral.note_needed();
+        }
         match moment {
             Moment::Post => {}
             Moment::Away if self.is_batching => {
@@ -511,7 +510,7 @@ impl OneSided {
 /// Copies a transfer of a queue, which is `ours` and `theirs`, with those after it that have the same
 /// key and pass their checks. Gives how many bytes that was to be.
 fn copy_together<'a>(
-    target: &mut RemoteQp,
+    target: &RemoteQp,
     checked: &Checked,
     (queue, first): (&'a Fifo<Transfer>, usize),
     ours: Span<'a>,
@@ -521,12 +520,14 @@ fn copy_together<'a>(
     let (others, first) = ((first + 1..first + BATCH).map_while(|at| queue.get(at)), &queue[first].fragment);
     let (mut spans, mut ranges, mut bytes) = (1, 1, theirs.len);
     for next in others {
-        let Fragment { op, remote: at, offset, len, .. } = next.fragment;
-        let is_alike = (op, at.rkey) == (first.op, first.remote.rkey)
+        let Fragment { op, flags, remote: at, total, offset, len, .. } = next.fragment;
+        let is_alike = op == first.op
             && (1..SMALLEST_SHARED).contains(&len)
-            && !next.is_in_order();
-        let Some(Ok(next_checked)) = is_alike.then(|| next.check(target)) else { break };
-        let (addr, last) = (next_checked.addr.wrapping_add(offset as u64), &mut remote[ranges - 1]);
+            && !next.is_in_order()
+            && flags.contains(first.flags & FragmentFlags::NO_AH_CHECK)
+            && next.end == End::Status(Status::Ok);
+        let Some(start) = checked.reach(at, total).filter(|_| is_alike) else { break };
+        let (addr, last) = (start.wrapping_add(offset as u64), &mut remote[ranges - 1]);
         // The kernel's work for each remote range outweighs a page of copying.
         if last.addr.wrapping_add(last.len as u64) == addr {
             last.len += len;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use super::claims::Role;
 use super::descriptors::{self, Count, Pidfd};
+use super::distance::Distance;
 use super::lane::{
     ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES,
     LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS,
@@ -15,18 +16,16 @@ use super::local::LocalEnd;
 use super::ring::Published;
 use super::shared_copy::{CONSUMER_ADDR, PRODUCER_ADDR, SMALLEST_SHARED, SharedCopy};
 use super::socket::{Hello, Socket, VERSION};
-use super::tuning::TUNING;
+use super::tuning::{TUNING, Tuning};
 use crate::error::{Context, Result};
 use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
-use crate::os::{Mmap, Span, valgrind};
+use crate::os::{Mmap, Span, Stores, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
 use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
 
-/// In a stream of sends the lane is quicker than cross-memory attach up to this size, since its two copies overlap.
-const SMALLEST_ATTACHED_IN_STREAM: usize = 32 << 10;
 const LONGEST_STEP: usize = 32 << 10;
 /// So many laps of long records make a lane grow.
 const LONG_LAPS: u32 = 2;
@@ -72,6 +71,7 @@ pub struct Producer {
     last_len: usize,
     /// Laps that have ended with a long record, since that last made it grow.
     long_laps: u32,
+    pub distance: Distance,
     _count: Count,
 }
 
@@ -119,6 +119,7 @@ impl Producer {
             broken: false,
             last_len: 0,
             long_laps: 0,
+            distance: Distance::default(),
             _count,
         })
     }
@@ -143,6 +144,16 @@ impl Producer {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         !self.in_flight.is_empty() || self.last_len != 0
+    }
+
+    /// Whether it has records in flight, and nothing to do until the cursor moves.
+    #[inline(always)]
+    pub fn only_waits(&self) -> bool {
+        Published(self.lane.word(CURSOR)).get() == self.cursor
+            && !self.in_flight.is_empty()
+            && self.last_len == 0
+            && self.attached.is_empty()
+            && self.failure().is_none()
     }
 
     /// Why the lane is of no more use.
@@ -209,7 +220,7 @@ impl Producer {
 
     /// Writes a whole send, whose bytes `fill` puts in place, if there is room. With no token, only a refusal comes back.
     #[inline(always)]
-    pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span)) -> bool {
+    pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span, Stores)) -> bool {
         let Fragment { flags, imm, len, .. } = send;
         let is_spaced = len > LINE - BODY && len >= self.lane.tuning.spaces_from && self.last_len == 0;
         let flags =
@@ -222,13 +233,13 @@ impl Producer {
         if let Some(token) = token {
             self.in_flight.push(InFlight { pos: self.pos, token, kind: kind::SEND, len: len as u16 });
         }
-        fill(self.lane.record(self.pos).slice(BODY, len));
+        fill(self.lane.record(self.pos).slice(BODY, len), self.distance.stores_for(&self.lane, len));
         self.commit(header);
         if self.awaits_poll(len) {
             self.last_len = len;
         } else {
-            // For the send after next, should this be a burst of small ones.
-            self.prefetch_ahead(2);
+            // For a later send, should this be a burst of small ones.
+            self.prefetch_ahead(6);
         }
         true
     }
@@ -247,7 +258,7 @@ impl Producer {
     fn prefetch_for_next_send(&mut self) {
         // In a stream of sends there is no idle moment to prefetch in.
         let len = std::mem::take(&mut self.last_len);
-        if len >= self.lane.tuning.prefetches_from && self.in_flight.len() <= 1 {
+        if len >= self.lane.tuning.prefetches_from && self.in_flight.len() <= 1 && !self.distance.is_far() {
             let size = record_size(len);
             // Where the ring wraps, the send goes to its start.
             let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
@@ -267,7 +278,7 @@ impl Producer {
         let kind = match fragment.op {
             Op::Send if fragment.total <= MAX_PACKET => {
                 return self
-                    .send(*fragment, token(*fragment), |into| payload.gather(0, into))
+                    .send(*fragment, token(*fragment), |into, stores| payload.gather_with(stores, 0, into))
                     .then_some(fragment.len);
             }
             Op::Send => kind::FRAGMENT,
@@ -289,9 +300,10 @@ impl Producer {
             _ => (self.size / 4).min(LONGEST_STEP),
         });
         let needs_wakeup = matches!(kind, kind::WRITE | kind::READ) && self.consumer_may_be_busy_elsewhere();
+        let stores = self.distance.stores_for(&self.lane, fragment.len);
         self.put(kind, &fragment, token(fragment), size_of::<FragmentHeader>() + fragment.len, |record| {
             if kind != kind::READ {
-                payload.gather(fragment.offset, record.slice(DATA, fragment.len));
+                payload.gather_with(stores, fragment.offset, record.slice(DATA, fragment.len));
             }
         })?;
         if needs_wakeup {
@@ -372,11 +384,8 @@ impl Producer {
 
     /// Whether so many bytes of a fragment are a send's, and worth cross-memory attach.
     fn attaches(&self, fragment: &Fragment, len: usize) -> bool {
-        let least = if self.is_in_stream(fragment) {
-            SMALLEST_ATTACHED_IN_STREAM
-        } else {
-            self.lane.tuning.attaches_from
-        };
+        let Tuning { attaches_from, attaches_in_stream_from, .. } = *self.lane.tuning;
+        let least = if self.is_in_stream(fragment) { attaches_in_stream_from } else { attaches_from };
         fragment.op == Op::Send
             && len >= least
             && !fragment.flags.contains(FragmentFlags::IN_ORDER)

@@ -134,7 +134,8 @@ impl Loop {
         let token =
             is_awaited.then_some(Token::Whole(Request { wr_id: imm.into(), flags: WrFlags::SIGNALED }));
         let send = Fragment::send(FragmentFlags::IMM, imm, len);
-        self.producer.send(send, token, |into| into.write(body(imm, len).as_slice().into()))
+        self.producer
+            .send(send, token, |into, stores| into.write_with(stores, body(imm, len).as_slice().into()))
     }
 
     fn drain(&mut self) {
@@ -160,9 +161,10 @@ fn every_send_is_taken_or_given_back_in_order() {
         ..Default::default()
     };
     let send = (0..=MAX_PACKET, 0..9, any::<bool>(), prop::bool::weighted(0.1));
-    proptest!(config, |(sends in prop::collection::vec(send, 0..400), grows in any::<bool>())| {
+    proptest!(config, |(sends in prop::collection::vec(send, 0..400), grows in any::<bool>(), ticks in 0..400u64)| {
         let (mut lane, mut expected) = (Loop::new(&host), [vec![], vec![], vec![]]);
         for (serial, (len, shift, is_awaited, is_refused)) in (0..).zip(sends) {
+            lane.producer.distance.note(ticks);
             let imm = if is_refused { serial | REFUSE } else { serial };
             if !lane.send(imm, len >> shift, is_awaited) {
                 if grows {

@@ -17,8 +17,12 @@ pub struct Tuning {
     pub prefetches_from: usize,
     /// The consumer asks for all lines of a record this long at once.
     pub consumer_prefetches_from: usize,
+    /// A record this long goes through memory, if the consumer is far.
+    pub non_temporal_from: usize,
     /// A lone send this long goes by cross-memory attach, and not by two copies.
     pub attaches_from: usize,
+    /// The same in a stream of sends, where the two copies overlap.
+    pub attaches_in_stream_from: usize,
     /// A lone send goes in steps of this length, so that its two copies overlap.
     pub step: usize,
 }
@@ -32,8 +36,10 @@ const AMD: Tuning = Tuning {
     spaces_from: 0,
     prefetches_from: 2 << 10,
     consumer_prefetches_from: 1 << 10,
-    attaches_from: 24 << 10,
-    step: 4 << 10,
+    non_temporal_from: 2 << 10,
+    attaches_from: 48 << 10,
+    attaches_in_stream_from: NEVER,
+    step: 8 << 10,
 };
 
 /// Measured on Xeon.
@@ -43,7 +49,9 @@ const OTHERS: Tuning = Tuning {
     spaces_from: NEVER,
     prefetches_from: 256,
     consumer_prefetches_from: NEVER,
+    non_temporal_from: NEVER,
     attaches_from: 2 << 10,
+    attaches_in_stream_from: 32 << 10,
     step: 32 << 10,
 };
 
