@@ -94,9 +94,9 @@ impl Context {
 
     /// The rights that the device can give an MR, and so the RDMA that it offers.
     pub fn rights(&self) -> Access {
-        let (faults, mut rights) = (self.faults(), Access::all());
-        rights.set(Access::REMOTE_WRITE, self.profile.has_write && !faults.no_write);
-        rights.set(Access::REMOTE_READ, self.profile.has_read && !faults.no_read);
+        let (plan, mut rights) = (self.device.faults.plan(), Access::all());
+        rights.set(Access::REMOTE_WRITE, self.profile.has_write && !plan.faults.no_write);
+        rights.set(Access::REMOTE_READ, self.profile.has_read && !plan.faults.no_read);
         rights
     }
 

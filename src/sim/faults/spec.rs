@@ -219,14 +219,11 @@ impl Faults {
                 (Some((_, Takes::Value(takes, apply))), _) => value
                     .and_then(|value| apply(&mut faults, value))
                     .ok_or_else(|| format!("in {item:?}, {word} takes {takes}"))?,
+                (None, None) if !chaos(&word).is_empty() => faults.chaos |= chaos(&word),
                 (None, None) if is_kind(&word) => {
-                    match Kinds::from_word(&word).filter(|_| chaos(&word).is_empty()) {
-                        Some(kind) => {
-                            (faults.explored, faults.device_rdma) =
-                                (faults.explored | kind, faults.device_rdma || kind == Kinds::TWICE)
-                        }
-                        None => faults.chaos |= chaos(&word),
-                    }
+                    let kind = Kinds::from_word(&word).unwrap_or_default();
+                    faults.explored |= kind;
+                    faults.device_rdma |= kind == Kinds::TWICE;
                 }
                 (None, None) if word.strip_prefix('-').is_some_and(is_kind) => {
                     faults.chaos -= chaos(&word[1..]);
