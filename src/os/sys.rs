@@ -118,8 +118,8 @@ pub fn populate(span: Span, writable: bool) -> io::Result<()> {
 
 /// Whether an access would not fault. For an atomic's few bytes it is quicker than `populate`.
 pub fn is_accessible(span: Span, writable: bool) -> bool {
-    let page = rustix::param::page_size();
-    if !writable || span.is_empty() || span.addr() as usize % page + span.len() > page {
+    const SMALLEST_PAGE: usize = 4096;
+    if !writable || span.is_empty() || span.addr() as usize % SMALLEST_PAGE + span.len() > SMALLEST_PAGE {
         return populate(span, writable).is_ok();
     }
     // The kernel ORs the word with 0, and wakes nobody, or at worst a waiter that has to allow for that.

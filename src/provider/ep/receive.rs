@@ -52,16 +52,14 @@ impl Endpoint {
         self.rx.check(&rx.sgl)?;
         let flags = self.rx.flags(rx.form);
         let Some(Enabled { rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
-        let src = match self.bindings.av {
-            Some(av) if self.caps & FI_DIRECTED_RECV != 0 && rx.src != FI_ADDR_UNSPEC => {
-                Some(objects.avs[av].get(rx.src)?)
-            }
-            _ => None,
-        };
-        if !rdm.receiver.only_queues(&rx, flags) {
-            return self.match_recv(objects, rx, flags, src);
+        let av = self.bindings.av.filter(|_| self.caps & FI_DIRECTED_RECV != 0 && rx.src != FI_ADDR_UNSPEC);
+        let src = av.map(|av| objects.avs[av].get(rx.src)).transpose()?;
+        match src {
+            _ if !rdm.receiver.only_queues(&rx, flags) => return self.match_recv(objects, rx, flags, src),
+            // Apart, or the `None` would go by way of the stack, where loading it stalls.
+            None => rdm.receiver.queue(rx, flags, None),
+            Some(src) => rdm.receiver.queue(rx, flags, Some(src)),
         }
-        rdm.receiver.queue(rx, flags, src);
         Ok(())
     }
 

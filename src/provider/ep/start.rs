@@ -29,7 +29,13 @@ impl Endpoint {
         if atomic.lacks_result_descs {
             self.aws.no_result_descs()?;
         }
-        self.transmit(objects, tx, Some(atomic))
+        if !self.is_plain || tx.ranges.is_some() {
+            return self.transmit(objects, tx, Some(atomic));
+        }
+        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
+        let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
+        let mut sq = qp.send_queue();
+        sq.check_room(self.tx.needs_polling).map(|()| rdm.sender.atomic(&mut sq, &tx, &atomic, flags, dest))
     }
 
     /// Every transmission that is not on the fast path.

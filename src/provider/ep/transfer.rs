@@ -47,9 +47,7 @@ impl Endpoint {
             rdm.sender.is_eager(tx, flags) && rdm.sender.try_send(qp.send_queue(), tx, flags, dest, index);
         match index {
             _ if !is_sent => {}
-            Some(_) => {
-                pending.insert(Pending { user_op: tx.user_op(flags), len: tx.sgl.len(), _slot: None });
-            }
+            Some(_) => keep(pending, tx.user_op(flags), tx.sgl.len()),
             None => Reporter { objects, bindings: &self.bindings }.count(tx.kind),
         }
         Ok(is_sent)
@@ -90,7 +88,7 @@ impl Endpoint {
         let index = pending.vacant_key() as u32;
         let wr = SendWr::new(WrId::Whole { index }.pack(), op, wr_flags, &tx.sgl);
         sq.post(dest, &SendWr { imm: tx.imm().filter(|_| op == Op::Write), remote: tx.remote, ..wr });
-        pending.insert(Pending { user_op: tx.user_op(flags), len: tx.sgl.len(), _slot: None });
+        keep(pending, tx.user_op(flags), tx.sgl.len());
         Ok(())
     }
 
@@ -151,6 +149,17 @@ impl Endpoint {
         (self.history.has_polled, self.is_parked) = (true, false);
         worked
     }
+}
+
+/// Adds an operation at the vacant key. `Slab` would copy it there with wide loads, which wait for the stores that made it,
+/// and so for all of the payload's copy before them. A blank one is copied instead, and then filled in.
+#[inline(always)]
+fn keep(pending: &mut Slab<Pending>, user_op: UserOp, len: usize) {
+    // Being static, it is made with wide stores, padding and all.
+    static BLANK: Pending =
+        Pending { user_op: UserOp { context: 0, kind: 0, wanted: false }, len: 0, _slot: None };
+    let kept = pending.vacant_entry().insert(Pending { _slot: None, ..BLANK });
+    (kept.user_op, kept.len) = (user_op, len);
 }
 
 /// An endpoint, for the length of one poll of its queue pair.

@@ -47,13 +47,17 @@ impl Link {
         &mut self,
         request: Request,
         send: Fragment,
+        is_in_burst: bool,
         fill: impl Fn(Span, Stores),
     ) -> Option<bool> {
         let Self::Shm { producer, rdma } = self else { return None };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
         // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
-        (rdma.is_idle() && producer.send(send, token, fill))
-            .then(|| token.is_some() || producer.awaits_poll(send.len))
+        (rdma.is_idle() && producer.send(send, token, fill)).then_some(())?;
+        if is_in_burst {
+            producer.prefetch_for_burst();
+        }
+        Some(token.is_some() || producer.awaits_poll(send.len))
     }
 
     /// Starts a whole send of one packet before its WQE, number `wqe`, has been made, if the link gains by that.

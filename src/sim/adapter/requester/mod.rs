@@ -45,6 +45,8 @@ const CLOSING_DELAY: Duration = Duration::from_millis(200);
 pub struct Requester {
     /// Whether requests may be handed whole to links: it is an SRD queue pair, with no faults and no trace.
     is_plain: bool,
+    /// A send has been handed to a link since the last poll.
+    has_sent: bool,
     peers: Slab<Peer>,
     by_dest: FxHashMap<Addr, u32>,
     last_used: u32,
@@ -79,7 +81,17 @@ impl Requester {
             record,
         };
         let (peers, by_dest, busy) = Default::default();
-        Self { is_plain: false, peers, by_dest, last_used: 0, next_serial: 0, busy, shared, ports }
+        Self {
+            is_plain: false,
+            has_sent: false,
+            peers,
+            by_dest,
+            last_used: 0,
+            next_serial: 0,
+            busy,
+            shared,
+            ports,
+        }
     }
 
     pub fn configure(&mut self, qkey: u32, rnr_retry: u8) {
@@ -177,7 +189,8 @@ impl Requester {
             return false;
         }
         let send = Fragment::send(FragmentFlags::new(request.flags, imm.is_some()), imm.unwrap_or(0), len);
-        let Some(has_work) = peer.link.try_send(request, send, fill) else { return false };
+        let Some(has_work) = peer.link.try_send(request, send, self.has_sent, fill) else { return false };
+        self.has_sent = true;
         wqes.in_links += usize::from(!is_forgettable);
         wqes.counters.posted_sends(1, len);
         if has_work {
@@ -309,6 +322,7 @@ impl Requester {
         if !self.is_plain {
             self.shared.injector.note_poll(false);
         }
+        self.has_sent = false;
         for index in &self.busy {
             if !self.peers[*index as usize].only_waits() {
                 return self.advance_busy(false, Some(sink));
@@ -333,17 +347,17 @@ impl Requester {
     fn advance_busy<S: Sink>(&mut self, sweeping: bool, mut sink: Option<&mut S>) -> bool {
         let Self { peers, shared, ports, .. } = self;
         let moment = if sink.is_some() { Moment::Poll } else { Moment::Away };
-        let (mut worked, mut has_failure) = (false, false);
-        self.busy.retain(
-            #[inline(always)]
-            |index| {
-                let peer = &mut peers[*index as usize];
-                worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
-                has_failure |= peer.failure.is_some();
-                peer.busy = peer.failure.is_some() || peer.link.has_work(ports) || !peer.backlog.is_empty();
-                peer.busy
-            },
-        );
+        let (mut worked, mut has_failure, mut kept) = (false, false, 0);
+        // Not `retain`, whose closure would stay a call of its own.
+        for at in 0..self.busy.len() {
+            let peer = &mut peers[self.busy[at] as usize];
+            worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
+            has_failure |= peer.failure.is_some();
+            peer.busy = peer.failure.is_some() || peer.link.has_work(ports) || !peer.backlog.is_empty();
+            self.busy[kept] = self.busy[at];
+            kept += usize::from(peer.busy);
+        }
+        self.busy.truncate(kept);
         (has_failure && self.end_failed(sweeping)) | worked
     }
 

@@ -222,7 +222,7 @@ impl Producer {
     #[inline(always)]
     pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span, Stores)) -> bool {
         let Fragment { flags, imm, len, .. } = send;
-        let is_spaced = len > LINE - BODY && len >= self.lane.tuning.spaces_from && self.last_len == 0;
+        let is_spaced = self.awaits_poll(len) && len >= self.lane.tuning.spaces_from && self.last_len == 0;
         let flags =
             flags.bits() | if token.is_some() { ANSWER } else { 0 } | if is_spaced { SPACED } else { 0 };
         let header = Header { kind: kind::SEND, flags, len: len as u16, imm };
@@ -237,11 +237,17 @@ impl Producer {
         self.commit(header);
         if self.awaits_poll(len) {
             self.last_len = len;
-        } else {
-            // For a later send, should this be a burst of small ones.
-            self.prefetch_ahead(6);
         }
         true
+    }
+
+    /// Call after a send that followed another with no poll between. After a lone one this would only take from the
+    /// consumer a line that it is about to look at.
+    #[inline(always)]
+    pub fn prefetch_for_burst(&self) {
+        if self.last_len == 0 {
+            self.prefetch_ahead(6);
+        }
     }
 
     /// Prefetches a line beyond the one that the consumer is polling.

@@ -30,7 +30,7 @@ pub struct Tuning {
 const NEVER: usize = usize::MAX;
 
 /// Measured on Zen 4.
-const AMD: Tuning = Tuning {
+const ZEN_4: Tuning = Tuning {
     ring: LARGEST_RING,
     grows_from: 2 << 10,
     spaces_from: 0,
@@ -41,6 +41,9 @@ const AMD: Tuning = Tuning {
     attaches_in_stream_from: NEVER,
     step: 8 << 10,
 };
+
+/// On Zen 5 the producer's prefetches delay the reply by more than they save.
+const ZEN_5: Tuning = Tuning { prefetches_from: NEVER, ..ZEN_4 };
 
 /// Measured on Xeon.
 const OTHERS: Tuning = Tuning {
@@ -55,11 +58,19 @@ const OTHERS: Tuning = Tuning {
     step: 32 << 10,
 };
 
-pub static TUNING: LazyLock<Tuning> = LazyLock::new(|| if is_amd() { AMD } else { OTHERS });
+pub static TUNING: LazyLock<Tuning> = LazyLock::new(|| match amd_family() {
+    None => OTHERS,
+    Some(..0x1a) => ZEN_4,
+    Some(_) => ZEN_5,
+});
 
-fn is_amd() -> bool {
+fn amd_family() -> Option<u32> {
     #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
+    {
+        let [maker, model] = [0, 1].map(std::arch::x86_64::__cpuid);
+        (maker.ebx == u32::from_le_bytes(*b"Auth"))
+            .then_some((model.eax >> 8 & 0xf) + (model.eax >> 20 & 0xff))
+    }
     #[cfg(not(target_arch = "x86_64"))]
-    false
+    None
 }
