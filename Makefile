@@ -110,7 +110,7 @@ test-chaos: all $(TRAFFIC_TESTS) $(TESTS)/mpi/counters $(TESTS)/mpi/checked-ompi
 BUGS := $(basename $(notdir $(wildcard examples/bugs/*.c)))
 test-hunt: all $(foreach bug,$(BUGS),$(addprefix $(BUILD)/examples/bugs/,$(bug) $(bug)-fixed)) $(TESTS)/hunt/prey
 	@scripts/need-packages libxml2-utils
-	@$(RUN_TESTS) $(foreach name,$(shell sed -n 's/^case_\([a-z_]*\).*/\1/p' c-tests/hunt/test_reports),'c-tests/hunt/test_reports $(name)') \
+	@$(if $(REPLAYS)$(SEEDS:1=),TEST_TIMEOUT=1800 TEST_CASE_TIMEOUT=1800) $(RUN_TESTS) $(foreach name,$(shell sed -n 's/^case_\([a-z_]*\).*/\1/p' c-tests/hunt/test_reports),'c-tests/hunt/test_reports $(name)') \
 		$(foreach bug,$(BUGS),'c-tests/hunt/test_examples $(bug)')
 
 test-user: all $(API_TESTS) $(FABRIC_TESTS) $(STRESS_TESTS)

@@ -123,7 +123,7 @@ run_cases() {
 			continue
 		fi
 		work=$(mktemp -d)
-		if work=$work timeout -s KILL 120 "${unshare[@]}" "$0" --isolated "$name" </dev/null >"$work/log" 2>&1; then
+		if work=$work timeout -s KILL "${TEST_CASE_TIMEOUT:-120}" "${unshare[@]}" "$0" --isolated "$name" </dev/null >"$work/log" 2>&1; then
 			echo "ok $name"
 		else
 			sed 's/^/    /' "$work/log"
