@@ -102,7 +102,9 @@ impl<'a> Search<'a> {
     fn add(&mut self, mut finding: Finding) -> Result<()> {
         let seed = finding.trial.seed;
         let limit = self.patience().unwrap_or(self.args.timeout).min(self.args.timeout);
-        let limit = if finding.kind == Kind::Hang { limit } else { self.args.timeout };
+        // A failure that came just within the timeout would otherwise look flaky.
+        let limit =
+            if finding.kind == Kind::Hang { limit } else { self.args.timeout.max(3 * finding.outcome.took) };
         let mut known = self.explain(&mut finding, limit)?;
         let trace =
             self.args.out.as_ref().map(|out| out.join(format!(".softefa-{}.trace.json", std::process::id())));
