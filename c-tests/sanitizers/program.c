@@ -76,6 +76,25 @@ static void correct_rma(void)
 	}
 }
 
+/* One target is narrower than a word, and neither has been initialised. */
+static void correct_atomics(void)
+{
+	START(.caps = CAPS);
+	for (size_t len = 1; len <= 8; len *= 8) {
+		uint8_t *target = fresh(len);
+		struct window window = expose(1, target, len, REMOTE_ACCESS);
+
+		if (!rank) {
+			POST(fi_atomic(me.ep, buffer(len, len), 1, NULL, me.peer[1], window.addr, window.key,
+				       len == 1 ? FI_UINT8 : FI_UINT64, FI_ATOMIC_WRITE, target));
+			done(target);
+		}
+		done(rank ? RECV(0, NULL, 0) : SEND(1, NULL, 0));
+		if (rank)
+			verify(target, len, len);
+	}
+}
+
 struct work {
 	struct fi_context2 context;
 	uint8_t *buf;
@@ -177,6 +196,7 @@ static void races_with_its_send(void)
 const struct test_case cases[] = {
 	BOTH_FABRICS(correct_messages, 2),
 	CASE(correct_rma, 2),
+	CASE(correct_atomics, 2),
 	CASE(correct_threads, 2),
 	CASE(reads_past_the_message, 2),
 	CASE(races_with_its_send, 2),

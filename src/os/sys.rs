@@ -129,7 +129,10 @@ pub fn is_accessible(span: Span, writable: bool) -> bool {
         libc::FUTEX_OP(libc::FUTEX_OP_OR, 0, libc::FUTEX_OP_CMP_EQ, 0x7ff),
     );
     // SAFETY: the kernel checks the address, and changes no byte.
-    unsafe { libc::syscall(libc::SYS_futex, &raw const nobody, call, 0usize, 0usize, word, change) >= 0 }
+    let probe =
+        || unsafe { libc::syscall(libc::SYS_futex, &raw const nobody, call, 0usize, 0usize, word, change) };
+    // The word may reach beyond the program's allocation, or be uninitialised.
+    valgrind::quietly(probe) >= 0
 }
 
 /// How many bytes at the start of the span are plain memory that allows the access. It takes no

@@ -15,7 +15,7 @@ use super::abi::constants::{
 };
 use crate::error::Result;
 use crate::os::fork::PerProcess;
-use crate::os::{Span, View};
+use crate::os::{Span, View, valgrind};
 
 /// The operands of one call, compare values included, as on EFA.
 pub const MAX_BYTES: usize = 8776;
@@ -96,7 +96,8 @@ impl Atomic {
 
     /// Applies it element by element, and gives the old values. `input` is `input_len` long.
     pub fn apply(self, target: Span, input: View) -> Vec<u8> {
-        with_type!(self.datatype, apply(self, target, input)).unwrap_or_default()
+        // A program may overwrite a value that it never initialised.
+        valgrind::quietly(|| with_type!(self.datatype, apply(self, target, input)).unwrap_or_default())
     }
 }
 
