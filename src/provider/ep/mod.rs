@@ -33,6 +33,10 @@ use queue::{Queue, RX_FLAGS, TX_FLAGS};
 pub use strict::FillContext;
 use strict::Strict;
 
+/// After so many posts with no poll, an endpoint is no longer handed back to the service thread at once. That takes
+/// microseconds, and a burst more likely comes from a program that has stopped waiting.
+const HANDOVERS: u8 = 4;
+
 /// An operation that is one work request, from its post until that completes.
 struct Pending {
     user_op: UserOp,
@@ -58,8 +62,8 @@ pub struct Endpoint {
     prefix: usize,
     /// It is an enabled RDM endpoint of fabric `efa`, with no prefix, tracker or ThreadSanitizer, and is not strict.
     is_plain: bool,
-    /// It has not been polled since a thread got ready to block on it.
-    is_parked: bool,
+    /// Not 0 if it has not been polled since a thread got ready to block on it. Each post takes one.
+    handovers_left: u8,
     history: History,
     pub tx: Queue,
     pub rx: Queue,
@@ -92,7 +96,7 @@ impl Endpoint {
             manages_resources: attrs.domain.resource_mgmt == FI_RM_ENABLED,
             prefix: attrs.ep.msg_prefix_size,
             is_plain: false,
-            is_parked: false,
+            handovers_left: 0,
             history: History::default(),
             tx: Queue {
                 op_flags: tx.op_flags & TX_FLAGS,
@@ -275,7 +279,7 @@ impl Endpoint {
         if !is_full {
             qp.park();
         }
-        self.is_parked = !is_full;
+        self.handovers_left = if is_full { 0 } else { HANDOVERS };
         !is_full
     }
 
@@ -285,9 +289,11 @@ impl Endpoint {
     pub fn after_post(&mut self) {
         #[cold]
         fn keep_running(endpoint: &mut Endpoint) {
-            endpoint.is_parked = !endpoint.notifiers.interrupt() && endpoint.park();
+            let left = endpoint.handovers_left - 1;
+            endpoint.handovers_left =
+                if !endpoint.notifiers.interrupt() && endpoint.park() { left } else { 0 };
         }
-        if self.is_parked {
+        if self.handovers_left > 0 {
             keep_running(self);
         }
     }

@@ -146,7 +146,7 @@ impl Endpoint {
         if self.strict.is_some() {
             self.go_on(objects);
         }
-        (self.history.has_polled, self.is_parked) = (true, false);
+        (self.history.has_polled, self.handovers_left) = (true, 0);
         worked
     }
 }
