@@ -13,7 +13,7 @@ use crate::efa::Addr;
 use crate::fifo::Fifo;
 
 const LONGEST_SEARCH: usize = 16;
-/// Unexpected messages are indexed for so many masks. A receive with yet another looks at each message.
+/// Unexpected messages are indexed for so many masks, and for exact tags. A receive with yet another looks at each message.
 const MOST_MASKS: usize = 8;
 
 /// What a message is matched by.
@@ -217,7 +217,7 @@ impl<T> Unexpected<T> {
         }
         let chains = match by_mask.iter().position(|(known, _)| *known == mask) {
             Some(at) => &by_mask[at].1,
-            None if by_mask.len() == MOST_MASKS => {
+            None if by_mask.len() >= MOST_MASKS && mask.ignore != 0 => {
                 return by_age.iter(&()).find(|index| pattern.takes(&older[*index].0));
             }
             None => {
@@ -269,6 +269,17 @@ mod tests {
         (0..48u64, 0..3u16, ignore, any::<bool>(), 0..8u8).prop_map(|(tag, qpn, ignore, directed, choice)| {
             (Label { tag, src: addr(qpn) }, Pattern { tag, ignore, src: directed.then(|| addr(qpn)) }, choice)
         })
+    }
+
+    #[test]
+    fn exact_tags_are_indexed_however_many_masks_came_first() {
+        let mut unexpected = Unexpected::default();
+        (0..100).for_each(|tag| unexpected.push(Label { tag, src: addr(0) }, tag));
+        for ignore in (0..20).rev() {
+            assert_eq!(unexpected.peek(&Pattern { tag: 64, ignore, src: None }), Some(&64));
+        }
+        let indexed = Vec::from_iter(unexpected.by_mask.iter().map(|(mask, _)| mask.ignore));
+        assert_eq!(indexed, [19, 18, 17, 16, 15, 14, 13, 12, 0]);
     }
 
     proptest! {
