@@ -340,7 +340,12 @@ impl Requester {
 
     /// Advances every route, and ends those that have failed.
     pub fn sweep<S: Sink>(&mut self, sink: Option<&mut S>) -> bool {
-        self.peers.iter_mut().for_each(|(_, peer)| mark_busy(peer, &mut self.busy));
+        // Made anew, since a panic in `advance_busy` leaves the list and the flags at odds.
+        self.busy.clear();
+        for (index, peer) in &mut self.peers {
+            peer.busy = true;
+            self.busy.push(index as u32);
+        }
         self.advance_busy(true, sink)
     }
 
