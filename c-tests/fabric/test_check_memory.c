@@ -84,6 +84,35 @@ static void end_of_huge_source(void)
 	SAYS(said(), "(at byte 20971520)");
 }
 
+static void result_replaces_its_operand(void)
+{
+	uint8_t *word = buffer(8, 1);
+
+	watch();
+	START(.caps = FI_ATOMIC | FI_RMA);
+
+	struct window window = expose(0, buffer(8, 2), 8, REMOTE_ACCESS);
+
+	POST(fi_fetch_atomic(me.ep, word, 1, NULL, word, NULL, me.peer[0], window.addr, window.key, FI_UINT64, FI_SUM, word));
+	done(word);
+	verify(word, 8, 2);
+	SILENT();
+}
+
+static void advice_is_no_new_mapping(void)
+{
+	uint8_t *in = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	watch();
+	START();
+
+	void *desc = region(in, MIB, FI_RECV);
+
+	OK(madvise(in, MIB, MADV_SEQUENTIAL));
+	OK(fi_recv(me.ep, in, LEN, desc, FI_ADDR_UNSPEC, in));
+	SILENT();
+}
+
 /* Rounds 0 and 1 are correct, with and without a CQ entry that is read later. */
 static void source_seen_through_a_counter(void)
 {
@@ -351,6 +380,8 @@ const struct test_case cases[] = {
 	BOTH_FABRICS(injected_source_is_free, 1),
 	CASE(source_unmapped, 1),
 	CASE(end_of_huge_source, 1),
+	CASE(result_replaces_its_operand, 1),
+	CASE(advice_is_no_new_mapping, 1),
 	BOTH_FABRICS(source_seen_through_a_counter, 1),
 	BOTH_FABRICS(source_of_a_silent_write, 1),
 	BOTH_FABRICS(context_reused, 1),

@@ -46,7 +46,8 @@ fn mappings(range: &Range<u64>) -> Option<Vec<Mapping>> {
                 "VmFlags:" if overlap(&mapping.range, range) => {
                     let has = |flag: &str| rest.split(' ').any(|word| word == flag);
                     found.push(Mapping {
-                        is_marked: has("rr"),
+                        // The program's own `MADV_SEQUENTIAL` takes the mark's place.
+                        is_marked: has("rr") || has("sr"),
                         is_huge: mapping.is_huge || has("ht"),
                         range: mapping.range.clone(),
                     });

@@ -62,7 +62,14 @@ impl Endpoint {
         if self.strict.is_some() {
             tx.form = transfers::form(self.flavor, &tx, self.tx.op_flags);
         }
-        self.track(objects, self.describe(objects, &tx), |ep, objects, ticket| {
+        let mut post = self.describe(objects, &tx);
+        if let (Some(post), Some(atomic)) = (&mut post, &atomic)
+            && atomic.result.overlaps(&tx.sgl)
+        {
+            // Its own result will change its operands, so the checker must not watch them.
+            post.flags |= FI_INJECT;
+        }
+        self.track(objects, post, |ep, objects, ticket| {
             tx.kind |= ticket;
             let (flags, dest) = (ep.with_context(ep.tx_flags(&tx), tx.context), ep.admit(objects, &tx)?);
             let Some(Enabled { qp, rdm, .. }) = &mut ep.enabled else { return not_enabled() };

@@ -129,6 +129,13 @@ impl Sgl {
         }
     }
 
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let is_before = |one: Span, next: Span| one.addr() + one.len() as u64 <= next.addr();
+        self.entries().any(|(ours, _)| {
+            other.entries().any(|(theirs, _)| !is_before(ours, theirs) && !is_before(theirs, ours))
+        })
+    }
+
     pub fn append_to(&self, bytes: &mut Vec<u8>) {
         self.entries().for_each(|(span, _)| span.view().append_to(bytes));
     }
