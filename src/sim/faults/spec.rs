@@ -183,6 +183,11 @@ impl std::str::FromStr for Faults {
 impl Faults {
     /// The faults that a list gives a process on one simulated host.
     pub fn on_host(list: &str, host: u32) -> Result<Self, String> {
+        if let Some(first) = Self::items(list).first().filter(|first| first.starts_with('-')) {
+            return Err(format!(
+                "{first:?} takes a kind out of a group, which comes first, as in explore,-eagain"
+            ));
+        }
         let mut faults = Self::scoped(list, |scope| scope.is_none_or(|only| u32::from(only) == host))?;
         for other in Self::hosts(list).into_iter().filter(|other| u32::from(*other) != host) {
             let Self { delay, jitter, rate, .. } = Self::scoped(list, |scope| scope == Some(other))?;
@@ -391,6 +396,7 @@ mod tests {
             ("port=down,host=2", "host= goes before"),
             ("after=1s,host=2,kill", "after= goes with"),
             ("split=1", "split takes no value"),
+            (" -eagain,explore", "as in explore,-eagain"),
             ("\x1b[2J", "\"\\u{1b}[2j\""),
         ] {
             let error = typed.parse::<Faults>().unwrap_err();
