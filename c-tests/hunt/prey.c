@@ -31,6 +31,35 @@ static void two_mistakes(void)
 	barrier();
 }
 
+/* Only the last of many writes is not waited for. */
+static void last_pass(void)
+{
+	for (int left = 2000; rank == 0 && left > 0; left--) {
+		write_to_peer(memset(m.data[0], left == 1, 64), 64, &contexts[0]); /* in the loop */
+		completions(left > 1);
+	}
+	if (rank == 0) {
+		m.flag[0] = 1;
+		write_to_peer(&m.flag[0], sizeof *m.flag, &contexts[1]);
+		completions(2);
+	} else {
+		while (!m.flag[0])
+			progress();
+		expect(m.data[0], 64, 1);
+	}
+}
+
+/* The first does no harm, and needs no faults. */
+static void misuse_and_mistake(void)
+{
+	if (rank == 0)
+		POST(fi_senddata(ep, m.data[1], 1, desc, 1ul << 40, peer, &contexts[2]));
+	else
+		POST(fi_recv(ep, m.data[1], 1, desc, FI_ADDR_UNSPEC, &contexts[2]));
+	completions(1);
+	publish(0);
+}
+
 /* Both ranks send two messages, and take it that either both pairs or neither will have changed places. */
 static void ranks_differ(void)
 {
@@ -114,6 +143,7 @@ int main(int argc, char **argv)
 	} modes[] = {
 		MODE(two_mistakes, EFA_DIRECT), MODE(ranks_differ, EFA_DIRECT), MODE(hangs, EFA_DIRECT),
 		MODE(slow, EFA),		MODE(sends_again, EFA_DIRECT),	MODE(registers_too_much, EFA),
+		MODE(last_pass, EFA_DIRECT),	MODE(misuse_and_mistake, EFA_DIRECT),
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof modes / sizeof *modes; i++) {

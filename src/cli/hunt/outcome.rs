@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use crate::efa::findings::{Entry, Event};
-use crate::efa::{Choice, Kinds};
+use crate::efa::{Choice, Kinds, LONG_HOLD};
 
 /// How the checker's lines start. A launcher may put the rank before it.
 const MISUSE: &str = "softefa: misuse: ";
@@ -79,6 +79,17 @@ impl Outcome {
         let is_new =
             |choice: &Choice| seen.insert((choice.rank.clone(), choice.endpoint, choice.n, choice.kind));
         self.chosen().map(|(choice, _)| choice.clone()).filter(is_new).collect()
+    }
+
+    /// Choices for another run, whose holds add up to a long one at most.
+    pub fn last_passes(&self) -> Vec<Choice> {
+        let all = Vec::from_iter(self.entries.iter().filter_map(|entry| match &entry.event {
+            Event::LastPass(choice) => Some(choice),
+            _ => None,
+        }));
+        all.iter()
+            .map(|choice| Choice { hold: choice.hold.min(LONG_HOLD / all.len() as u32), ..(*choice).clone() })
+            .collect()
     }
 
     /// Whether it had traffic in the last quarter of its time.

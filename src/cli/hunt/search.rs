@@ -7,11 +7,12 @@ use super::args::Args;
 use super::faults::{DEVICE_RDMA, unexplored};
 use super::files;
 use super::finding::Finding;
-use super::outcome::{Kind, Outcome};
+use super::outcome::{Kind, Outcome, cause_of};
 use super::report::Summary;
 use super::study::Study;
 use super::trial::{Runner, Trial};
 use crate::cli::output;
+
 use crate::error::Result;
 
 /// More than a run's holds and pauses add up to.
@@ -38,8 +39,18 @@ impl<'a> Search<'a> {
         let first = *seeds.start();
         let trial = Trial::without_faults(first);
         let outcome = self.runner.run(&trial, self.args.timeout)?;
-        let (has_traffic, usual) = (outcome.has_traffic, outcome.status.map(|_| outcome.took));
-        self.consider(trial, outcome)?;
+        let (has_traffic, mut usual) = (outcome.has_traffic, outcome.status.map(|_| outcome.took));
+        let misuse = Vec::from_iter(outcome.misuse.iter().map(cause_of));
+        self.consider(trial.clone(), outcome)?;
+        if !misuse.is_empty() && !self.is_done() {
+            // It would hide any other failure, unless it makes the program fail by itself.
+            self.runner.suppressions.reported = misuse;
+            let again = self.runner.run(&trial, self.args.timeout)?;
+            match again.kind() {
+                None => usual = Some(again.took),
+                Some(_) => self.runner.suppressions.reported.clear(),
+            }
+        }
         ensure!(
             has_traffic || self.findings.iter().any(|finding| !finding.is_suppressed),
             libc::ENOMSG,
@@ -47,17 +58,20 @@ impl<'a> Search<'a> {
         );
         self.usual = usual;
 
-        let (mut tried, mut passed) = (0, 0);
+        let (mut tried, mut passed, mut last_passes) = (0, 0, Vec::new());
+
         while !seeds.is_empty()
             && !self.is_done()
             && (tried == 0 || self.deadline.is_none_or(|end| Instant::now() < end))
         {
             self.runner.progress.set_message("");
-            let trial = |seed| Trial { seed, faults: self.faults.clone(), choices: Vec::new() };
+            let choices = |seed| if seed % 2 == 0 { last_passes.clone() } else { Vec::new() };
+            let trial = |seed| Trial { seed, faults: self.faults.clone(), choices: choices(seed) };
             let trials = Vec::from_iter(seeds.by_ref().take(self.args.jobs).map(trial));
             for (outcome, trial) in
                 self.runner.run_together(&trials, self.args.timeout)?.into_iter().zip(trials)
             {
+                last_passes = outcome.last_passes();
                 if !self.is_done() {
                     (tried, passed) = (tried + 1, passed + u64::from(outcome.kind().is_none()));
                     self.consider(trial, outcome)?;

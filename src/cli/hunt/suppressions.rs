@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use super::outcome::Kind;
+use super::outcome::{Kind, cause_of};
 use crate::efa::findings::{Entry, Event};
 use crate::error::{Context, Result};
 
@@ -12,6 +12,8 @@ pub struct Suppressions {
     /// In lower case.
     patterns: Vec<(Kind, String)>,
     pub has_matched: Cell<bool>,
+    /// The causes of misuse that has been reported, and that every run would report again.
+    pub reported: Vec<String>,
 }
 
 impl Suppressions {
@@ -29,7 +31,7 @@ impl Suppressions {
             })
         };
         let patterns = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(parse);
-        Ok(Self { patterns: patterns.collect::<Result<_>>()?, has_matched: false.into() })
+        Ok(Self { patterns: patterns.collect::<Result<_>>()?, ..Self::default() })
     }
 
     /// A pattern has to lie within one line. Its `*` stands for any text.
@@ -48,6 +50,10 @@ impl Suppressions {
 
     pub fn cover_misuse(&self, entry: &Entry) -> bool {
         let seen = if let Event::Misuse { seen, .. } = &entry.event { &seen[..] } else { &[] };
-        self.cover(Kind::Misuse, &[std::slice::from_ref(&entry.text), &entry.stack, seen].concat().join("\n"))
+        self.reported.contains(&cause_of(entry))
+            || self.cover(
+                Kind::Misuse,
+                &[std::slice::from_ref(&entry.text), &entry.stack, seen].concat().join("\n"),
+            )
     }
 }

@@ -70,6 +70,8 @@ pub struct Explorer {
     qpn: u16,
     replayed: BTreeMap<(u64, Kinds), Duration>,
     requests: u64,
+    /// How often the last request's call site had been used.
+    last_uses: u64,
     receives: u64,
 }
 
@@ -112,7 +114,16 @@ impl Explorer {
     pub fn request(&mut self, offered: Kinds, wr: &SendWr) -> Option<(Kinds, Duration)> {
         self.requests += 1;
         let posted = Posted::current().unwrap_or_else(|| Posted::work(Some(wr.op), wr.local, 0));
-        match self.choose(self.requests, offered, &posted)? {
+        let uses = posted.site.count_use();
+        if std::mem::replace(&mut self.last_uses, uses) > FIRST_USES
+            && uses == 1
+            && self.kinds.contains(Kinds::REORDER)
+        {
+            // A program may forget to wait for a loop's last pass, which could not be told from the others when it came.
+            let choice = self.choice(self.requests - 1, (Kinds::REORDER, HOLDS[1]));
+            findings::write(Event::LastPass(choice), None, "", None);
+        }
+        match self.choose(self.requests, uses, offered, &posted)? {
             (Kinds::PAUSE, hold) => clock::sleep(hold),
             (Kinds::KILL, _) => super::active::kill_process(),
             chosen => return Some(chosen),
@@ -123,11 +134,10 @@ impl Explorer {
     /// Counts a receive, and may give one of the `offered` kinds with its hold.
     pub fn receive(&mut self, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
         self.receives += 1;
-        self.choose(self.receives, offered, posted)
+        self.choose(self.receives, posted.site.count_use(), offered, posted)
     }
 
-    fn choose(&self, n: u64, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
-        let uses = posted.site.count_use();
+    fn choose(&self, n: u64, uses: u64, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
         let mut listed = self.replayed.range((n, Kinds::empty())..=(n, Kinds::all()));
         let listed = listed.find_map(|((_, kind), hold)| offered.contains(*kind).then_some((*kind, *hold)));
         let offered = offered & self.kinds;
@@ -166,11 +176,14 @@ impl Explorer {
         kinds.iter().nth((self.seed % count) as usize).filter(|_| is_victim).map(|kind| (kind, PAUSE))
     }
 
+    fn choice(&self, n: u64, (kind, hold): (Kinds, Duration)) -> Choice {
+        Choice { rank: Rank::own().name.clone(), endpoint: self.endpoint, n, kind, hold }
+    }
+
     #[cold]
-    fn record(&self, n: u64, (kind, hold): (Kinds, Duration), posted: &Posted) {
+    fn record(&self, n: u64, chosen: (Kinds, Duration), posted: &Posted) {
         if findings::is_on() {
-            let choice = Choice { rank: Rank::own().name.clone(), endpoint: self.endpoint, n, kind, hold };
-            findings::write(Event::Choice(choice), Some(self.qpn), posted, Some(posted.site));
+            findings::write(Event::Choice(self.choice(n, chosen)), Some(self.qpn), posted, Some(posted.site));
         }
     }
 }

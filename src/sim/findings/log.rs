@@ -33,6 +33,8 @@ pub enum Event {
         seen: Vec<String>,
     },
     Choice(Choice),
+    /// A choice for a later run: this request has turned out to be the last of a loop.
+    LastPass(Choice),
     /// An operation has completed with an error.
     Failed,
     // These three answer `Entry::ASK`, in this order.
