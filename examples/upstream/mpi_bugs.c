@@ -61,6 +61,18 @@ static void truncated(void)
 		MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
+static void mprobe(void)
+{
+	MPI_Message message;
+
+	if (rank == 0) {
+		MPI_Ssend(ours, 8, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+	} else {
+		MPI_Mprobe(0, 0, MPI_COMM_WORLD, &message, MPI_STATUS_IGNORE);
+		MPI_Mrecv(theirs, 8, MPI_BYTE, &message, MPI_STATUS_IGNORE);
+	}
+}
+
 /* Each buffer comes from the top of the heap, which `free` then gives back. */
 static void heap(void)
 {
@@ -86,7 +98,7 @@ int main(int argc, char **argv)
 	static const struct {
 		const char *name;
 		void (*run)(void);
-	} all[] = { { "get", get }, { "put", small_put }, { "truncated", truncated }, { "heap", heap } };
+	} all[] = { { "get", get }, { "put", small_put }, { "truncated", truncated }, { "mprobe", mprobe }, { "heap", heap } };
 
 	for (size_t i = 0; argc == 2 && i < sizeof all / sizeof *all; i++)
 		if (!strcmp(argv[1], all[i].name)) {
@@ -97,6 +109,6 @@ int main(int argc, char **argv)
 			MPI_Barrier(MPI_COMM_WORLD);
 			return MPI_Finalize();
 		}
-	fputs("usage: mpi_bugs get|put|truncated|heap\n", stderr);
+	fputs("usage: mpi_bugs get|put|truncated|mprobe|heap\n", stderr);
 	return 2;
 }
