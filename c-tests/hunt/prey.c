@@ -122,6 +122,19 @@ static void sends_again(void)
 		FAIL("it came twice");
 }
 
+static void injects(void)
+{
+	if (rank == 1)
+		POST(fi_recv(ep, m.data, 8, desc, FI_ADDR_UNSPEC, contexts));
+	barrier();
+	if (rank == 0)
+		POST(fi_inject(ep, m.data, 8, peer));
+	/* The one entry that it can get is the inject's failure. */
+	for (time_t end = time(NULL) + 2; rank == 0 && time(NULL) < end;)
+		if (fi_cq_read(cq, NULL, 0) == -FI_EAVAIL)
+			next_completion();
+}
+
 static void registers_too_much(void)
 {
 	size_t len = 64 << 20;
@@ -143,7 +156,7 @@ int main(int argc, char **argv)
 	} modes[] = {
 		MODE(two_mistakes, EFA_DIRECT), MODE(ranks_differ, EFA_DIRECT), MODE(hangs, EFA_DIRECT),
 		MODE(slow, EFA),		MODE(sends_again, EFA_DIRECT),	MODE(registers_too_much, EFA),
-		MODE(last_pass, EFA_DIRECT),	MODE(misuse_and_mistake, EFA_DIRECT),
+		MODE(last_pass, EFA_DIRECT),	MODE(misuse_and_mistake, EFA_DIRECT), MODE(injects, EFA),
 	};
 
 	for (size_t i = 0; argc == 2 && i < sizeof modes / sizeof *modes; i++) {

@@ -174,7 +174,7 @@ impl Tracker {
         let Some(work) = is_posted.then(|| in_flight.remove(ticket)).flatten() else { return };
         completion.wr_id = work.posted.context.1;
         if !completion.status.is_ok() {
-            findings::failed(work.qpn, &work.posted, completion.status, "");
+            findings::failed(work.qpn, (&work.posted, Some(work.posted.site)), completion.status, "");
         }
         match completion.status {
             Status::InvalidLkey => self.blame(&work, BAD_LKEY),

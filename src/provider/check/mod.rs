@@ -29,7 +29,7 @@ use super::abi::constants::{
 use super::cq::{Completion, Entry, Report};
 use super::info::RX_SIZE;
 use super::request::QUIET;
-use crate::efa::{Access, Context, Cq, Misuse, PinnedPages, Posted, Sgl, Status, findings};
+use crate::efa::{Access, Context, Cq, Misuse, PinnedPages, Posted, Status, findings};
 use crate::os::Span;
 use crate::os::stack::CallSite;
 use batch::Batch;
@@ -234,12 +234,21 @@ impl Tracker {
         else {
             return;
         };
-        // An inject has no record, so it is shown with the call that found its failure.
-        let posted = self.flights.all.get(&ticket_of(entry.flags)).map(|flight| flight.post.posted());
-        let noun = flight::noun(entry.flags);
-        let posted =
-            posted.unwrap_or_else(|| Posted { noun, len: entry.len, ..Posted::work(None, &Sgl::EMPTY, 0) });
-        findings::failed(*qpn, &posted, failure.status, format_args!("libfabric's error {}", failure.err));
+        let tell = |what: &dyn std::fmt::Display, site| {
+            findings::failed(
+                *qpn,
+                (what, site),
+                failure.status,
+                format_args!("libfabric's error {}", failure.err),
+            )
+        };
+        match self.flights.all.get(&ticket_of(entry.flags)) {
+            Some(flight) => tell(&flight.post, Some(flight.post.site)),
+            None => tell(
+                &format_args!("{} with no completion, such as an inject", flight::noun(entry.flags)),
+                None,
+            ),
+        }
     }
 
     /// Reports the mistakes that only the target can see, and that come back as a status.

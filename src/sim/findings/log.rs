@@ -15,7 +15,7 @@ use crate::os::rank::Rank;
 use crate::os::stack::CallSite;
 use crate::os::sys::uncancellable;
 use crate::sim::choice::Choice;
-use crate::sim::posted::Posted;
+
 use crate::sim::work::Status;
 
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
@@ -95,11 +95,12 @@ pub fn write(event: Event, qp: Option<u16>, text: impl Display, site: Option<Cal
 }
 
 /// Tells of the first operation from each call site that ends in each way. `why` is for when the status is no error.
-pub fn failed(qp: u16, posted: &Posted, status: Status, why: impl Display) {
+pub fn failed(qp: u16, (what, site): (&dyn Display, Option<CallSite>), status: Status, why: impl Display) {
     static TOLD: PerProcess<Mutex<FxHashSet<(u64, u8)>>> = PerProcess::new();
-    if is_on() && status != Status::Flushed && TOLD.get().lock().insert((posted.site.id(), status as u8)) {
+    let id = site.map_or(0, CallSite::id);
+    if is_on() && status != Status::Flushed && TOLD.get().lock().insert((id, status as u8)) {
         let why = if status.is_ok() { why.to_string() } else { format!("status {}, {status}", status as u8) };
-        write(Event::Failed, Some(qp), format_args!("{posted}: {why}"), Some(posted.site));
+        write(Event::Failed, Some(qp), format_args!("{what}: {why}"), site);
     }
 }
 
