@@ -38,7 +38,9 @@ pub struct Condition {
 }
 
 pub fn kill_process() {
-    log::error!("process {}: killed by a fault", std::process::id());
+    // The program's thread and the service thread may come here together.
+    static SAID: std::sync::Once = std::sync::Once::new();
+    SAID.call_once(|| log::error!("process {}: killed by a fault", std::process::id()));
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
