@@ -71,17 +71,22 @@ pub struct Socket(Fd);
 
 impl Socket {
     pub fn bind(at: SocketAddrV4) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket, &at)?;
+        Ok(socket)
+    }
+
+    fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket =
             Self(Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?);
-        net::bind(&socket, &at)?;
         // Each of these only helps, so a kernel may lack it.
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER));
         let _ = sockopt::set_socket_send_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER));
-        socket.turn_on(libc::SOL_UDP, libc::UDP_GRO);
-        socket.turn_on(libc::SOL_IP, libc::IP_RECVERR);
+        socket.set(libc::SOL_UDP, libc::UDP_GRO, 1);
+        socket.set(libc::SOL_IP, libc::IP_RECVERR, 1);
         Ok(socket)
     }
 
@@ -92,13 +97,36 @@ impl Socket {
         net::connect(&socket, &to)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+        // Sending is quicker if it never fragments. Should the path shrink, a packet that is too long fails with `EMSGSIZE`.
+        if sockopt::ip_mtu(&socket)? >= 1500 {
+            socket.set(libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO);
+        }
         Ok(socket)
     }
 
-    fn turn_on(&self, level: i32, option: i32) {
+    /// Opens a second socket at this one's address, `at`, which takes all that comes from `peer`, unless descriptors are scarce.
+    pub fn share(&self, at: SocketAddrV4, peer: SocketAddrV4) -> io::Result<Self> {
+        let socket = Self::new()?;
+        socket.0.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
+        let reuse = |is_on| {
+            [self, &socket].iter().try_for_each(|socket| sockopt::set_socket_reuseport(socket, is_on))
+        };
+        let bound = reuse(true).and_then(|()| net::bind(&socket, &at));
+        // Or another program could bind the address too.
+        reuse(false).and(bound)?;
+        net::connect(&socket, &peer)?;
+        Ok(socket)
+    }
+
+    /// For a socket from `share`: leaves its peer's later packets to the first. `at` is their address.
+    pub fn turn_away(&self, at: SocketAddrV4) {
+        let _ = net::connect(self, &at);
+    }
+
+    fn set(&self, level: i32, option: i32, value: i32) {
         // SAFETY: these options take an int.
         unsafe {
-            libc::setsockopt(self.as_fd().as_raw_fd(), level, option, std::ptr::from_ref(&1i32).cast(), 4)
+            libc::setsockopt(self.as_fd().as_raw_fd(), level, option, std::ptr::from_ref(&value).cast(), 4)
         };
     }
 

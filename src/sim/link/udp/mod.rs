@@ -15,6 +15,7 @@ mod network;
 mod outbox;
 mod outflow;
 mod port;
+mod receiver;
 mod seal;
 mod sender;
 #[cfg(test)]

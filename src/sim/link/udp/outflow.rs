@@ -179,9 +179,9 @@ impl Outflow {
 
     /// Whether it has nothing to send, and has been silent for so long that the receiver forgets it. That happens when
     /// this process is stopped.
-    pub fn has_lapsed(&self, now: Instant) -> bool {
+    pub fn has_lapsed(&self, now: impl FnOnce() -> Instant) -> bool {
         const MARGIN: Duration = Duration::from_millis(50);
-        self.entries.is_empty() && now + MARGIN >= self.sent_at + idle_timeout(self.timeout)
+        self.entries.is_empty() && now() + MARGIN >= self.sent_at + idle_timeout(self.timeout)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -519,7 +519,7 @@ impl Outflow {
     /// Acts on the timers that are due. It may leave a packet open in the outbox.
     pub fn tick<W: Wire>(&mut self, now: Instant, outbox: &mut Outbox<W>) -> Due {
         self.quiet_until = None;
-        if self.has_lapsed(now) {
+        if self.has_lapsed(|| now) {
             self.failure.get_or_insert(Status::Unresponsive);
         }
         if let Some((pn, _)) = self.loss_timer.take_if(|(_, at)| *at <= now) {

@@ -1,13 +1,13 @@
 //! A queue pair's UDP port: its transport, joined to a socket, the clock and the responder.
 
 use std::net::SocketAddrV4;
-
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::executor::Execution;
 use super::inflow::LAZY_DELAY;
 use super::network::{Network, wall_clock};
+use super::receiver::Receiver;
 use super::seal::Reject;
 use super::sender::Sender;
 use super::transport::Transport;
@@ -35,6 +35,7 @@ pub struct Port {
     /// The time of the last poll, kept to save reading the clock again during it.
     now: Instant,
     poller: Arc<Poller>,
+    receiver: Receiver,
     buffer: Box<[u8]>,
     /// Sweeps left before it goes cold. While it is warm epoll ignores the socket, so that packets
     /// do not wake the service thread.
@@ -67,6 +68,7 @@ impl Port {
             number: at.port(),
             now: clock::now(),
             poller,
+            receiver: Receiver::new(at),
             buffer,
             warmth: 0,
             found_packets: false,
@@ -100,7 +102,7 @@ impl Port {
 
     #[inline(never)]
     pub fn has_lapsed(&self, flow: usize) -> bool {
-        self.transport.outflows[flow].has_lapsed(clock::now())
+        self.transport.outflows[flow].has_lapsed(clock::now)
     }
 
     /// As `Transport::send_at_once`.
@@ -142,6 +144,7 @@ impl Port {
             // Even a disarmed watch would cost every packet a callback.
             self.poller.unwatch(&self.transport.outbox.wire.socket);
         }
+        self.receiver.unwatch(&self.poller);
         self.transport.outbox.wire.has_errors = true;
         self.warm_up();
     }
@@ -150,6 +153,7 @@ impl Port {
     pub fn watch(&mut self) {
         let socket = &self.transport.outbox.wire.socket;
         self.watched = self.watched || self.poller.watch(socket, Source::Udp).is_ok();
+        self.receiver.watch(&self.poller);
     }
 
     /// Takes what has arrived, and acknowledges. True if there was anything.
@@ -165,7 +169,11 @@ impl Port {
         let (mut now, mut worked) = (clock::now(), false);
         for _ in 0..if self.is_warm() { BATCH[usize::from(sweeping)] } else { 0 } {
             let sender = &mut self.transport.outbox.wire;
-            let found = match sender.socket.receive(&mut self.buffer) {
+            let found = match self.receiver.receive(
+                &sender.socket,
+                &mut self.buffer,
+                sweeping || sender.has_errors,
+            ) {
                 Ok(found) => found,
                 Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => break,
                 Err(_) => {
@@ -229,6 +237,7 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.transport.leave(clock::now());
+        self.receiver.unwatch(&self.poller);
         self.poller.unwatch(&self.transport.outbox.wire.socket);
     }
 }
