@@ -234,21 +234,17 @@ impl Tracker {
         else {
             return;
         };
-        let tell = |what: &dyn std::fmt::Display, site| {
-            findings::failed(
-                *qpn,
-                (what, site),
-                failure.status,
-                format_args!("libfabric's error {}", failure.err),
-            )
+        let post = self.flights.all.get(&ticket_of(entry.flags)).map(|flight| &flight.post);
+        let what = match (post, flight::noun(entry.flags)) {
+            (Some(post), _) => post.to_string(),
+            // The checker keeps every other kind.
+            (None, noun) if self.context.is_checking() => {
+                format!("{noun} with no completion, such as an inject")
+            }
+            (None, noun) => noun.into(),
         };
-        match self.flights.all.get(&ticket_of(entry.flags)) {
-            Some(flight) => tell(&flight.post, Some(flight.post.site)),
-            None => tell(
-                &format_args!("{} with no completion, such as an inject", flight::noun(entry.flags)),
-                None,
-            ),
-        }
+        let why = format_args!("libfabric's error {}", failure.err);
+        findings::failed(*qpn, (&what, post.map(|post| post.site)), failure.status, why);
     }
 
     /// Reports the mistakes that only the target can see, and that come back as a status.
