@@ -28,9 +28,15 @@ impl<T> Fifo<T> {
         self.head == self.tail
     }
 
+    /// Whether a push would need no allocation.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.len() != self.slots.len()
+    }
+
     #[inline(always)]
     fn slot(&self, count: usize) -> usize {
-        count & (self.slots.len() - 1)
+        count & self.slots.len().wrapping_sub(1)
     }
 
     #[inline(always)]
@@ -41,7 +47,7 @@ impl<T> Fifo<T> {
     /// For a value with a drop of its own, which would otherwise be built on the stack in case of a panic.
     #[inline(always)]
     pub fn push_with(&mut self, make: impl FnOnce() -> T) -> &mut T {
-        if self.len() == self.slots.len() {
+        if !self.has_room() {
             self.grow();
         }
         let index = self.slot(self.tail);
@@ -62,7 +68,7 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        self.slots[self.slot(self.head)].as_ref()
+        self.slots.get(self.slot(self.head))?.as_ref()
     }
 
     #[inline(always)]
@@ -80,12 +86,24 @@ impl<T> Fifo<T> {
         self.slots[self.slot(self.head + at)].as_ref().filter(|_| at < self.len())
     }
 
+    /// Drops the oldest value, if `take` makes something of it.
+    #[inline(always)]
+    pub fn take_front<R>(&mut self, take: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        let index = self.slot(self.head);
+        let front = self.slots.get_mut(index)?;
+        let taken = take(front.as_ref()?)?;
+        (self.head, *front) = (self.head + 1, None);
+        Some(taken)
+    }
+
     /// As `pop`, but a large value is not copied out first.
     #[inline(always)]
     pub fn drop_front(&mut self) {
         let slot = self.slot(self.head);
-        self.head += usize::from(self.slots[slot].is_some());
-        self.slots[slot] = None;
+        if let Some(front @ Some(_)) = self.slots.get_mut(slot) {
+            self.head += 1;
+            *front = None;
+        }
     }
 
     #[inline(always)]

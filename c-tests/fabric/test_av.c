@@ -166,6 +166,27 @@ static void reused_index(void)
 	done(SEND(1, buffer(40, 2), 40));
 }
 
+/* The same for writes, once a few have found the way to the old owner. */
+static void reused_index_for_writes(void)
+{
+	uint8_t *in = buffer(40, BLANK);
+
+	START(.av_type = FI_AV_TABLE, .caps = FI_RMA);
+
+	struct address third = address_of(2, me.ep);
+	struct window windows[] = {expose(1, in, 40, REMOTE_ACCESS), expose(2, in, 40, REMOTE_ACCESS)};
+
+	for (int i = 0; rank == 0 && i < 6; i++) {
+		if (i == 3) {
+			OK(fi_av_remove(me.av, &me.peer[1], 2, 0));
+			EQUAL(insert(third), me.peer[1]);
+		}
+		done(WRITE(1, buffer(40, 1 + i / 3), 40, windows[i / 3]));
+	}
+	barrier();
+	verify_buffer(in, 40, rank);
+}
+
 static void sender_not_in_the_av(void)
 {
 	size_t len = variant == DIRECT ? PACKET_SIZE : 30000;
@@ -236,6 +257,7 @@ const struct test_case cases[] = {
 	BOTH_FABRICS(bad_addresses, 1),
 	BOTH_FABRICS(remove_and_insert_again, 2),
 	BOTH_FABRICS(reused_index, 3),
+	CASE(reused_index_for_writes, 3),
 	BOTH_FABRICS(sender_not_in_the_av, 2),
 	CASE(long_message_from_a_stranger, 2),
 	CASE(sender_inserted_after_arrival, 2),

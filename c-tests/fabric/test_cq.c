@@ -59,6 +59,47 @@ static void formats(void)
 	EQUAL(seen, (1 << BATCH) - 1);
 }
 
+/* Each rank has traffic both ways with two peers, and reads fewer entries at a time than are due. */
+static void short_reads_lose_nothing(void)
+{
+	enum { EACH = 40, ALL = 4 * EACH };
+	struct fi_context2 contexts[ALL];
+	uint8_t *in[ALL], *out = buffer(LEN, 1);
+
+	START(.threading = FI_THREAD_DOMAIN, .cq_format = FI_CQ_FORMAT_CONTEXT, .caps = FI_TAGGED);
+	for (size_t room = 1; room <= 3; room++) {
+		struct fi_cq_entry *entries = (void *)buffer(room * sizeof *entries, BLANK);
+		bool has_ended[ALL] = {0};
+
+		for (int i = 0; i < ALL; i += 2)
+			RECV(ANY_RANK, in[i] = buffer(LEN, BLANK), LEN, .tag = TAG, .context = &contexts[i]);
+		barrier_asleep();
+		for (int i = 1; i < ALL; i += 2)
+			SEND((rank + 1 + i / 2 % 2) % 3, out, LEN, .tag = TAG, .context = &contexts[i]);
+
+		int left = ALL;
+
+		/* A post that was refused has polled. */
+		for (int i = 0; i < ALL; i++)
+			if ((has_ended[i] = has_completed(&contexts[i])))
+				done(&contexts[i]), left--;
+		while (left) {
+			ssize_t count = read_some(me.cq, entries, room);
+
+			CHECK(count > 0 && (size_t)count <= room);
+			verify(entries + room, GUARD, BLANK);
+			for (left -= count; count--;) {
+				size_t n = (struct fi_context2 *)entries[count].op_context - contexts;
+
+				CHECK(n < ALL && !has_ended[n]);
+				has_ended[n] = true;
+				if (n % 2 == 0)
+					verify_buffer(in[n], LEN, 1);
+			}
+		}
+	}
+}
+
 static void wide_data_survives_only_in_a_packet(void)
 {
 	uint8_t *in = buffer(LEN, BLANK);
@@ -259,6 +300,7 @@ static void endpoints_share_a_queue(void)
 
 const struct test_case cases[] = {
 	TAGGED_CASE(formats, 4),
+	TAGGED_CASE(short_reads_lose_nothing, 3),
 	BOTH_FABRICS(wide_data_survives_only_in_a_packet, 2),
 	CASE(contexts_are_opaque, 2),
 	BOTH_FABRICS(error_text, 1),

@@ -227,6 +227,31 @@ static void read_only_source(void)
 		received(RECV(ANY_RANK, in + 1, MIB - 1), in + 1, MIB - 1, 1);
 }
 
+/* The descriptor covers one byte. The first send finds the way to the peer, and later ones know it. */
+static void descriptor_counts_unless_injected(void)
+{
+	enum { LEN = 5000 };
+	uint8_t *out = buffer(LEN, 1);
+
+	START();
+
+	struct fid_mr *mr = register_memory(out, 1, LOCAL_ACCESS);
+	struct fi_msg msg = {&(struct iovec){for_libfabric(out), LEN}, &(void *){fi_mr_desc(mr)}, 1, me.peer[!rank], NULL, 0};
+
+	close_later(&mr->fid);
+	for (int i = 0; i < 3; i++) {
+		uint8_t *in = buffer(LEN, BLANK);
+		void *recv = RECV(ANY_RANK, in, LEN);
+
+		msg.context = new_context();
+		POST(fi_sendmsg(me.ep, &msg, FI_COMPLETION | FI_INJECT));
+		done(msg.context);
+		received(recv, in, LEN, 1);
+		POST(fi_sendmsg(me.ep, &msg, FI_COMPLETION));
+		failed(msg.context, FI_EINVAL, STATUS_INVALID_LKEY);
+	}
+}
+
 static void truncate_one(size_t len, size_t room, bool expected)
 {
 	uint8_t *in = buffer(room, BLANK);
@@ -410,6 +435,7 @@ const struct test_case cases[] = {
 	BOTH_KINDS(source_is_ignored_without_directed_recv, 2),
 	BOTH_KINDS(null_buffers, 2),
 	CASE(read_only_source, 2),
+	CASE(descriptor_counts_unless_injected, 2),
 	BOTH_KINDS(truncation, 2),
 	BOTH_KINDS(cancel, 2),
 	BOTH_KINDS(selective_completion, 2),

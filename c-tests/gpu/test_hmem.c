@@ -91,6 +91,7 @@ static void mistakes_are_errors(void)
 
 	START();
 	EQUAL(fi_mr_reg(me.domain, pointer, 64, FI_SEND, 0, 0, 0, &mr, NULL), -FI_EFAULT);
+	EQUAL(fi_inject(me.ep, pointer, 8, me.peer[0]), -FI_EFAULT);
 
 	void *desc = descriptor(mapped, 64);
 

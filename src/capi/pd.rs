@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::boundary::{Handle, Out, destroy, guard, guard_count, object, publish};
 use super::device::{OpenContext, efa_context};
-
 use crate::efa::{Access, Ah, Gid, Mr, Pd};
 use crate::os::Span;
 

@@ -32,8 +32,8 @@ pub use yielding::Yielding;
 
 // Plain values, which hold nothing of the adapter, and the trait through which a poll hands them to a front.
 pub use crate::sim::{
-    Access, Addr, Chaos, Choice, Faults, Gid, JobTraffic, Kinds, LONG_HOLD, MAX_LARGE_SEND, MAX_PACKET,
-    MAX_QPN, Message, Misuse, Op, PeerTrace, Placement, Posted, Profile, QpConfig, QpState, QpTrace, QpType,
-    RNR_FOREVER, Remote, Replay, Route, SendWr, Sgl, Sink, Status, Stream, TraceEvent, UD_PREFIX, User, Wc,
-    WcKind, WrFlags, WriteCheck, check_trace_file, findings,
+    Access, Addr, Chaos, Choice, FastSink, Faults, Gid, JobTraffic, Kinds, LONG_HOLD, MAX_LARGE_SEND,
+    MAX_PACKET, MAX_QPN, Message, Misuse, Op, PeerTrace, Placement, Posted, Profile, QpConfig, QpState,
+    QpTrace, QpType, RNR_FOREVER, Remote, Replay, Route, SendWr, Sgl, Sink, Status, Stream, TraceEvent,
+    UD_PREFIX, User, Wc, WcKind, WrFlags, WriteCheck, check_trace_file, findings,
 };

@@ -10,7 +10,7 @@ use super::gpu;
 use super::pinning::PageEntries;
 use crate::error::Result;
 use crate::os::fork::PerProcess;
-use crate::os::{Span, sys};
+use crate::os::{Span, overlap, sys};
 use crate::sim::{self, Access, Gid, Quota, Region, Remote, Resource};
 
 pub struct Pd {
@@ -149,8 +149,7 @@ impl Mr {
     }
 
     pub fn overlaps(&self, start: u64, len: usize) -> bool {
-        let span = self.region.span;
-        start < span.addr() + span.len() as u64 && span.addr() < start + len as u64
+        overlap(&self.region.span.addresses(), &(start..start + len as u64))
     }
 
     /// Both the local and the remote key.

@@ -11,8 +11,8 @@ use super::qp_state::QpAttr;
 use crate::error::Result;
 use crate::os::{Span, Stores};
 use crate::sim::{
-    self, Access, Addr, Delivery, Events, Kinds, Listener, Op, Posted, Posting, Profile, QpConfig, QpState,
-    QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
+    self, Access, Addr, Delivery, Events, FastSink, Kinds, Listener, Op, Posted, Posting, Profile, QpConfig,
+    QpState, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
 };
 
 /// The sizes of the work queues.
@@ -192,6 +192,13 @@ impl Qp {
         }
     }
 
+    /// As `send_queue`, if that takes no wait.
+    #[inline(always)]
+    pub fn try_send_queue(&mut self) -> Option<SendQueue<'_>> {
+        let (slots, pd, offloads) = (&self.sq, &self.pd, self.config.offloads);
+        Some(SendQueue { adapter: self.adapter.try_posting()?, slots, pd, offloads })
+    }
+
     /// Call before posting a receive. It may wait, or give one of the `offered` kinds for the caller to carry out.
     pub fn explore_receive(&mut self, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
         self.adapter.explore_receive(offered, posted)
@@ -210,6 +217,12 @@ impl Qp {
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink) -> bool {
         self.adapter.poll(sink)
+    }
+
+    /// The common case of `poll`. False if that has to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, sink: &mut impl FastSink) -> bool {
+        self.adapter.try_poll(sink)
     }
 
     /// As `poll`, but slow, and sure to find what a new peer on this host has sent.
@@ -235,7 +248,7 @@ impl Qp {
     }
 }
 
-/// A queue pair's send queue, for the length of one or more posts. Routes are good while it lasts.
+/// A queue pair's send queue, for the length of one or more posts. No route ends while it lasts.
 pub struct SendQueue<'a> {
     adapter: Posting<'a>,
     pub slots: &'a WorkQueue,
@@ -276,7 +289,7 @@ impl SendQueue<'_> {
     }
 
     /// Not an EFA feature: sends one packet of `len` bytes, which `fill` writes in place. False if it cannot
-    /// go at once.
+    /// go at once, the route has ended, or faults are on. It is for a front that takes none of `slots`.
     #[inline(always)]
     pub fn try_send(
         &mut self,
@@ -287,7 +300,14 @@ impl SendQueue<'_> {
         len: usize,
         fill: impl Fn(Span, Stores),
     ) -> bool {
-        self.adapter.try_send(route, wr_id, flags, imm, len, fill)
+        self.adapter.outstanding() < self.slots.size
+            && self.adapter.try_send(route, wr_id, flags, imm, len, fill)
+    }
+
+    /// As `try_send`, for a read or a write on a queue pair with offloads.
+    #[inline(always)]
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
+        self.adapter.outstanding() < self.slots.size && self.adapter.try_rdma(route, wr)
     }
 
     /// As in verbs, a request past the device's size limit completes with an error.

@@ -30,7 +30,12 @@ impl Yielding {
     pub fn note(&self, worked: bool) -> bool {
         let left = if worked { self.polls.get() } else { self.left.get().saturating_sub(1) };
         self.left.set(left);
-        left == 0
+        self.is_due()
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.left.get() == 0
     }
 
     /// Call with no lock held, and pass the result to `learn`.

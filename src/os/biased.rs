@@ -43,6 +43,13 @@ impl<T> Owner<T> {
         unsafe { self.0.own(reclaimed) }
     }
 
+    /// As `lock`, unless the value is lent.
+    #[inline(always)]
+    pub fn try_lock(&mut self) -> Option<Guard<'_, T>> {
+        // SAFETY: as in `lock`.
+        unsafe { self.0.try_own() }
+    }
+
     /// Gives up the bias now, so that the next guest needs no fence.
     pub fn lend(&mut self) {
         // The owner is not inside: its guard would borrow `self`.
@@ -62,19 +69,28 @@ impl<T> Lock<T> {
     /// No other guard of this lock may exist meanwhile.
     #[inline(always)]
     pub unsafe fn own(&self, reclaimed: impl FnOnce(&mut T)) -> Guard<'_, T> {
+        // SAFETY: the caller's promise.
+        unsafe { self.try_own() }.unwrap_or_else(|| {
+            self.reclaim();
+            let mut guard = Guard(self, None, PhantomData);
+            reclaimed(&mut guard);
+            guard
+        })
+    }
+
+    /// As `own`, unless the value is lent.
+    ///
+    /// # Safety
+    /// As for `own`.
+    #[inline(always)]
+    pub unsafe fn try_own(&self) -> Option<Guard<'_, T>> {
         self.owner_inside.store(this_thread(), Ordering::Relaxed);
         fence::light();
-        let mut guard = Guard(self, None, PhantomData);
-        if self.lent.load(Ordering::Relaxed) {
-            self.reclaim();
-            reclaimed(&mut guard);
-        }
-        guard
+        Some(Guard(self, None, PhantomData)).filter(|_| !self.lent.load(Ordering::Relaxed))
     }
 
     #[cold]
     fn reclaim(&self) {
-        self.owner_inside.store(0, Ordering::Release);
         let _turn = self.turn.lock();
         self.lent.store(false, Ordering::SeqCst);
         self.owner_inside.store(this_thread(), Ordering::Relaxed);

@@ -4,6 +4,7 @@
 //! a data race. They are used as atomics, or copied by code that the compiler cannot see into.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering};
@@ -66,6 +67,10 @@ impl<'a> Span<'a> {
         self.ptr as u64
     }
 
+    pub fn addresses(self) -> Range<u64> {
+        self.addr()..self.addr().saturating_add(self.len as u64)
+    }
+
     pub fn view(self) -> View<'a> {
         View(self)
     }
@@ -100,16 +105,24 @@ impl<'a> Span<'a> {
     pub fn write(self, source: View) {
         let (target, len) = (self.slice(0, source.len()), source.len());
         match len {
+            8..=16 => target.write_ends::<u64>(source),
+            17..=32 => target.write_ends::<[u64; 2]>(source),
+            4..8 => target.write_ends::<u32>(source),
+            2..4 => target.write_ends::<u16>(source),
+            1 => target.put(0, source.read::<u8>(0)),
             0 => {}
-            // Two words that may overlap, which is quicker than a call.
-            8..=16 => {
-                let (front, back): (u64, u64) = (source.read(0), source.read(len - 8));
-                target.put(0, front);
-                target.put(len - 8, back);
-            }
             // SAFETY: both ranges are valid for this length.
             _ => unsafe { racy::copy(source.0.ptr, target.ptr, len) },
         }
+    }
+
+    /// Copies the first and the last `T`, which may overlap. That is quicker than a call.
+    #[inline(always)]
+    fn write_ends<T: FromBytes + IntoBytes + Immutable>(self, source: View) {
+        let last = source.len() - size_of::<T>();
+        let (front, back): (T, T) = (source.read(0), source.read(last));
+        self.put(0, front);
+        self.put(last, back);
     }
 
     /// As `write`, for ranges that do not overlap.
@@ -127,14 +140,7 @@ impl<'a> Span<'a> {
     /// Asks for the cache line at `offset`, ready to be written. It is only a hint, so any offset will do.
     #[inline(always)]
     pub fn prefetch_for_write(self, offset: usize) {
-        let line = self.ptr.wrapping_add(offset);
-        // SAFETY: a prefetch neither faults nor changes a byte.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
+        prefetch_for_write(self.addr().wrapping_add(offset as u64));
     }
 
     /// Asks for the start of each page, so that a copy finds the page tables walked and the prefetcher going.
@@ -190,6 +196,22 @@ impl<'a> Span<'a> {
         assert!(ptr.is_aligned());
         // SAFETY: in range and aligned, and an atomic integer allows any bytes and any writer.
         unsafe { &*ptr }
+    }
+}
+
+pub fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
+    one.start < other.end && other.start < one.end
+}
+
+/// Asks for a cache line, ready to be written. It is only a hint, so any address will do.
+#[inline(always)]
+pub fn prefetch_for_write(addr: u64) {
+    // SAFETY: a prefetch neither faults nor changes a byte.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) addr, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) addr, options(nostack, readonly, preserves_flags));
     }
 }
 
@@ -328,13 +350,15 @@ mod tests {
     use super::{Span, Stores};
 
     #[test]
-    fn a_non_temporal_write_fills_its_range_and_no_more() {
-        let source = Vec::from_iter((0..300).map(|at| at as u8 | 1));
+    fn a_write_fills_its_range_and_no_more() {
+        let source = Vec::from_iter((0..300).map(|at| (at % 255) as u8 + 1));
         for (start, len) in (0..64).flat_map(|start| (0..260).map(move |len| (start, len))) {
-            let (mut written, mut expected, source) = ([0; 384], [0; 384], &source[start % 7..][..len]);
-            Span::from(&mut written[start..]).write_with(Stores::NonTemporal, source.into());
-            expected[start..][..len].copy_from_slice(source);
-            assert_eq!(written, expected);
+            for stores in [Stores::Cached, Stores::NonTemporal] {
+                let (mut written, mut expected, source) = ([0; 384], [0; 384], &source[start % 7..][..len]);
+                Span::from(&mut written[start..]).write_with(stores, source.into());
+                expected[start..][..len].copy_from_slice(source);
+                assert_eq!(written, expected);
+            }
         }
     }
 }

@@ -43,6 +43,6 @@ pub mod udp;
 #[allow(unsafe_code)]
 pub mod valgrind;
 
-pub use memory::{Buffer, Mmap, Span, Stores, View};
+pub use memory::{Buffer, Mmap, Span, Stores, View, overlap, prefetch_for_write};
 pub use racy::timed_load;
 pub use signal::{Signal, Timer};

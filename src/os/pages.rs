@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::fork::PerProcess;
-use super::memory::Span;
+use super::memory::{Span, overlap};
 use super::sys::uncancellable;
 
 /// Looking takes up to milliseconds, so it gets this long, and a share of the time from then on.
@@ -22,14 +22,6 @@ struct Mapping {
     range: Range<u64>,
     is_marked: bool,
     is_huge: bool,
-}
-
-fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
-    one.start < other.end && other.start < one.end
-}
-
-fn range_of(span: Span) -> Range<u64> {
-    span.addr()..span.addr().saturating_add(span.len() as u64)
 }
 
 /// Those that overlap the range.
@@ -69,7 +61,7 @@ fn mappings(range: &Range<u64>) -> Option<Vec<Mapping>> {
 
 /// Whether any of it may lie in huge pages.
 pub fn may_be_huge(span: Span) -> bool {
-    mappings(&range_of(span)).is_none_or(|mappings| mappings.iter().any(|mapping| mapping.is_huge))
+    mappings(&span.addresses()).is_none_or(|mappings| mappings.iter().any(|mapping| mapping.is_huge))
 }
 
 #[derive(Default)]
@@ -103,7 +95,7 @@ pub fn generation(span: Span) -> Option<usize> {
     if marks.spent > ALLOWANCE + (now - since) / SHARE {
         return None;
     }
-    let newest = marks.newest(&range_of(span));
+    let newest = marks.newest(&span.addresses());
     marks.spent += now.elapsed();
     newest
 }

@@ -42,7 +42,7 @@ pub struct BoundCntr {
 }
 
 /// Among an operation's completion flags: its context is the number of a `Record`.
-const RECORDED: u64 = 1 << 31;
+pub const RECORDED: u64 = 1 << 31;
 
 /// The entry of a transmission that ends in several parts, or has more fields than the protocols keep.
 pub struct Record {

@@ -62,6 +62,12 @@ pub struct Completion {
     pub src: u64,
 }
 
+/// The program's array, while it reads a CQ.
+pub trait Reader {
+    fn has_room(&self) -> bool;
+    fn put(&mut self, completion: Completion);
+}
+
 /// A CQ's entry. Failures are rare, so they are boxed to keep it small.
 pub type Entry = (Completion, Option<Box<Failure>>);
 

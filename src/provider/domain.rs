@@ -13,17 +13,16 @@ use super::abi::constants::{
 use super::abi::structs::fi_domain_attr;
 use super::aws::Aws;
 use super::check::{self, Tracker};
-
 use super::completion::Objects;
+use super::cq::Reader;
 use super::ep::Endpoint;
 use super::info::{Attrs, Flavor, Info};
 use super::wait::WaitObject;
 use crate::efa::findings::{self, Watched};
 use crate::efa::{Access, Devices, Misuse, Mr, Pd, Posted, Yielding};
-
 use crate::error::Result;
 use crate::os::biased::Lock;
-use crate::os::{Span, clock, gpu, sys};
+use crate::os::{Span, clock, gpu, sys, tsan};
 
 const WAITS_FOR_THREADS: u32 = 16;
 
@@ -47,6 +46,8 @@ pub struct Domain {
     /// It is taken at its word, so those calls enter the biased lock as its owner, for free. Control calls may come
     /// from any thread, as its guests.
     pub is_trusted: bool,
+    /// It is trusted, and no sanitizer has to be told of those calls.
+    pub is_unwatched: bool,
     /// Otherwise, how many such calls are under way.
     calls: AtomicUsize,
     /// The thread that made the last one, and how often that has changed.
@@ -103,6 +104,7 @@ impl Domain {
         let (mut state, is_tracked) = (State::default(), Tracker::is_needed(context));
         state.objects.tracker =
             is_tracked.then(|| Box::new(Tracker::new(context.clone(), flavor != Flavor::Rdm)));
+        let is_trusted = serialized && !context.is_checking();
         let keeps_fabric = Mutex::new(Some(fabric.children.clone()));
         let domain = Arc::new(Self {
             pd,
@@ -112,7 +114,8 @@ impl Domain {
             flavor,
             has_hmem: info.caps & FI_HMEM != 0,
             serialized,
-            is_trusted: serialized && !context.is_checking(),
+            is_trusted,
+            is_unwatched: is_trusted && !tsan::is_on(),
             calls: 0.into(),
             caller: Mutex::default(),
             is_tracked,
@@ -225,6 +228,32 @@ impl Objects {
 }
 
 impl State {
+    /// Advances the endpoints of a CQ or counter, in both directions. True if anything happened.
+    pub fn progress(&mut self, of: Waitable) -> bool {
+        let (mut worked, mut next) = (false, 0);
+        while let Some(ep) = self.objects.eps(of).get(next) {
+            worked |= self.eps[*ep].progress(&mut self.objects);
+            next += 1;
+        }
+        worked
+    }
+
+    /// The common case of `progress` and a read of a CQ. False if those have to follow.
+    #[inline(always)]
+    pub fn try_read(&mut self, index: usize, reader: &mut impl Reader) -> bool {
+        let Some(cq) = self.objects.cqs.get(index).filter(|cq| cq.queue.is_empty() && !cq.eps.is_empty())
+        else {
+            return false;
+        };
+        for ep in &cq.eps {
+            let Some(ep) = self.eps.get_mut(*ep) else { return false };
+            if !ep.try_progress(index, reader) {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Tells the tracker that the program is about to look at a CQ or counter, after progress.
     pub fn note_look(&mut self, at: Waitable) {
         let Some(tracker) = &mut self.objects.tracker else { return };
@@ -247,10 +276,8 @@ impl State {
         wait: &WaitObject,
         is_ready: impl FnOnce(&Objects) -> bool,
     ) -> Option<u32> {
+        self.progress(of);
         let Self { eps, objects, .. } = self;
-        for ep in objects.eps(of).to_vec() {
-            eps[ep].progress(objects);
-        }
         let seen = wait.arm();
         if is_ready(objects) || objects.tracker.as_ref().is_some_and(|tracker| tracker.forbids_sleep()) {
             return None;

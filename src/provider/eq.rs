@@ -1,7 +1,6 @@
 //! Event queues. Only the program writes to them: EFA has no connections to report on.
 
 use std::collections::VecDeque;
-
 use std::time::Instant;
 
 use parking_lot::Mutex;

@@ -6,8 +6,13 @@ use crate::error::Result;
 use crate::os::gpu::{self, AddressSpace};
 
 /// Puts views in place of device pointers.
+#[inline(always)]
 pub fn to_views(sgl: &mut Sgl, is_inject: bool) -> Result<()> {
-    if AddressSpace::get().is_none() || sgl.entries().all(|(buffer, _)| gpu::view_of(buffer).is_none()) {
+    if AddressSpace::get().is_none() { Ok(()) } else { replace_pointers(sgl, is_inject) }
+}
+
+fn replace_pointers(sgl: &mut Sgl, is_inject: bool) -> Result<()> {
+    if sgl.entries().all(|(buffer, _)| gpu::view_of(buffer).is_none()) {
         return Ok(());
     }
     let given = std::mem::replace(sgl, Sgl::EMPTY);

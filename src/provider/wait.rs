@@ -2,7 +2,6 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-
 use std::time::{Duration, Instant};
 
 use super::abi::constants::{FI_WAIT_FD, FI_WAIT_NONE, FI_WAIT_POLLFD, FI_WAIT_UNSPEC, FI_WAIT_YIELD};

@@ -12,7 +12,6 @@ use super::report::Summary;
 use super::study::Study;
 use super::trial::{Runner, Trial};
 use crate::cli::output;
-
 use crate::error::Result;
 
 /// More than a run's holds and pauses add up to.

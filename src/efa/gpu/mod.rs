@@ -13,9 +13,9 @@ use slab::Slab;
 
 use super::context::Context;
 use crate::error::{Context as _, Result};
-use crate::os::Span;
 use crate::os::fork::Process;
 use crate::os::gpu::{AddressSpace, GRANULE, HEAP_BYTES};
+use crate::os::{Span, overlap};
 use crate::sim::Misuse;
 use pages::Heap;
 pub use pages::{Export, Pages};
@@ -68,10 +68,6 @@ pub struct Pin {
     pub view: Span<'static>,
     _pages: Vec<Arc<Pages>>,
     registration: Option<usize>,
-}
-
-fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
-    one.start < other.end && other.start < one.end
 }
 
 impl Memory {

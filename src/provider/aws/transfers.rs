@@ -2,7 +2,6 @@
 
 use super::Aws;
 use crate::efa::{Access, Chaos, Op};
-
 use crate::provider::abi::constants::{
     FI_ATOMIC, FI_COMPLETION, FI_DELIVERY_COMPLETE, FI_DIRECTED_RECV, FI_FENCE, FI_INJECT,
     FI_INJECT_COMPLETE, FI_LOCAL_MR, FI_MR_LOCAL, FI_MSG, FI_ORDER_SAS, FI_RX_CQ_DATA, FI_SEND, FI_TAGGED,

@@ -1,8 +1,10 @@
-//! Endpoints: opening, binding, enabling and closing them. `transfer`, `start` and `receive` have their data path.
+//! Endpoints: opening, binding, enabling and closing them. `transfer`, `start`, `receive` and `progress` have their data path.
 
 mod direct;
 mod history;
 mod pacing;
+mod pending;
+mod progress;
 mod queue;
 mod receive;
 mod start;
@@ -11,8 +13,6 @@ mod tracking;
 mod transfer;
 
 use std::sync::Arc;
-
-use slab::Slab;
 
 use super::abi::constants::{
     FI_CLAIM, FI_COMPLETION, FI_DISCARD, FI_EBADFLAGS, FI_EOPBADSTATE, FI_MULTI_RECV, FI_PEEK,
@@ -24,11 +24,11 @@ use super::completion::{Bindings, BoundCntr, BoundCq, COUNTED, Objects};
 use super::info::{Attrs, Flavor};
 use super::options::Options;
 use super::rdm::{Pings, Rdm};
-use super::request::UserOp;
-use crate::efa::{Addr, Ah, Caps, Notifiers, Pd, Qp, QpConfig, QpType, RNR_FOREVER, Sgl, Slot};
+use crate::efa::{Addr, Ah, Caps, Notifiers, Pd, Qp, QpConfig, QpType, RNR_FOREVER, Sgl};
 use crate::error::Result;
 use crate::os::{sys, tsan};
 use history::History;
+use pending::Pending;
 use queue::{Queue, RX_FLAGS, TX_FLAGS};
 pub use strict::FillContext;
 use strict::Strict;
@@ -37,18 +37,10 @@ use strict::Strict;
 /// microseconds, and a burst more likely comes from a program that has stopped waiting.
 const HANDOVERS: u8 = 4;
 
-/// An operation that is one work request, from its post until that completes.
-struct Pending {
-    user_op: UserOp,
-    len: usize,
-    /// Its slot in the work queue. `None` on fabric `efa`, which queues in software.
-    _slot: Option<Slot>,
-}
-
 /// What an endpoint gains when it is enabled.
 struct Enabled {
     qp: Qp,
-    pending: Slab<Pending>,
+    pending: Pending,
     /// The protocols of fabric `efa`. Without them, each call is one work request.
     rdm: Option<Box<Rdm>>,
 }
@@ -250,13 +242,20 @@ impl Endpoint {
         let rdm = is_rdm.then(|| {
             Box::new(Rdm::new(pd.clone(), Pings::new(self.options.features(&self.aws), self.aws.is_strict)))
         });
-        self.enabled = Some(Enabled { qp, pending: Slab::new(), rdm });
+        self.enabled = Some(Enabled { qp, pending: Pending::default(), rdm });
         Ok(())
     }
 
     /// Takes it off the fast path, which knows only host memory.
     pub fn expect_device_memory(&mut self) {
         (self.is_plain, self.bindings.watched) = (false, !0);
+    }
+
+    /// Call when an address leaves an AV.
+    pub fn forget(&mut self, fi_addr: u64) {
+        if let Some(Enabled { rdm: Some(rdm), .. }) = &mut self.enabled {
+            rdm.sender.forget(fi_addr);
+        }
     }
 
     pub fn addr(&self) -> Option<Addr> {

@@ -41,13 +41,13 @@ impl Queue {
         Ok(())
     }
 
-    /// The flags in effect for a call. Apart from `check`, so that an inject's are known when compiling.
+    /// The flags in effect for a call. Apart from `check`, so that whether it is `QUIET` is known when compiling.
     #[inline(always)]
     pub fn flags(&self, form: Form) -> u64 {
         match form {
-            Form::Defaults => self.op_flags | self.forced,
+            Form::Defaults => (self.op_flags | self.forced) & !QUIET,
             Form::Inject => FI_INJECT | QUIET,
-            Form::Msg(flags) => flags & self.allowed | self.forced,
+            Form::Msg(flags) => (flags & self.allowed | self.forced) & !QUIET,
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Posting receives, and taking them back.
 
-use super::{Enabled, Endpoint, Pending, direct, not_enabled};
-use crate::efa::Addr;
+use super::{Enabled, Endpoint, direct, not_enabled};
 use crate::error::Result;
 use crate::provider::abi::constants::{
     FI_ADDR_UNSPEC, FI_DIRECTED_RECV, FI_DISCARD, FI_MORE, FI_MULTI_RECV, FI_PEEK,
@@ -17,11 +16,34 @@ use crate::provider::request::{Rx, Tx};
 impl Endpoint {
     #[inline(always)]
     pub fn recv(&mut self, objects: &mut Objects, rx: impl Fn() -> Result<Rx>) -> Result<()> {
-        if self.is_plain { self.post_recv(objects, rx()?) } else { self.recv_otherwise(objects, rx()?) }
+        if self.is_plain && self.try_recv(objects, rx()?) { Ok(()) } else { self.recv_otherwise(objects, rx) }
+    }
+
+    /// False unless the receive has one buffer, and has only to be queued.
+    #[inline(always)]
+    fn try_recv(&mut self, objects: &Objects, rx: Rx) -> bool {
+        let (flags, av) = (self.rx.flags(rx.form), self.av_of_source(&rx));
+        let Some(Enabled { rdm: Some(rdm), .. }) = &mut self.enabled else { return false };
+        match av.map(|av| objects.avs[av].addr(rx.src)) {
+            // Apart, or the `None` would go by way of the stack, where loading it stalls.
+            None => rdm.receiver.try_queue(rx, flags, None),
+            Some(Some(src)) => rdm.receiver.try_queue(rx, flags, Some(src)),
+            Some(None) => false,
+        }
+    }
+
+    /// `None` for a receive from any peer.
+    #[inline(always)]
+    fn av_of_source(&self, rx: &Rx) -> Option<usize> {
+        if rx.src != FI_ADDR_UNSPEC && self.caps & FI_DIRECTED_RECV != 0 { self.bindings.av } else { None }
     }
 
     #[inline(never)]
-    fn recv_otherwise(&mut self, objects: &mut Objects, mut rx: Rx) -> Result<()> {
+    fn recv_otherwise(&mut self, objects: &mut Objects, rx: impl Fn() -> Result<Rx>) -> Result<()> {
+        if self.is_plain { self.post_recv(objects, rx()?) } else { self.track_recv(objects, rx()?) }
+    }
+
+    fn track_recv(&mut self, objects: &mut Objects, mut rx: Rx) -> Result<()> {
         self.rx.check(&rx.sgl)?;
         hmem::to_views(&mut rx.sgl, false)?;
         if self.strict.is_some() && self.flavor == Flavor::Rdm {
@@ -47,25 +69,14 @@ impl Endpoint {
         })
     }
 
-    #[inline(always)]
+    /// A receive on fabric `efa`, which may match an unexpected message.
     fn post_recv(&mut self, objects: &mut Objects, rx: Rx) -> Result<()> {
         self.rx.check(&rx.sgl)?;
-        let flags = self.rx.flags(rx.form);
-        let Some(Enabled { rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
-        let av = self.bindings.av.filter(|_| self.caps & FI_DIRECTED_RECV != 0 && rx.src != FI_ADDR_UNSPEC);
-        let src = av.map(|av| objects.avs[av].get(rx.src)).transpose()?;
-        match src {
-            _ if !rdm.receiver.only_queues(&rx, flags) => return self.match_recv(objects, rx, flags, src),
-            // Apart, or the `None` would go by way of the stack, where loading it stalls.
-            None => rdm.receiver.queue(rx, flags, None),
-            Some(src) => rdm.receiver.queue(rx, flags, Some(src)),
+        if !self.is_enabled() {
+            return not_enabled();
         }
-        Ok(())
-    }
-
-    /// A receive on fabric `efa` that may match an unexpected message.
-    #[inline(never)]
-    fn match_recv(&mut self, objects: &mut Objects, rx: Rx, flags: u64, src: Option<Addr>) -> Result<()> {
+        let flags = self.rx.flags(rx.form);
+        let src = self.av_of_source(&rx).map(|av| objects.avs[av].get(rx.src)).transpose()?;
         // A peek makes no progress on EFA.
         if flags & FI_PEEK != 0 && self.strict.is_none() {
             self.progress(objects);
@@ -87,12 +98,8 @@ impl Endpoint {
             self.strict.as_mut().map(|strict| std::mem::take(&mut strict.receive_batch)).unwrap_or_default();
         let checked = direct::check_receive(&rx.sgl, prefix, qp.rq.has_room(batch.len() + 1), &self.aws);
         let mut post = |(rx, flags): (Rx, u64)| {
-            let index = pending.insert(Pending {
-                user_op: rx.user_op(flags),
-                len: rx.sgl.len(),
-                _slot: Some(qp.rq.take()),
-            });
-            qp.post_recv(index as u64, &rx.sgl);
+            let index = pending.insert_with(rx.user_op(flags), rx.sgl.len(), qp.rq.take());
+            qp.post_recv(index.into(), &rx.sgl);
             self.history.spare_receives += 1;
         };
         if let Some(strict) = &mut self.strict {

@@ -1,6 +1,6 @@
 //! Transmissions that are not on the fast path: atomics, protocols, `efa-direct`, and all that is strict or tracked.
 
-use super::{Enabled, Endpoint, Pending, direct, not_enabled};
+use super::{Enabled, Endpoint, direct, not_enabled};
 use crate::efa::{Addr, Op, Remote, SendWr, Sgl, WrFlags};
 use crate::error::Result;
 use crate::provider::abi::constants::{FI_ATOMIC, FI_INJECT, FI_READ, FI_RMA, FI_SEND};
@@ -9,7 +9,7 @@ use crate::provider::aws::{survives, transfers};
 use crate::provider::completion::{Objects, Reporter};
 use crate::provider::hmem;
 use crate::provider::info::Flavor;
-use crate::provider::rdm::Transfer;
+use crate::provider::rdm::{Sender, Transfer};
 use crate::provider::request::{AtomicArgs, Call, Form, QUIET, Tx, device_op};
 use crate::provider::wr_id::WrId;
 
@@ -25,17 +25,17 @@ impl Endpoint {
         request: impl Fn() -> Result<(Tx, AtomicArgs)>,
     ) -> Result<()> {
         self.check_atomics()?;
-        let (tx, atomic) = request()?;
+        let (mut tx, atomic) = request()?;
         if atomic.lacks_result_descs {
             self.aws.no_result_descs()?;
         }
         if !self.is_plain || tx.ranges.is_some() {
             return self.transmit(objects, tx, Some(atomic));
         }
-        let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
+        let (flags, dest) = self.admit_plain(objects, &mut tx)?;
         let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut self.enabled else { return not_enabled() };
-        let mut sq = qp.send_queue();
-        sq.check_room(self.tx.needs_polling).map(|()| rdm.sender.atomic(&mut sq, &tx, &atomic, flags, dest))
+        rdm.sender.atomic(&mut qp.send_queue(), &tx, &atomic, flags, dest);
+        Ok(())
     }
 
     /// Every transmission that is not on the fast path.
@@ -46,13 +46,11 @@ impl Endpoint {
         mut tx: Tx,
         atomic: Option<AtomicArgs>,
     ) -> Result<()> {
-        hmem::to_views(&mut tx.sgl, matches!(tx.form, Form::Inject))?;
         if self.is_plain && tx.ranges.is_none() {
-            let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
-            let Some(Enabled { qp, .. }) = &mut self.enabled else { return not_enabled() };
-            qp.send_queue().check_room(self.tx.needs_polling)?;
+            let (flags, dest) = self.admit_plain(objects, &mut tx)?;
             return self.start(objects, Call { tx, atomic, flags, dest, rendezvous: None, posted: None });
         }
+        hmem::to_views(&mut tx.sgl, matches!(tx.form, Form::Inject))?;
         if tx.kind & FI_SEND != 0 {
             self.strip_prefix(&mut tx.sgl)?;
         }
@@ -109,27 +107,21 @@ impl Endpoint {
             return self.start_in_parts(objects, call);
         }
         let Call { mut tx, atomic, flags, dest, rendezvous, .. } = call;
-        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else {
+        let Some(Enabled { qp, rdm: Some(rdm), .. }) = &mut self.enabled else {
             return self.start_direct(objects, tx, flags, dest);
         };
-        if tx.kind & FI_RMA != 0 {
-            return self.start_rma(&mut tx, flags, dest, false);
-        }
         if flags & FI_INJECT != 0 {
             tx.sgl.forget_keys();
         }
-        let mut sq = qp.send_queue();
+        if tx.kind & FI_RMA != 0 {
+            return self.start_rma(&tx, flags, dest);
+        }
         if let Some(atomic) = atomic {
-            rdm.sender.atomic(&mut sq, &tx, &atomic, flags, dest);
-        } else if rendezvous.is_some() || !rdm.sender.is_eager(&tx, flags) {
-            rdm.sender.send_awaited(&mut sq, tx, flags, dest, rendezvous)?;
-        } else if flags & QUIET != 0 {
-            Reporter { objects, bindings: &self.bindings }.count(tx.kind);
-            rdm.sender.send_eager(&mut sq, tx, flags, dest, None);
+            rdm.sender.atomic(&mut qp.send_queue(), &tx, &atomic, flags, dest);
+        } else if rendezvous.is_some() || !Sender::is_eager(&tx, flags) {
+            rdm.sender.send_awaited(&mut qp.send_queue(), tx, flags, dest, rendezvous)?;
         } else {
-            let index =
-                pending.insert(Pending { user_op: tx.user_op(flags), len: tx.sgl.len(), _slot: None });
-            rdm.sender.send_eager(&mut sq, tx, flags, dest, Some(index as u32));
+            return self.start_eager(objects, &tx, flags, dest);
         }
         Ok(())
     }
@@ -179,9 +171,7 @@ impl Endpoint {
             WrId::Anonymous
         } else {
             wr_flags |= WrFlags::SIGNALED;
-            WrId::Whole {
-                index: pending.insert(Pending { user_op, len, _slot: Some(sq.slots.take()) }) as u32,
-            }
+            WrId::Whole { index: pending.insert_with(user_op, len, sq.slots.take()) }
         };
         sq.post(
             dest,

@@ -1,22 +1,20 @@
-//! An endpoint's fast path: checking and posting a send or an RMA, and reporting the end of any operation.
-//!
-//! An operation that is one work request ends here, on either fabric. All that needs a protocol goes on to `rdm`.
+//! Checking and posting a send or an RMA that is one work request. Each `try_` function is a fast path.
 
-use slab::Slab;
-
-use super::history::History;
-use super::{Enabled, Endpoint, Pending, not_enabled};
-use crate::efa::{Addr, Message, Op, Placement, Route, SendWr, Sink, Status, Stream, Wc, WcKind, WrFlags};
+use super::{Enabled, Endpoint, not_enabled};
+use crate::efa::{Addr, Op, SendQueue, SendWr, WrFlags};
 use crate::error::Result;
-use crate::provider::abi::constants::{FI_COMPLETION, FI_INJECT, FI_MSG, FI_RMA, FI_SEND};
+use crate::provider::abi::constants::{FI_COMPLETION, FI_INJECT, FI_RMA};
 use crate::provider::aws::crash;
 use crate::provider::completion::{Objects, Reporter};
-use crate::provider::cq::Failure;
+use crate::provider::hmem;
 use crate::provider::info::Flavor;
 use crate::provider::options::Options;
-use crate::provider::rdm::{MAX_EAGER, Rdm};
-use crate::provider::request::{QUIET, Tx, UserOp, device_op, with_data};
+use crate::provider::rdm::{MAX_EAGER, Sender};
+use crate::provider::request::{Form, QUIET, Tx, device_op};
 use crate::provider::wr_id::WrId;
+
+/// A message of at most this length is copied with no call, and fills one cache line with its headers.
+const SHORT: usize = 32;
 
 impl Endpoint {
     /// A send, tagged or not. The fast and slow paths each build the request, so that the fast one keeps it
@@ -25,70 +23,119 @@ impl Endpoint {
     pub fn send(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
         if self.is_plain
             && let Some(tx) = tx()?.if_simple()
-            && self.try_send(objects, &tx)?
+            && tx.sgl.len() <= SHORT
+            && self.try_send(objects, &tx)
         {
             return Ok(());
         }
-        self.build_and_transmit(objects, tx)
+        self.send_longer(objects, tx)
     }
 
+    /// Apart, so that a short send is compiled with no call and few branches.
     #[inline(never)]
-    fn build_and_transmit(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+    fn send_longer(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+        if self.is_plain
+            && let Some(tx) = tx()?.if_simple()
+            && tx.sgl.len() > SHORT
+            && self.try_send(objects, &tx)
+        {
+            return Ok(());
+        }
+        self.post_send(objects, tx)
+    }
+
+    /// A send that its link cannot take at once, as none between hosts can.
+    #[inline(never)]
+    fn post_send(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+        if self.is_plain
+            && let Some(mut tx) = tx()?.if_simple()
+            && Sender::is_eager(&tx, self.tx_flags(&tx))
+        {
+            let (flags, dest) = self.admit_plain(objects, &mut tx)?;
+            return self.start_eager(objects, &tx, flags, dest);
+        }
         self.transmit(objects, tx()?, None)
     }
 
-    /// False if the send is not one that its link can take at once.
+    /// False if the send is not one that its link can take at once. It needs no `admit`: a kept route shows that its
+    /// address is in the AV, and the rest follows from what is tested here.
     #[inline(always)]
-    fn try_send(&mut self, objects: &mut Objects, tx: &Tx) -> Result<bool> {
-        let (flags, dest) = (self.tx_flags(tx), self.admit(objects, tx)?);
-        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return Ok(false) };
-        let index = (flags & QUIET == 0).then(|| pending.vacant_key() as u32);
-        let is_sent =
-            rdm.sender.is_eager(tx, flags) && rdm.sender.try_send(qp.send_queue(), tx, flags, dest, index);
+    fn try_send(&mut self, objects: &mut Objects, tx: &Tx) -> bool {
+        let flags = self.tx_flags(tx);
+        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return false };
+        let Some(sq) = qp.try_send_queue() else { return false };
+        let index = (flags & QUIET == 0).then(|| pending.vacant());
+        let is_sent = Sender::is_eager(tx, flags) && rdm.sender.try_send(sq, tx, flags, index);
         match index {
             _ if !is_sent => {}
-            Some(_) => keep(pending, tx.user_op(flags), tx.sgl.len()),
+            Some(_) => drop(pending.insert(tx.user_op(flags), tx.sgl.len())),
             None => Reporter { objects, bindings: &self.bindings }.count(tx.kind),
         }
-        Ok(is_sent)
+        is_sent
+    }
+
+    #[inline(always)]
+    pub(super) fn start_eager(
+        &mut self,
+        objects: &mut Objects,
+        tx: &Tx,
+        flags: u64,
+        dest: Addr,
+    ) -> Result<()> {
+        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return not_enabled() };
+        let index = (flags & QUIET == 0).then(|| pending.insert(tx.user_op(flags), tx.sgl.len()));
+        if index.is_none() {
+            Reporter { objects, bindings: &self.bindings }.count(tx.kind);
+        }
+        rdm.sender.send_eager(&mut qp.send_queue(), tx, flags, dest, index);
+        Ok(())
     }
 
     #[inline(always)]
     pub fn rma(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
         self.check_cap(FI_RMA, "FI_RMA")?;
         if self.is_plain
-            && let Some(mut tx) = tx()?.if_simple()
+            && let Some(tx) = tx()?.if_simple()
+            && self.try_rma(&tx)
         {
-            let (flags, dest) = (self.tx_flags(&tx), self.admit(objects, &tx)?);
-            return self.start_rma(&mut tx, flags, dest, true);
+            return Ok(());
         }
-        self.build_and_transmit(objects, tx)
+        self.rma_otherwise(objects, tx)
     }
 
-    /// RDMA completes when the bytes are in place, which satisfies every completion level.
+    #[inline(never)]
+    fn rma_otherwise(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+        if self.is_plain
+            && let Some(mut tx) = tx()?.if_simple()
+        {
+            let (flags, dest) = self.admit_plain(objects, &mut tx)?;
+            return self.start_rma(&tx, flags, dest);
+        }
+        self.transmit(objects, tx()?, None)
+    }
+
+    /// As `try_send`.
     #[inline(always)]
-    pub(super) fn start_rma(&mut self, tx: &mut Tx, flags: u64, dest: Addr, checks_room: bool) -> Result<()> {
-        let Some(Enabled { qp, pending, .. }) = &mut self.enabled else { return not_enabled() };
-        let (mut sq, mut wr_flags, options, op) =
-            (qp.send_queue(), WrFlags::SIGNALED, &self.options, device_op(tx));
-        if checks_room {
-            sq.check_room(self.tx.needs_polling)?;
+    fn try_rma(&mut self, tx: &Tx) -> bool {
+        let flags = self.tx_flags(tx);
+        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return false };
+        let (Some(route), Some(mut sq)) = (rdm.sender.route_to(tx.dest), qp.try_send_queue()) else {
+            return false;
+        };
+        let is_taken = sq.try_rdma(route, &rdma(tx, flags, pending.vacant(), &self.options, &sq));
+        if is_taken {
+            pending.insert(tx.user_op(flags), tx.sgl.len());
         }
-        if flags & FI_INJECT != 0 {
-            tx.sgl.forget_keys();
-            wr_flags |= WrFlags::INLINE;
-        }
-        wr_flags.set(WrFlags::IN_ORDER, options.writes_in_order && op == Op::Write);
-        // AWS's provider makes sure of the target's AH with a handshake, unless it is told that all peers are alike.
-        // RMA that it emulates with sends needs none.
-        wr_flags.set(
-            WrFlags::NO_AH_CHECK,
-            !options.homogeneous_peers || options.emulates(op, sq.pd.context.rights()),
-        );
-        let index = pending.vacant_key() as u32;
-        let wr = SendWr::new(WrId::Whole { index }.pack(), op, wr_flags, &tx.sgl);
-        sq.post(dest, &SendWr { imm: tx.imm().filter(|_| op == Op::Write), remote: tx.remote, ..wr });
-        keep(pending, tx.user_op(flags), tx.sgl.len());
+        is_taken
+    }
+
+    #[inline(always)]
+    pub(super) fn start_rma(&mut self, tx: &Tx, flags: u64, dest: Addr) -> Result<()> {
+        let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return not_enabled() };
+        let mut sq = qp.send_queue();
+        let route = rdm.sender.find_route(&mut sq, tx.dest, dest);
+        sq.post_on(route, &rdma(tx, flags, pending.vacant(), &self.options, &sq));
+        pending.insert(tx.user_op(flags), tx.sgl.len());
         Ok(())
     }
 
@@ -109,6 +156,18 @@ impl Endpoint {
         if context == 0 && self.flavor != Flavor::Rdm { flags & !FI_COMPLETION } else { flags }
     }
 
+    /// All that a transmission needs on a plain endpoint before it starts. Gives the flags in effect, and the destination.
+    #[inline(always)]
+    pub(super) fn admit_plain(&mut self, objects: &Objects, tx: &mut Tx) -> Result<(u64, Addr)> {
+        hmem::to_views(&mut tx.sgl, matches!(tx.form, Form::Inject))?;
+        let (flags, dest) = (self.tx_flags(tx), self.admit(objects, tx)?);
+        if flags & FI_INJECT != 0 {
+            tx.sgl.forget_keys();
+        }
+        let Some(Enabled { qp, .. }) = &mut self.enabled else { return not_enabled() };
+        qp.send_queue().check_room(self.tx.needs_polling).map(|()| (flags, dest))
+    }
+
     /// The checks that all transmissions share. Gives the destination.
     #[inline(always)]
     pub(super) fn admit(&self, objects: &Objects, tx: &Tx) -> Result<Addr> {
@@ -127,117 +186,21 @@ impl Endpoint {
             crash(err!(libc::EINVAL, "fi_addr {} is not in the address vector", { dest }))
         })
     }
-
-    /// Polls the queue pair, and reports what has ended. True if anything happened.
-    #[inline(always)]
-    pub fn progress(&mut self, objects: &mut Objects) -> bool {
-        let Some(Enabled { qp, pending, rdm }) = &mut self.enabled else { return false };
-        let mut poll = Poll {
-            pending,
-            rdm: rdm.as_deref_mut(),
-            reporter: Reporter { objects, bindings: &self.bindings },
-            options: &self.options,
-            history: &mut self.history,
-        };
-        let worked = qp.poll(&mut poll);
-        if let Some(rdm) = poll.rdm.filter(|_| worked) {
-            rdm.finish(qp, &mut poll.reporter, poll.options);
-        }
-        if self.strict.is_some() {
-            self.go_on(objects);
-        }
-        (self.history.has_polled, self.handovers_left) = (true, 0);
-        worked
-    }
 }
 
-/// Adds an operation at the vacant key. `Slab` would copy it there with wide loads, which wait for the stores that made it,
-/// and so for all of the payload's copy before them. A blank one is copied instead, and then filled in.
+/// The work request of an RMA that is pending at `index`. RDMA completes when the bytes are in place, which satisfies every
+/// completion level.
 #[inline(always)]
-fn keep(pending: &mut Slab<Pending>, user_op: UserOp, len: usize) {
-    // Being static, it is made with wide stores, padding and all.
-    static BLANK: Pending =
-        Pending { user_op: UserOp { context: 0, kind: 0, wanted: false }, len: 0, _slot: None };
-    let kept = pending.vacant_entry().insert(Pending { _slot: None, ..BLANK });
-    (kept.user_op, kept.len) = (user_op, len);
-}
-
-/// An endpoint, for the length of one poll of its queue pair.
-struct Poll<'a> {
-    pending: &'a mut Slab<Pending>,
-    rdm: Option<&'a mut Rdm>,
-    reporter: Reporter<'a>,
-    options: &'a Options,
-    history: &'a mut History,
-}
-
-impl Sink for Poll<'_> {
-    #[inline(always)]
-    fn done(&mut self, wc: Wc) {
-        let (Self { pending, rdm, reporter, options, history }, failure) =
-            (self, Failure::of(wc.status, wc.peer));
-        let (route, id) = match wc.kind {
-            WcKind::Sent(_, route) => (route, WrId::unpack(wc.wr_id)),
-            WcKind::Recv => {
-                history.spare_receives -= 1;
-                let user_op = pending.remove(wc.wr_id as usize).user_op;
-                return reporter.received(
-                    with_data(user_op.entry(wc.len), wc.imm.map(u64::from)),
-                    user_op.wanted,
-                    Some(wc.peer),
-                    failure,
-                );
-            }
-            WcKind::RecvWrite => {
-                history.spare_receives -= 1;
-                return reporter.written(Some(pending.remove(wc.wr_id as usize).user_op), &wc);
-            }
-            WcKind::UnsolicitedWrite => {
-                history.spare_receives -= 1;
-                return reporter.written(None, &wc);
-            }
-        };
-        if let WrId::Whole { index } | WrId::Message { index, .. } = id {
-            let Pending { user_op, len, .. } = pending.remove(index as usize);
-            reporter.sent(user_op, len, failure);
-            if failure.is_none() {
-                return;
-            }
-        }
-        history.has_failed_send |= failure.is_some();
-        // A message that failed goes on too, so that its peer is told not to wait for that sequence number.
-        match rdm {
-            Some(rdm) => rdm.work_done(id, route, &wc, reporter, options),
-            None if id == WrId::Anonymous => {
-                reporter.sent(UserOp { context: 0, kind: FI_MSG | FI_SEND, wanted: false }, wc.len, failure)
-            }
-            None => {}
-        }
-    }
-
-    #[inline(always)]
-    fn message(&mut self, message: Message) -> bool {
-        let Some(rdm) = &mut self.rdm else { return true };
-        rdm.packet_arrived(message, &mut self.reporter, self.options)
-    }
-
-    fn place(&mut self, start: Message, total: usize) -> Option<Placement> {
-        self.rdm.as_mut()?.message_begun(&start, total, &mut self.reporter, self.options)
-    }
-
-    fn placed(&mut self, id: usize, status: Status) {
-        self.rdm.iter_mut().for_each(|rdm| rdm.message_placed(id, status, &mut self.reporter, self.options));
-    }
-
-    fn aborted(&mut self, start: Message) {
-        self.rdm.iter_mut().for_each(|rdm| rdm.message_aborted(&start, &mut self.reporter, self.options));
-    }
-
-    fn stream_closed(&mut self, stream: Stream) {
-        self.rdm.iter_mut().for_each(|rdm| rdm.stream_closed(stream, &mut self.reporter, self.options));
-    }
-
-    fn route_failed(&mut self, route: Route, status: Status) {
-        self.rdm.iter_mut().for_each(|rdm| rdm.route_failed(route, status, &mut self.reporter));
-    }
+fn rdma<'a>(tx: &'a Tx, flags: u64, index: u32, options: &Options, sq: &SendQueue) -> SendWr<'a> {
+    let (op, mut wr_flags) = (device_op(tx), WrFlags::SIGNALED);
+    wr_flags.set(WrFlags::INLINE, flags & FI_INJECT != 0);
+    wr_flags.set(WrFlags::IN_ORDER, options.writes_in_order && op == Op::Write);
+    // AWS's provider makes sure of the target's AH with a handshake, unless it is told that all peers are alike.
+    // RMA that it emulates with sends needs none.
+    wr_flags.set(
+        WrFlags::NO_AH_CHECK,
+        !options.homogeneous_peers || options.emulates(op, sq.pd.context.rights()),
+    );
+    let wr = SendWr::new(WrId::Whole { index }.pack(), op, wr_flags, &tx.sgl);
+    SendWr { imm: tx.imm().filter(|_| op == Op::Write), remote: tx.remote, ..wr }
 }

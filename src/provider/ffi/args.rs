@@ -50,8 +50,14 @@ pub unsafe fn text(ptr: *const c_char) -> Option<String> {
 /// `ptr` is NULL, or `len` bytes there stay valid while the span is used.
 #[inline(always)]
 pub unsafe fn span(ptr: *const u8, len: usize) -> Result<Span<'static>> {
-    ensure!(len == 0 || !ptr.is_null(), libc::EINVAL, "a buffer of {} bytes is NULL", { len });
     ensure!(len <= isize::MAX as usize / Sgl::MAX, libc::EINVAL, "a buffer cannot be {} bytes long", { len });
+    if ptr.is_null() {
+        return if len == 0 {
+            Ok(Span::EMPTY)
+        } else {
+            Err(err!(libc::EINVAL, "a buffer of {} bytes is NULL", { len }))
+        };
+    }
     // SAFETY: the caller's promise.
     Ok(unsafe { Span::from_raw(ptr, len) })
 }

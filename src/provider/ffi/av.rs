@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::provider::abi::constants::{FI_ADDR_NOTAVAIL, FI_CLASS_AV, FI_MORE, FI_SYMMETRIC, FI_SYNC_ERR};
 use crate::provider::abi::structs::{fi_av_attr, fi_ops_av, fid, fid_av};
 use crate::provider::av::{self as inner, DGRAM_QKEY, RawAddr};
+use crate::provider::domain::State;
 use crate::provider::info::Flavor;
 
 pub struct Av(pub Child);
@@ -120,8 +121,11 @@ unsafe extern "C" fn remove(av: *mut fid, fi_addrs: *const u64, count: usize, _f
         // SAFETY: the caller's pointers.
         let (av, fi_addrs) = unsafe { (body::<Av>(av)?, array(fi_addrs, count)?) };
 
-        av.with(|table| {
-            fi_addrs.iter().try_for_each(|fi_addr| table.remove(*fi_addr, !av.0.domain.aws.is_strict))
+        av.0.control(|State { eps, objects, .. }| {
+            fi_addrs.iter().try_for_each(|fi_addr| {
+                eps.iter_mut().for_each(|(_, ep)| ep.forget(*fi_addr));
+                objects.avs[av.0.index].remove(*fi_addr, !av.0.domain.aws.is_strict)
+            })
         })
     })
 }

@@ -52,9 +52,12 @@ impl Object for Cntr {
 impl Cntr {
     /// Successes and errors, after progress.
     pub fn poll(&self) -> (u64, u64) {
-        cq::poll(&self.child, Waitable::Cntr(self.child.index), |state| {
+        cq::poll(&self.child, |state| {
+            let worked = state.progress(Waitable::Cntr(self.child.index));
             state.note_look(Waitable::Cntr(self.child.index));
-            (self.cntr.read(), self.cntr.take_news())
+            let counts = self.cntr.read();
+            state.yielding.note(self.cntr.take_news() | worked);
+            counts
         })
     }
 }

@@ -6,9 +6,9 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::args::{control_wait, copy_text, read, write};
-use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open};
+use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open, report, try_body};
 use crate::efa::{self, Status, Yielding};
-use crate::error::Result;
+use crate::error::{Result, contain};
 use crate::os::Span;
 use crate::provider::abi::constants::{
     FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
@@ -18,16 +18,16 @@ use crate::provider::abi::structs::{
     CQ_ERR_SRC_ADDR, fi_cq_attr, fi_cq_err_entry, fi_cq_tagged_entry, fi_ops_cq, fid, fid_cq,
 };
 use crate::provider::completion::{BoundCq, Objects};
-use crate::provider::cq::Completion;
-use crate::provider::domain::State;
-use crate::provider::domain::Waitable;
+use crate::provider::cq::{Completion, Reader};
+use crate::provider::domain::{State, Waitable};
 use crate::provider::info::Flavor;
 use crate::provider::wait::{self, WaitObject};
 
 pub struct Cq {
     pub child: Child,
     pub wait: WaitObject,
-    format: u32,
+    /// Of one entry.
+    words: usize,
     /// A blocking read waits for as many entries as its condition says.
     has_threshold: bool,
     hides_fd: bool,
@@ -36,22 +36,10 @@ pub struct Cq {
 
 object!(Cq: fid_cq, FI_CLASS_CQ { control: control });
 
-/// A CQ whose domain has a tracker gets entry points of its own, so that the others need no test.
-macro_rules! cq_ops {
-    ($name:ident, $tracked:literal) => {
-        table!($name: fi_ops_cq {
-            read: cq_read::<$tracked>,
-            readfrom: readfrom::<$tracked>,
-            readerr: readerr,
-            sread: sread::<$tracked>,
-            sreadfrom: sreadfrom::<$tracked>,
-            signal: signal,
-            strerror: strerror,
-        });
-    };
-}
-cq_ops!(OPS, false);
-cq_ops!(TRACKED_OPS, true);
+table!(OPS: fi_ops_cq {
+    read: cq_read, readfrom: readfrom, readerr: readerr, sread: sread, sreadfrom: sreadfrom, signal: signal,
+    strerror: strerror,
+});
 
 impl Object for Cq {
     fn close(&self) -> Result<()> {
@@ -67,24 +55,23 @@ impl Object for Cq {
     }
 }
 
-/// Advances the endpoints of a CQ or counter, in both directions, and then looks at it. `look` says too whether it
-/// found anything. After many polls that find nothing, this yields the core.
+/// Makes a look at a CQ or counter, which tells `State::yielding` what it found. After many that find nothing, this yields the core.
 #[inline(always)]
-pub fn poll<R>(child: &Child, of: Waitable, look: impl FnOnce(&mut State) -> (R, bool)) -> R {
-    let (result, is_idle) = child.data(|state| {
-        let (mut worked, mut next) = (false, 0);
-        while let Some(ep) = state.objects.eps(of).get(next) {
-            worked |= state.eps[*ep].progress(&mut state.objects);
-            next += 1;
-        }
-        let (result, found) = look(state);
-        (result, state.yielding.note(worked || found))
-    });
+pub fn poll<R>(child: &Child, look: impl FnOnce(&mut State) -> R) -> R {
+    let (result, is_idle) = child.data(
+        #[inline(always)]
+        |state| (look(state), state.yielding.is_due()),
+    );
     if is_idle {
-        let handed_over = Yielding::yield_core();
-        child.data(|state| state.yielding.learn(handed_over));
+        yield_core(child);
     }
     result
+}
+
+#[cold]
+fn yield_core(child: &Child) {
+    let handed_over = Yielding::yield_core();
+    child.data(|state| state.yielding.learn(handed_over));
 }
 
 pub unsafe extern "C" fn cq_open(
@@ -126,9 +113,14 @@ pub unsafe extern "C" fn cq_open(
             });
             let (has_threshold, hides_fd) =
                 (aws.is_strict && asked.wait_cond == FI_CQ_COND_THRESHOLD, aws.hides_fd(asked.wait_obj));
-            let cq = Cq { child, wait, format, has_threshold, hides_fd, signalled: false.into() };
-            let ops = if domain.is_tracked { &TRACKED_OPS.0 } else { &OPS.0 };
-            Ok((fid_cq { fid: Cq::fid(context), ops }, cq))
+            let words = match format {
+                FI_CQ_FORMAT_TAGGED => 6,
+                FI_CQ_FORMAT_DATA => 5,
+                FI_CQ_FORMAT_MSG => 3,
+                _ => 1,
+            };
+            let cq = Cq { child, wait, words, has_threshold, hides_fd, signalled: false.into() };
+            Ok((fid_cq { fid: Cq::fid(context), ops: &OPS.0 }, cq))
         })
     })
 }
@@ -147,85 +139,149 @@ unsafe extern "C" fn control(cq: *mut fid, command: c_int, arg: *mut u8) -> c_in
     })
 }
 
-impl Cq {
-    /// Makes progress, and gives what a read of no entries would.
-    pub fn look(&self) -> Result<isize> {
-        // SAFETY: nothing is written.
-        unsafe { self.read::<true>(null_mut(), 0, null_mut()) }
-    }
+/// The program's arrays, as a read fills them.
+#[derive(Clone, Copy)]
+struct Entries {
+    buf: *mut u64,
+    sources: *mut u64,
+    /// Of one entry. Each format is the first words of the longest.
+    words: usize,
+    count: usize,
+    read: usize,
+}
 
+impl Entries {
     /// # Safety
-    /// `buf` has room for `count` entries, and `sources`, unless NULL, for as many addresses.
+    /// `buf` has room for `count` entries of the CQ's format, and `sources`, unless NULL, for as many addresses.
     #[inline(always)]
-    unsafe fn read<const TRACKED: bool>(
-        &self,
-        buf: *mut u64,
-        count: usize,
-        sources: *mut u64,
-    ) -> Result<isize> {
-        ensure!(count == 0 || !buf.is_null(), libc::EINVAL, "the buffer for entries is NULL");
-        // SAFETY: the caller's promise. Each format is the first words of the longest.
-        let take = |index: usize, Completion { entry, src }: &Completion| unsafe {
-            let fi_cq_tagged_entry { op_context, flags, len, buf: at, data, tag } = *entry;
-            let (context, len) = (op_context as u64, len as u64);
-            let room = |words: usize| Span::from_raw(buf.add(words * index).cast(), 8 * words);
-            // Word by word, since a wider load would wait for the stores that have just made the entry.
-            match self.format {
-                FI_CQ_FORMAT_TAGGED => room(6).put(0, [context, flags, len, at, data, tag]),
-                FI_CQ_FORMAT_DATA => room(5).put(0, [context, flags, len, at, data]),
-                FI_CQ_FORMAT_MSG => room(3).put(0, [context, flags, len]),
-                _ => room(1).put(0, context),
-            }
-            if !sources.is_null() {
-                sources.add(index).write(*src);
-            }
-        };
-        let index = self.child.index;
-        Ok(poll(&self.child, Waitable::Cq(index), |state| {
-            if TRACKED {
-                state.note_look(Waitable::Cq(index));
-            }
-            let (Objects { cqs, tracker, .. }, mut read) = (&mut state.objects, 0);
-            let BoundCq { queue, bypass, .. } = &mut cqs[index];
-            while read < count
-                && let Some((completion, _)) = queue.pop_if(|(_, failure)| failure.is_none())
-            {
-                take(
-                    read,
-                    &tracker
-                        .as_mut()
-                        .filter(|_| TRACKED)
-                        .map_or(completion, |tracker| tracker.reading(completion)),
-                );
-                read += 1;
-            }
-            match queue.front() {
-                _ if read > 0 => (read as isize, true),
-                None => (-libc::EAGAIN as isize, false),
-                Some(_) if count == 0 && bypass.is_some() => (-libc::EAGAIN as isize, false),
-                Some((_, failure)) => (if failure.is_some() { -FI_EAVAIL as isize } else { 0 }, false),
-            }
-        }))
+    unsafe fn new(cq: &Cq, buf: *mut u64, count: usize, sources: *mut u64) -> Self {
+        Self { buf, sources, words: cq.words, count, read: 0 }
     }
 }
 
-unsafe extern "C" fn cq_read<const TRACKED: bool>(cq: *mut fid, buf: *mut u64, count: usize) -> isize {
+impl Reader for Entries {
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.read < self.count
+    }
+
+    #[inline(always)]
+    fn put(&mut self, Completion { entry, src }: Completion) {
+        assert!(self.has_room());
+        let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } = entry;
+        // SAFETY: the promise of `new`.
+        unsafe {
+            let at = self.buf.add(self.words * self.read);
+            // Word by word, since a wider load would wait for the stores that have just made the entry.
+            let put = |nth: usize, word: u64| at.add(nth).write_volatile(word);
+            put(0, op_context as u64);
+            if self.words >= 3 {
+                put(1, flags);
+                put(2, len as u64);
+            }
+            if self.words >= 5 {
+                put(3, buf);
+                put(4, data);
+            }
+            if self.words >= 6 {
+                put(5, tag);
+            }
+            if !self.sources.is_null() {
+                self.sources.add(self.read).write(src);
+            }
+        }
+        self.read += 1;
+    }
+}
+
+impl Cq {
+    /// Makes progress, and gives what a read of no entries would.
+    pub fn look(&self) -> isize {
+        // SAFETY: nothing is written.
+        let entries = unsafe { Entries::new(self, null_mut(), 0, null_mut()) };
+        poll(&self.child, |state| self.read_fully(state, entries))
+    }
+
+    #[inline(always)]
+    fn read(&self, state: &mut State, mut entries: Entries) -> isize {
+        if !state.try_read(self.child.index, &mut entries) {
+            // Built anew, so that the common case need not keep it in memory.
+            return self.read_fully(state, Entries { ..entries });
+        }
+        state.yielding.note(entries.read > 0);
+        if entries.read > 0 { entries.read as isize } else { -libc::EAGAIN as isize }
+    }
+
+    /// As `read`, whatever there is to do. Some entries may have been read already.
+    #[inline(never)]
+    fn read_fully(&self, state: &mut State, mut entries: Entries) -> isize {
+        let index = self.child.index;
+        let worked = state.progress(Waitable::Cq(index));
+        if self.child.domain.is_tracked {
+            state.note_look(Waitable::Cq(index));
+        }
+        let Objects { cqs, tracker, .. } = &mut state.objects;
+        let BoundCq { queue, bypass, .. } = &mut cqs[index];
+        while entries.has_room()
+            && let Some((completion, _)) = queue.pop_if(|(_, failure)| failure.is_none())
+        {
+            match tracker {
+                Some(tracker) => entries.put(tracker.reading(completion)),
+                None => entries.put(completion),
+            }
+        }
+        let result = match queue.front() {
+            _ if entries.read > 0 => entries.read as isize,
+            None => -libc::EAGAIN as isize,
+            Some(_) if entries.count == 0 && bypass.is_some() => -libc::EAGAIN as isize,
+            Some((_, Some(_))) => -FI_EAVAIL as isize,
+            Some((_, None)) => 0,
+        };
+        state.yielding.note(worked || result > 0);
+        result
+    }
+}
+
+unsafe extern "C" fn cq_read(fid: *mut fid, buf: *mut u64, count: usize) -> isize {
     // SAFETY: the caller's pointers.
-    unsafe { readfrom::<TRACKED>(cq, buf, count, null_mut()) }
+    unsafe {
+        if let Some(cq) = try_body::<Cq>(fid).filter(|_| !buf.is_null())
+            && let Some(mut state) = cq.child.try_data()
+        {
+            let (state_in, entries) = (&mut *state, Entries::new(cq, buf, count, null_mut()));
+            let read = contain(
+                #[inline(always)]
+                move || Ok(cq.read(state_in, entries)),
+            )
+            .unwrap_or_else(report);
+            if state.yielding.is_due() {
+                drop(state);
+                yield_core(&cq.child);
+            }
+            return read;
+        }
+        readfrom(fid, buf, count, null_mut())
+    }
 }
 
 #[inline(never)]
-unsafe extern "C" fn readfrom<const TRACKED: bool>(
-    cq: *mut fid,
-    buf: *mut u64,
-    count: usize,
-    sources: *mut u64,
-) -> isize {
+unsafe extern "C" fn readfrom(fid: *mut fid, buf: *mut u64, count: usize, sources: *mut u64) -> isize {
     // SAFETY: the caller's pointers.
-    guard_count(|| unsafe { body::<Cq>(cq)?.read::<TRACKED>(buf, count, sources) })
+    guard_count(
+        #[inline(always)]
+        || unsafe {
+            let cq = body::<Cq>(fid)?;
+            ensure!(count == 0 || !buf.is_null(), libc::EINVAL, "the buffer for entries is NULL");
+            Ok(poll(
+                &cq.child,
+                #[inline(always)]
+                |state| cq.read(state, Entries::new(cq, buf, count, sources)),
+            ))
+        },
+    )
 }
 
-unsafe extern "C" fn sread<const TRACKED: bool>(
+unsafe extern "C" fn sread(
     cq: *mut fid,
     buf: *mut u64,
     count: usize,
@@ -233,11 +289,11 @@ unsafe extern "C" fn sread<const TRACKED: bool>(
     timeout: c_int,
 ) -> isize {
     // SAFETY: the caller's pointers.
-    unsafe { sreadfrom::<TRACKED>(cq, buf, count, null_mut(), condition, timeout) }
+    unsafe { sreadfrom(cq, buf, count, null_mut(), condition, timeout) }
 }
 
 /// A threshold is a hint, which only a strict CQ heeds.
-unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
+unsafe extern "C" fn sreadfrom(
     fid: *mut fid,
     buf: *mut u64,
     count: usize,
@@ -252,10 +308,9 @@ unsafe extern "C" fn sreadfrom<const TRACKED: bool>(
         let (index, again) = (cq.child.index, -libc::EAGAIN as isize);
         let (mut spin, mut taken) = (wait::Spin::default(), 0);
         let least = if cq.has_threshold && !condition.is_null() { count.min(*condition).max(1) } else { 1 };
-        let words = [1, 1, 3, 5, 6][cq.format as usize];
         let mut read_more = || {
             let sources = if sources.is_null() { sources } else { sources.add(taken) };
-            let read = readfrom::<TRACKED>(fid, buf.wrapping_add(words * taken), count - taken, sources);
+            let read = readfrom(fid, buf.wrapping_add(cq.words * taken), count - taken, sources);
             taken += read.max(0) as usize;
             (if taken > 0 { taken as isize } else { read }, taken >= least || (read <= 0 && read != again))
         };

@@ -7,7 +7,6 @@ use super::args::{text, write};
 use super::info::read_info;
 use super::object::{Class, Object, Shared, fabric_of, guard, open};
 use super::{atomic, av, cntr, cq, ep_open, mr, opened, poll};
-
 use crate::provider::abi::constants::{FI_CLASS_DOMAIN, FI_EBADFLAGS};
 use crate::provider::abi::structs::{Entry, fi_info, fi_ops_domain, fi_ops_mr, fid, fid_domain};
 use crate::provider::domain as inner;

@@ -8,10 +8,9 @@ use super::cq;
 use super::object::{Class, Object, body, fabric_of, guard, guard_count, open};
 use super::wait::wait_object;
 use crate::error::Result;
+use crate::os::Span;
 use crate::provider::abi::constants::{FI_AFFINITY, FI_CLASS_EQ, FI_PEEK, FI_WRITE};
 use crate::provider::abi::structs::{fi_eq_attr, fi_ops_eq, fid, fid_eq};
-
-use crate::os::Span;
 use crate::provider::{aws, eq as inner, wait};
 
 pub struct Eq {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::opened;
 use crate::error::{Error, Result, contain};
+use crate::os::biased::Guard;
 use crate::os::fork::Process;
 use crate::os::sys::uncancellable;
 use crate::os::tsan::Ignoring;
@@ -79,6 +80,19 @@ struct Handle<F, T> {
     body: T,
 }
 
+impl<F, T> Handle<F, T> {
+    #[inline(always)]
+    fn own_body(&self) -> Option<&T> {
+        self.made_by.is_current().then_some(&self.body)
+    }
+
+    #[inline(always)]
+    fn checked(handle: Option<&Self>) -> Result<&T> {
+        let handle = handle.ok_or_else(|| err!(libc::EINVAL, "not a softefa object of the right kind"))?;
+        handle.made_by.check().map(|()| &handle.body)
+    }
+}
+
 /// Makes the object only if there is somewhere to put it.
 ///
 /// # Safety
@@ -107,9 +121,17 @@ unsafe fn handle<'a, T: Class>(fid: *mut fid) -> Option<&'a Handle<T::Fid, T>> {
 #[inline(always)]
 pub unsafe fn body<'a, T: Class>(fid: *mut fid) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    let handle = unsafe { handle::<T>(fid) }
-        .ok_or_else(|| err!(libc::EINVAL, "not a softefa object of the right kind"))?;
-    handle.made_by.check().map(|()| &handle.body)
+    Handle::checked(unsafe { handle::<T>(fid) })
+}
+
+/// As `body`, with no error to make.
+///
+/// # Safety
+/// As for `handle`.
+#[inline(always)]
+pub unsafe fn try_body<'a, T: Class<Fid: 'a>>(fid: *mut fid) -> Option<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { handle::<T>(fid) }?.own_body()
 }
 
 /// The domain through whose own table of operations a call has come.
@@ -118,25 +140,22 @@ pub unsafe fn body<'a, T: Class>(fid: *mut fid) -> Result<&'a T> {
 /// `fid` is NULL, or one of our open domains.
 pub unsafe fn domain_of<'a>(fid: *mut fid) -> Result<&'a Arc<Domain>> {
     // SAFETY: the caller's promise. A domain's body is this `Arc` alone.
-    unsafe { parent::<fid_domain, _>(fid, FI_CLASS_DOMAIN) }
+    Handle::checked(unsafe { handle_of_class::<fid_domain, _>(fid, FI_CLASS_DOMAIN) })
 }
 
 /// # Safety
 /// `fid` is NULL, or one of our open fabrics.
 pub unsafe fn fabric_of<'a>(fid: *mut fid) -> Result<&'a Arc<Fabric>> {
     // SAFETY: the caller's promise. A fabric's body is this `Arc` alone.
-    unsafe { parent::<fid_fabric, _>(fid, FI_CLASS_FABRIC) }
+    Handle::checked(unsafe { handle_of_class::<fid_fabric, _>(fid, FI_CLASS_FABRIC) })
 }
 
 /// # Safety
 /// `fid` is NULL or open, and if it is of that class, it is a `Handle<F, T>`.
 #[inline(always)]
-unsafe fn parent<'a, F: 'a, T>(fid: *mut fid, class: usize) -> Result<&'a T> {
+unsafe fn handle_of_class<'a, F, T>(fid: *mut fid, class: usize) -> Option<&'a Handle<F, T>> {
     // SAFETY: the caller's promise.
-    let handle =
-        unsafe { fid.as_ref().filter(|fid| fid.fclass == class).map(|_| &*fid.cast::<Handle<F, T>>()) };
-    let handle = handle.ok_or_else(|| err!(libc::EINVAL, "not a softefa object of the right kind"))?;
-    handle.made_by.check().map(|()| &handle.body)
+    unsafe { fid.as_ref().filter(|fid| fid.fclass == class).map(|_| &*fid.cast()) }
 }
 
 /// The frame of every data transfer call.
@@ -145,27 +164,51 @@ unsafe fn parent<'a, F: 'a, T>(fid: *mut fid, class: usize) -> Result<&'a T> {
 /// `ep` is NULL, or one of our open endpoints.
 #[inline(always)]
 pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objects) -> Result<()>) -> isize {
-    let ignoring = Ignoring::begin();
-    ignoring.release();
-    contain(
-        #[inline(always)]
-        || {
-            // SAFETY: the caller's promise. An endpoint's body starts with its `Child`.
-            let child: &Child = unsafe { parent::<fid_ep, _>(ep, FI_CLASS_EP) }?;
-            child
-                .data(
+    // SAFETY: the caller's promise. An endpoint's body starts with its `Child`.
+    let handle = unsafe { handle_of_class::<fid_ep, Child>(ep, FI_CLASS_EP) };
+    if let Some(child) = handle.and_then(Handle::own_body)
+        && let Some(mut state) = child.try_data()
+    {
+        let result = contain(
+            #[inline(always)]
+            || post(&mut state, child.index, call),
+        );
+        drop(state);
+        return result.unwrap_or_else(report);
+    }
+    apart(move || {
+        let ignoring = Ignoring::begin();
+        ignoring.release();
+        let result = contain(
+            #[inline(always)]
+            || {
+                let child = Handle::checked(handle)?;
+                child.data(
                     #[inline(always)]
-                    |state| {
-                        let endpoint = &mut state.eps[child.index];
-                        let result = call(endpoint, &mut state.objects);
-                        endpoint.after_post();
-                        result
-                    },
+                    |state| post(state, child.index, call),
                 )
-                .map(|()| 0)
-        },
-    )
-    .unwrap_or_else(report)
+            },
+        );
+        result.unwrap_or_else(report)
+    })
+}
+
+#[inline(always)]
+fn post(
+    state: &mut State,
+    ep: usize,
+    call: impl FnOnce(&mut Endpoint, &mut Objects) -> Result<()>,
+) -> Result<isize> {
+    let endpoint = &mut state.eps[ep];
+    let result = call(endpoint, &mut state.objects);
+    endpoint.after_post();
+    result.map(|()| 0)
+}
+
+/// Keeps a rarer case out of its caller, whose own code then has the registers to itself.
+#[inline(never)]
+pub fn apart<R>(call: impl FnOnce() -> R) -> R {
+    call()
 }
 
 pub unsafe extern "C" fn close<T: Object>(fid: *mut fid) -> c_int {
@@ -205,6 +248,13 @@ impl Child {
             (self.domain.serialized.then(|| self.domain.check_alone()), self.domain.state.enter())
         };
         call(&mut entered)
+    }
+
+    /// The common case of `data`, for a caller that then need not tell a sanitizer of the call.
+    #[inline(always)]
+    pub fn try_data(&self) -> Option<Guard<'_, State>> {
+        // SAFETY: as in `data`.
+        self.domain.is_unwatched.then(|| unsafe { self.domain.state.try_own() })?
     }
 
     /// For control calls, which any thread may make at any time.

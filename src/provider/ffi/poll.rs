@@ -70,7 +70,7 @@ unsafe extern "C" fn poll(set: *mut fid, contexts: *mut *mut c_void, room: c_int
                     std::mem::replace(&mut counts.0, successes) != successes
                         || std::mem::replace(&mut counts.1, errors) != errors
                 }
-                Err(_) => [0, -FI_EAVAIL as isize].contains(&body::<Cq>(member)?.look()?),
+                Err(_) => [0, -FI_EAVAIL as isize].contains(&body::<Cq>(member)?.look()),
             };
             if has_news && found < room as isize {
                 write(contexts.offset(found), (*member).context)?;

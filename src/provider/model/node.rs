@@ -14,7 +14,7 @@ use crate::provider::atomic::{Atomic, Family};
 use crate::provider::av::Av;
 use crate::provider::aws::Aws;
 use crate::provider::completion::{BoundCq, Objects};
-use crate::provider::cq::Entry;
+use crate::provider::cq::{Completion, Entry, Reader};
 use crate::provider::ep::Endpoint;
 use crate::provider::info::{Attrs, Flavor};
 use crate::provider::request::{AtomicArgs, Form, Rx, Tx};
@@ -116,8 +116,31 @@ impl Node {
         self.ep.iter_mut().for_each(|ep| ep.cancel(&mut self.objects, id).unwrap());
     }
 
-    pub fn poll(&mut self) -> Vec<Entry> {
-        self.ep.iter_mut().for_each(|ep| _ = ep.progress(&mut self.objects));
-        Vec::from_iter(std::iter::from_fn(|| self.objects.cqs[0].queue.pop_if(|_| true)))
+    /// As a read of its CQ with `room` for so many entries, and then of all that had to be queued.
+    pub fn poll(&mut self, room: usize) -> Vec<Entry> {
+        let mut array = Array { entries: Vec::new(), room };
+        if let Some(ep) = &mut self.ep
+            && !(self.objects.cqs[0].queue.is_empty() && ep.try_progress(0, &mut array))
+        {
+            ep.progress(&mut self.objects);
+        }
+        array.entries.extend(std::iter::from_fn(|| self.objects.cqs[0].queue.pop_if(|_| true)));
+        array.entries
+    }
+}
+
+struct Array {
+    entries: Vec<Entry>,
+    room: usize,
+}
+
+impl Reader for Array {
+    fn has_room(&self) -> bool {
+        self.entries.len() < self.room
+    }
+
+    fn put(&mut self, completion: Completion) {
+        assert!(self.has_room());
+        self.entries.push((completion, None));
     }
 }

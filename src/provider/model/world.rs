@@ -195,7 +195,7 @@ impl World {
     }
 
     fn poll(&mut self, node: usize) {
-        for entry in self.nodes[node].poll() {
+        for entry in self.nodes[node].poll(self.dice.pick(&[0, 1, 2, 16])) {
             // An inject's failure has no context.
             let index = entry.0.entry.op_context.checked_sub(1);
             index.inspect(|index| self.history.operations[*index].ends.push(entry.clone()));

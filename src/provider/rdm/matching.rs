@@ -91,21 +91,25 @@ impl<T> Default for Posted<T> {
 }
 
 impl<T> Posted<T> {
+    /// Whether `push` would need no allocation.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.recent.has_room()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) {
         self.recent.push((pattern, value));
     }
 
+    /// Drops the oldest receive, if it matches and `take` makes something of it.
     #[inline(always)]
-    pub fn oldest_if_it_takes(&self, label: Label) -> Option<&T> {
-        let (pattern, value) = self.recent.front()?;
-        (self.older.is_empty() && pattern.takes(&label)).then_some(value)
-    }
-
-    /// Drops what `oldest_if_it_takes` gave.
-    #[inline(always)]
-    pub fn drop_oldest(&mut self) {
-        self.recent.drop_front();
+    pub fn take_oldest<R>(&mut self, label: Label, take: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        self.older.is_empty().then_some(())?;
+        self.recent.take_front(
+            #[inline(always)]
+            |(pattern, value)| if pattern.takes(&label) { take(value) } else { None },
+        )
     }
 
     /// Takes the oldest match, unless `split` carves a receive out of it and leaves it posted.
@@ -185,7 +189,7 @@ impl<T> Default for Unexpected<T> {
 impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.older.is_empty()
+        self.recent.len() | self.older.len() == 0
     }
 
     pub fn push(&mut self, label: Label, value: T) {
@@ -253,7 +257,7 @@ impl<T> Unexpected<T> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::{
-        Just, ProptestConfig, Strategy, any, prop, prop_assert, prop_assert_eq, prop_oneof, proptest,
+        Just, ProptestConfig, Strategy, any, prop, prop_assert_eq, prop_oneof, proptest,
     };
     use proptest::test_runner::RngSeed;
 
@@ -301,8 +305,8 @@ mod tests {
                     _ => {
                         let at = model.iter().position(|(pattern, _)| pattern.takes(&label));
                         let expected = at.map(|at| if choice == 5 { model[at].1 } else { model.remove(at).1 });
-                        prop_assert!(posted.oldest_if_it_takes(label).is_none_or(|id| Some(*id) == expected));
-                        prop_assert_eq!(posted.take_match(label, |id| (choice == 5).then_some(*id)), expected);
+                        let taken = posted.take_oldest(label, |id| (choice == 6).then_some(*id));
+                        prop_assert_eq!(taken.or_else(|| posted.take_match(label, |id| (choice == 5).then_some(*id))), expected);
                     }
                 }
             }

@@ -5,7 +5,6 @@
 //! `incoming` acts on each, and `recv` matches the messages that they make. This file hands them a poll's events.
 
 mod chains;
-
 mod emulated;
 mod gaps;
 mod incoming;
@@ -22,6 +21,7 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::abi::structs::fi_cq_tagged_entry;
 use super::completion::Reporter;
 use super::options::Options;
 use super::wr_id::WrId;
@@ -32,7 +32,7 @@ use ordering::Ordering;
 pub use pings::{Handshake, Pings, is_greeting};
 use recv::Receiver;
 pub use recv::Receiving;
-use send::Sender;
+pub use send::Sender;
 pub use wire::MAX_EAGER;
 use wire::{Header, kind};
 
@@ -112,19 +112,27 @@ impl Rdm {
         }
     }
 
+    /// The common case by itself: a whole message, in its turn, for the oldest receive. The rest is as for `Receiver::try_oldest`.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        packet: Message,
+        accept: impl FnOnce(),
+    ) -> Option<(fi_cq_tagged_entry, bool)> {
+        let (header @ Header { kind: kind::EAGER, .. }, body) = packet.data.split()? else { return None };
+        self.ordering.try_next(
+            packet.stream,
+            header.psn,
+            #[inline(always)]
+            || self.receiver.try_oldest(envelope(header, &packet, body.len()), body, accept),
+        )
+    }
+
     /// False refuses the packet, which then comes again.
     #[inline(always)]
     pub fn packet_arrived(&mut self, packet: Message, reporter: &mut Reporter, options: &Options) -> bool {
-        let (ordering, mut incoming) = self.incoming(reporter, options);
-        // Most are whole messages, in their turn, for the oldest receive.
-        if let Some((header @ Header { kind: kind::EAGER, .. }, body)) = packet.data.split()
-            && ordering.try_next(
-                packet.stream,
-                header.psn,
-                #[inline(always)]
-                || incoming.receiving.try_oldest_receive(envelope(header, &packet, body.len()), body),
-            )
-        {
+        if let Some((entry, is_wanted)) = self.try_receive(packet, || ()) {
+            reporter.received(entry, is_wanted, Some(packet.src), None);
             return true;
         }
         let Message { stream, src: Addr { gid, qpn, qkey }, imm, data, refusable } = packet;

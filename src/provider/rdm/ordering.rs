@@ -44,11 +44,10 @@ impl Ordering {
 
     /// The common case by itself: if it is this packet's turn, none is waiting and `take` takes it, moves on.
     #[inline(always)]
-    pub fn try_next(&mut self, stream: Stream, psn: u32, take: impl FnOnce() -> bool) -> bool {
-        let Some(Sequence { next_psn, failed: 0, early, .. }) = self.0.get_mut(stream) else { return false };
-        let is_taken = psn == *next_psn && early.is_empty() && take();
-        *next_psn = next_psn.wrapping_add(is_taken.into());
-        is_taken
+    pub fn try_next<T>(&mut self, stream: Stream, psn: u32, take: impl FnOnce() -> Option<T>) -> Option<T> {
+        let Sequence { next_psn, failed: 0, early, .. } = self.0.get_mut(stream)? else { return None };
+        (psn == *next_psn && early.is_empty()).then_some(())?;
+        take().inspect(|_| *next_psn = psn.wrapping_add(1))
     }
 
     pub fn is_next(&mut self, stream: Stream, psn: u32) -> bool {

@@ -187,19 +187,43 @@ fn carve(multis: &mut Slab<MultiRecv>, posted: &mut Receive, len: usize, least: 
 }
 
 impl Receiver {
-    /// Whether a receive has only to be queued: it has no special flags, and no unexpected message could
-    /// match it.
+    /// Queues a receive of one buffer, if it has no special flags, no unexpected message could match it, and there is room.
     #[inline(always)]
-    pub fn only_queues(&self, rx: &Rx, flags: u64) -> bool {
-        flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
-            && self.unexpected[usize::from(rx.kind & FI_TAGGED != 0)].is_empty()
+    pub fn try_queue(&mut self, rx: Rx, flags: u64, src: Option<Addr>) -> bool {
+        let (queue, user_op) = (usize::from(rx.kind & FI_TAGGED != 0), rx.user_op(flags));
+        let Some((buffer, lkey)) = rx.sgl.single().filter(|_| rx.sgl.count() == 1) else { return false };
+        let is_taken = flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) == 0
+            && self.unexpected[queue].is_empty()
+            && self.posted[queue].has_room();
+        if is_taken {
+            let receive = Receive { sgl: Sgl::one(buffer, lkey), user_op, multi: None };
+            self.posted[queue].push(Pattern { tag: rx.tag, ignore: rx.ignore, src }, receive);
+        }
+        is_taken
     }
 
+    /// Fills the oldest receive, if it is a plain one that takes this whole message. Gives its entry, and whether
+    /// that is wanted. It calls `accept` before it copies.
     #[inline(always)]
-    pub fn queue(&mut self, rx: Rx, flags: u64, src: Option<Addr>) {
-        let (pattern, user_op) = (Pattern { tag: rx.tag, ignore: rx.ignore, src }, rx.user_op(flags));
-        self.posted[usize::from(rx.kind & FI_TAGGED != 0)]
-            .push(pattern, Receive { sgl: rx.sgl, user_op, multi: None });
+    pub fn try_oldest(
+        &mut self,
+        envelope: Envelope,
+        data: View,
+        accept: impl FnOnce(),
+    ) -> Option<(fi_cq_tagged_entry, bool)> {
+        let (buffer, user_op) = self.posted[usize::from(envelope.tagged)].take_oldest(
+            Label { tag: envelope.tag, src: envelope.src },
+            #[inline(always)]
+            |Receive { sgl, user_op, multi }| {
+                Some((sgl.single().filter(|_| multi.is_none())?.0.get(0, data.len())?, *user_op))
+            },
+        )?;
+        accept();
+        buffer.write(data);
+        Some((
+            fi_cq_tagged_entry { buf: buffer.addr(), ..entry(user_op, &envelope, data.len()) },
+            user_op.wanted,
+        ))
     }
 
     /// A receive that has matched its message is past cancelling, and completes as usual.
@@ -316,23 +340,6 @@ impl Receiving<'_, '_> {
         let label = Label { tag: envelope.tag, src: envelope.src };
         posted[usize::from(envelope.tagged)]
             .take_match(label, |receive| carve(multis, receive, envelope.len, self.options.min_multi_recv))
-    }
-
-    /// Completes the oldest receive, if it is a plain one that takes this whole message.
-    #[inline(always)]
-    pub fn try_oldest_receive(&mut self, envelope: Envelope, data: View) -> bool {
-        let posted = &mut self.receiver.posted[usize::from(envelope.tagged)];
-        let Some(Receive { sgl, user_op, multi: None }) =
-            posted.oldest_if_it_takes(Label { tag: envelope.tag, src: envelope.src })
-        else {
-            return false;
-        };
-        let (Some(buffer), user_op) = (sgl.first().get(0, data.len()), *user_op) else { return false };
-        posted.drop_oldest();
-        buffer.write(data);
-        let entry = fi_cq_tagged_entry { buf: buffer.addr(), ..entry(user_op, &envelope, data.len()) };
-        self.reporter.received(entry, user_op.wanted, Some(envelope.src), None);
-        true
     }
 
     /// Gives a message's receive to the adapter to fill, if one is posted. `filled` ends it.

@@ -47,6 +47,8 @@ impl Operation {
 pub struct Sender {
     /// By a route's index: its serial number, and the packet sequence number (PSN) that comes next on it.
     psns: Vec<(u32, u32)>,
+    /// By `fi_addr_t`: the route that `find_route` last gave, which may have ended since.
+    routes: Vec<Route>,
     ops: Slab<Operation>,
     next_serial: u32,
     gaps: Gaps,
@@ -90,6 +92,7 @@ fn eager(tx: &Tx, flags: u64, psn: u32, index: Option<u32>) -> (Header, WrId, Wr
 }
 
 /// EFA copies short messages without a look at their descriptors. If a longer one's are wrong, this fails it as `id`.
+#[inline(always)]
 fn rejects_keys(sq: &mut SendQueue, sgl: &Sgl, dest: Addr, id: WrId) -> bool {
     let is_wrong = sgl.len() > RDM_INJECT_SIZE && !sq.check_keys(sgl);
     if is_wrong {
@@ -100,17 +103,39 @@ fn rejects_keys(sq: &mut SendQueue, sgl: &Sgl, dest: Addr, id: WrId) -> bool {
 
 impl Sender {
     /// The PSN that comes next on a route. Each counts from 0, since its peer sees it as a new stream.
+    fn next_psn(&mut self, route: Route) -> &mut u32 {
+        let (serial, next) = entry(&mut self.psns, route.index as usize);
+        if std::mem::replace(serial, route.serial) != route.serial {
+            *next = 0;
+        }
+        next
+    }
+
     fn take_psn(&mut self, route: Route) -> u32 {
-        self.psns.resize(self.psns.len().max(route.index as usize + 1), (0, 0));
-        let (serial, next) = &mut self.psns[route.index as usize];
-        let psn = if *serial == route.serial { *next } else { 0 };
-        (*serial, *next) = (route.serial, psn.wrapping_add(1));
-        psn
+        let next = self.next_psn(route);
+        std::mem::replace(next, next.wrapping_add(1))
+    }
+
+    /// Finds or opens the route to `dest`, which the AV has at `fi_addr`, and keeps it for `route_to`.
+    #[inline(always)]
+    pub fn find_route(&mut self, sq: &mut SendQueue, fi_addr: u64, dest: Addr) -> Route {
+        let route = sq.route(dest);
+        if self.route_to(fi_addr) != Some(route) {
+            self.next_psn(route);
+            *entry(&mut self.routes, fi_addr as usize) = route;
+        }
+        route
+    }
+
+    /// It may have ended, or be the default, which never existed.
+    #[inline(always)]
+    pub fn route_to(&self, fi_addr: u64) -> Option<Route> {
+        self.routes.get(fi_addr as usize).copied()
     }
 
     /// Whether a send is over once the peer's adapter has it.
     #[inline(always)]
-    pub fn is_eager(&self, tx: &Tx, flags: u64) -> bool {
+    pub fn is_eager(tx: &Tx, flags: u64) -> bool {
         tx.sgl.len() <= MAX_EAGER
             && flags & FI_DELIVERY_COMPLETE == 0
             && tx.data.is_none_or(|data| data >> 32 == 0)
@@ -119,21 +144,15 @@ impl Sender {
     /// Writes a message of one buffer straight into its link. False if it has to go by `send_eager`.
     /// `index` is the endpoint's for the operation, which an inject lacks.
     #[inline(always)]
-    pub fn try_send(
-        &mut self,
-        mut sq: SendQueue,
-        tx: &Tx,
-        flags: u64,
-        dest: Addr,
-        index: Option<u32>,
-    ) -> bool {
-        let route = sq.route(dest);
-        let next = self.psns.get_mut(route.index as usize).filter(|(serial, _)| *serial == route.serial);
+    pub fn try_send(&mut self, mut sq: SendQueue, tx: &Tx, flags: u64, index: Option<u32>) -> bool {
+        let Some(route) = self.route_to(tx.dest) else { return false };
+        // If the route is still open, this is its own.
+        let next = self.psns.get_mut(route.index as usize);
         let (Some((_, psn)), Some((data, lkey))) = (next, tx.sgl.single()) else { return false };
         let (header, id, flags) = eager(tx, flags, *psn, index);
         // A list of its own is checked, so that `tx` can stay in registers.
-        let is_sent = sq.has_room()
-            && (data.len() <= RDM_INJECT_SIZE || (index.is_some() && sq.check_keys(&Sgl::one(data, lkey))))
+        let is_sent = (data.len() <= RDM_INJECT_SIZE
+            || (index.is_some() && sq.check_keys(&Sgl::one(data, lkey))))
             && sq.try_send(
                 route,
                 id.pack(),
@@ -153,12 +172,18 @@ impl Sender {
     }
 
     /// Posts a message as one send. `index` is as for `try_send`.
-    pub fn send_eager(&mut self, sq: &mut SendQueue, tx: Tx, flags: u64, dest: Addr, index: Option<u32>) {
-        let route = sq.route(dest);
+    #[inline(always)]
+    pub fn send_eager(&mut self, sq: &mut SendQueue, tx: &Tx, flags: u64, dest: Addr, index: Option<u32>) {
+        let route = self.find_route(sq, tx.dest, dest);
         if !index.is_some_and(|index| rejects_keys(sq, &tx.sgl, dest, WrId::Whole { index })) {
-            let (header, id, flags) = eager(&tx, flags, self.take_psn(route), index);
-            post_packet(sq, route, id, flags, tx.imm(), header.as_bytes(), tx.sgl);
+            let (header, id, flags) = eager(tx, flags, self.take_psn(route), index);
+            post_packet(sq, route, id, flags, tx.imm(), header.as_bytes(), tx.sgl.clone());
         }
+    }
+
+    /// Call when an address leaves the AV.
+    pub fn forget(&mut self, fi_addr: u64) {
+        self.routes.get_mut(fi_addr as usize).map(std::mem::take);
     }
 
     fn begin(
@@ -369,7 +394,16 @@ impl Sender {
     }
 }
 
+/// Grows a table as far as it has to.
+fn entry<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= table.len() {
+        table.resize_with(index + 1, T::default);
+    }
+    &mut table[index]
+}
+
 /// The keys of `payload` have been checked, if they are to be.
+#[inline(always)]
 fn post_packet(
     sq: &mut SendQueue,
     route: Route,

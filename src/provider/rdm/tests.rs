@@ -118,7 +118,8 @@ fn a_closed_stream_gives_up_what_it_held_and_starts_afresh() {
 #[test]
 fn the_short_cut_yields_to_waiting_packets() {
     let mut receiver = Receiver::default();
-    assert!(receiver.send(0) && receiver.ordering.try_next(0, 1, || true));
-    assert!(!receiver.ordering.try_next(0, 2, || false) && !receiver.ordering.try_next(0, 3, || true));
-    assert!(receiver.send(3) && !receiver.ordering.try_next(0, 2, || true));
+    assert!(receiver.send(0) && receiver.ordering.try_next(0, 1, || Some(())).is_some());
+    assert_eq!(receiver.ordering.try_next(0, 2, || None::<()>), None);
+    assert_eq!(receiver.ordering.try_next(0, 3, || Some(())), None);
+    assert!(receiver.send(3) && receiver.ordering.try_next(0, 2, || Some(())).is_none());
 }

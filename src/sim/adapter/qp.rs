@@ -19,7 +19,7 @@ use crate::sim::keys::{Pd, Pins, wait_for_copies};
 use crate::sim::link::{Ports, Request};
 use crate::sim::posted::Posted;
 use crate::sim::work::{
-    Access, Addr, Delivery, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags,
+    Access, Addr, Delivery, FastSink, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags,
 };
 
 /// Told, on the service thread, that events wait for a program that is not polling.
@@ -46,7 +46,7 @@ pub struct Qp {
     client: usize,
 }
 
-/// A queue pair's send queue, locked against the service thread. Routes stay valid while it lives.
+/// A queue pair's send queue, locked against the service thread. No route ends while it lives.
 pub struct Posting<'a>(Guard<'a, Engine>);
 
 impl Qp {
@@ -100,6 +100,12 @@ impl Qp {
         Posting(self.engine().0)
     }
 
+    /// As `posting`, unless the service thread has taken over.
+    #[inline(always)]
+    pub fn try_posting(&mut self) -> Option<Posting<'_>> {
+        self.engine.try_lock().map(Posting)
+    }
+
     /// Call before posting a receive. It may wait, or give one of the `offered` kinds for the caller to carry out.
     pub fn explore_receive(&mut self, offered: Kinds, posted: &Posted) -> Option<(Kinds, Duration)> {
         let chosen = self.engine().0.requester.explore_receive(offered, posted)?;
@@ -131,6 +137,14 @@ impl Qp {
             worked |= requester.poll(sink);
         }
         requester.events().deliver(sink) | worked
+    }
+
+    /// The common case of `poll`: a look at the peers on this host, with nothing amiss. False if `poll` has to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, sink: &mut impl FastSink) -> bool {
+        let Some(mut engine) = self.engine.try_lock() else { return false };
+        let Engine { recv, requester, .. } = &mut *engine;
+        !self.attention.is_raised() && requester.try_poll(recv, sink)
     }
 
     /// Has the next poll look at every socket and link, without waiting for the service thread to find them ready.
@@ -223,6 +237,12 @@ impl Posting<'_> {
         fill: impl Fn(Span, Stores),
     ) -> bool {
         self.0.requester.try_send(route, Request { wr_id, flags }, imm, len, fill)
+    }
+
+    /// Starts a read or a write. False if its link cannot take it whole, or its key is wrong: `post` it then.
+    #[inline(always)]
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
+        self.0.requester.try_rdma(route, wr)
     }
 
     /// Always accepted: depth and size limits are the driver's to keep.

@@ -1,18 +1,19 @@
 //! The target's half of a queue pair: it checks and executes what peers ask.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::events::{Event, Events};
-use crate::os::{Span, View, sys};
+use crate::os::{Span, View, prefetch_for_write, sys};
 use crate::sim::device::Device;
 use crate::sim::host::{Counter, Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, QpEntry};
-use crate::sim::link::{Fragment, FragmentFlags, Origin, Pinned, Recipient, Responder};
+use crate::sim::link::{FastRecipient, Fragment, FragmentFlags, Origin, Pinned, Recipient, Responder};
 use crate::sim::mad;
 use crate::sim::work::{
-    Access, Addr, MAX_SEND_HEADER, Message, Op, Placement, QpConfig, QpState, QpType, Remote, Sgl, Sink,
-    Status, Stream, UD_PREFIX, Wc, WcKind, WriteCheck,
+    Access, Addr, FastSink, MAX_SEND_HEADER, Message, Op, Placement, QpConfig, QpState, QpType, Remote, Sgl,
+    Sink, Status, Stream, UD_PREFIX, Wc, WcKind, WriteCheck,
 };
 
 /// The most packets kept for a program that is not polling. It stands for the receive buffers that AWS's
@@ -28,6 +29,8 @@ pub struct RecvQueue {
     pub holds_sends: bool,
     pub record: Arc<QpRecord>,
     receiving: bool,
+    /// The qkey of the sends that a sink may see where they lie, while any may.
+    shown_qkey: Option<u32>,
     port_down: bool,
     config: QpConfig,
     serial: u16,
@@ -45,11 +48,12 @@ impl RecvQueue {
         record: Arc<QpRecord>,
         counters: Counters,
     ) -> Self {
-        let queue = Self {
+        let mut queue = Self {
             addr: Addr { gid: device.gid, qpn: counters.qpn, qkey: 0 },
             holds_sends: true,
             record,
             receiving: false,
+            shown_qkey: None,
             port_down: false,
             config,
             serial: pd.table.new_qp_serial(),
@@ -62,8 +66,10 @@ impl RecvQueue {
         queue
     }
 
-    /// Tells the peers that do one-sided RDMA what `Responding::open` would check.
-    fn publish(&self) {
+    /// Tells the peers that do one-sided RDMA what `Responding::open` would check. Call it after any change.
+    fn publish(&mut self) {
+        self.shown_qkey =
+            Some(self.addr.qkey).filter(|_| self.config.offloads && self.receiving && !self.port_down);
         let entry = QpEntry {
             qkey: self.addr.qkey,
             pd: self.keys.pd.number,
@@ -108,6 +114,12 @@ impl RecvQueue {
     #[inline(always)]
     fn is_for_us(&self, from: &Origin) -> bool {
         self.receiving && !self.port_down && from.dest_qkey == self.addr.qkey && from.kind == self.config.kind
+    }
+
+    /// Whether sends from there are for a sink to see where they lie.
+    #[inline(always)]
+    fn shows_sends(&self, from: &Origin) -> bool {
+        self.shown_qkey == Some(from.dest_qkey) && from.kind == self.config.kind
     }
 
     /// The status for traffic that this queue pair must not accept. The requester takes `Unresponsive` as
@@ -213,7 +225,7 @@ impl<S: Sink> Recipient for Responding<'_, S> {
     }
 
     fn place_send(&mut self, from: &Origin, first: &Fragment, data: View) -> Option<Placement> {
-        let is_shown = self.queue.config.offloads && self.queue.is_for_us(from) && !from.gone;
+        let is_shown = self.queue.shows_sends(from) && !from.gone;
         let sink = self.sink.as_deref_mut().filter(|_| is_shown)?;
         self.events.deliver(sink);
         sink.place(
@@ -230,10 +242,72 @@ impl<S: Sink> Recipient for Responding<'_, S> {
     }
 
     fn aborted(&mut self, from: &Origin, first: &Fragment, start: View) {
-        if self.queue.config.offloads && self.queue.is_for_us(from) && self.events.len() < MAX_EVENTS {
+        if self.queue.shows_sends(from) && self.events.len() < MAX_EVENTS {
             let start = start.slice(0, start.len().min(MAX_SEND_HEADER)).to_vec().into();
             self.events.push(Event::Aborted { stream: from.stream, src: from.src, imm: first.imm(), start });
         }
+    }
+}
+
+impl<S: Sink> FastRecipient for Responding<'_, S> {
+    #[inline(always)]
+    fn takes_directly(&self, from: &Origin) -> bool {
+        self.sink.is_some() && self.events.is_empty() && self.queue.shows_sends(from)
+    }
+
+    #[inline(always)]
+    fn take(&mut self, message: Message, _: impl FnOnce()) -> bool {
+        let is_taken = self.sink.as_mut().is_some_and(
+            #[inline(always)]
+            |sink| sink.message(message),
+        );
+        if is_taken {
+            self.queue.counters.served(Op::Send, 1, message.data.len());
+        }
+        is_taken
+    }
+}
+
+/// The responder, for the length of a poll with a `FastSink`. No event may be waiting.
+pub struct FastResponding<'a, S> {
+    pub queue: &'a RecvQueue,
+    pub sink: &'a mut S,
+    /// Set by a send, until a message comes: the addresses that are worth prefetching for another like it.
+    pub next_send: &'a mut Option<Range<u64>>,
+}
+
+impl<S: FastSink> FastRecipient for FastResponding<'_, S> {
+    #[inline(always)]
+    fn takes_directly(&self, from: &Origin) -> bool {
+        self.queue.shows_sends(from) && self.sink.takes_messages()
+    }
+
+    #[inline(always)]
+    fn takes_more(&self) -> bool {
+        self.sink.takes_more()
+    }
+
+    /// A program that has sent, and then waited for a message, is likely to send again at once.
+    #[inline(always)]
+    fn begin(&mut self) -> bool {
+        let Some(Range { mut start, end }) = self.next_send.take() else { return false };
+        while start < end {
+            prefetch_for_write(start);
+            start += 64;
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn take(&mut self, message: Message, accept: impl FnOnce()) -> bool {
+        self.sink.message(
+            message,
+            #[inline(always)]
+            || {
+                self.queue.counters.served(Op::Send, 1, message.data.len());
+                accept();
+            },
+        )
     }
 }
 
@@ -260,27 +334,6 @@ impl<S: Sink> Responder for Responding<'_, S> {
 
     fn stream_closed(&mut self, stream: Stream) {
         self.events.push(Event::StreamClosed(stream));
-    }
-
-    #[inline(always)]
-    fn takes_directly(&self, from: &Origin) -> bool {
-        self.sink.is_some()
-            && self.events.is_empty()
-            && self.queue.config.offloads
-            && self.queue.is_for_us(from)
-    }
-
-    #[inline(always)]
-    fn take(&mut self, message: Message) -> bool {
-        self.sink.as_mut().is_some_and(
-            #[inline(always)]
-            |sink| sink.message(message),
-        )
-    }
-
-    #[inline(always)]
-    fn count_taken(&self, sends: usize, bytes: usize) {
-        self.queue.counters.served(Op::Send, sends, bytes);
     }
 
     fn open(&mut self, from: &Origin, rdma: &Fragment) -> Result<Pinned, Status> {

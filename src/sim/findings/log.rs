@@ -15,7 +15,6 @@ use crate::os::rank::Rank;
 use crate::os::stack::CallSite;
 use crate::os::sys::uncancellable;
 use crate::sim::choice::Choice;
-
 use crate::sim::work::Status;
 
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();

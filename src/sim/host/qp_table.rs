@@ -9,7 +9,6 @@ use static_assertions::const_assert;
 
 use super::counters::{COUNTERS, Source, source_of};
 use super::job::report_traffic;
-
 use super::table::{FAULTS_WORDS, QP_COUNTER_WORDS, QP_WORDS, SharedText, Slot, Table};
 use crate::error::Result;
 use crate::sim::findings::{self, Event, Watched};

@@ -102,11 +102,17 @@ impl KeyCache {
     /// For bytes that are copied within the program's own call, which the closing of their MR must not race.
     #[inline(always)]
     pub fn check(&mut self, sgl: &Sgl, needs: Access) -> bool {
-        let mut covers = |(span, key)| self.find(key).is_some_and(|region| region.covers(span, needs));
         match sgl.single() {
-            Some((span, key)) => key == Sgl::UNKEYED || span.is_empty() || covers((span, key)),
-            None => keyed(sgl).all(covers),
+            Some(entry) => self.check_one(entry, needs),
+            None => sgl.entries().all(|entry| self.check_one(entry, needs)),
         }
+    }
+
+    #[inline(always)]
+    pub fn check_one(&mut self, (span, key): (Span, u32), needs: Access) -> bool {
+        key == Sgl::UNKEYED
+            || span.is_empty()
+            || self.find(key).is_some_and(|region| region.covers(span, needs))
     }
 
     /// `None` if its MR has closed.

@@ -130,7 +130,17 @@ impl PeerProcess {
         remote: &[RemoteRange],
         is_allowed: impl FnOnce() -> bool,
     ) -> Result<(), CopyError> {
-        self.announced(scope, remote, |list| is_allowed().then(|| list.copy(flow, local, remote)))
+        self.announced(
+            scope,
+            remote,
+            #[inline(always)]
+            |list| {
+                is_allowed().then(
+                    #[inline(always)]
+                    || list.copy(flow, local, remote),
+                )
+            },
+        )
     }
 
     /// `copy` gives how many bytes it has moved, or `None` if it was not allowed.
@@ -142,12 +152,10 @@ impl PeerProcess {
         copy: impl FnOnce(GuardedList) -> Option<std::io::Result<usize>>,
     ) -> Result<(), CopyError> {
         let thread = ThreadId::current().map_err(|_| CopyError::Unavailable)?;
-        let takes = |slot: &usize| {
-            self.keys.note_slot_used(*slot);
-            self.keys.slot(*slot).try_take(thread.0, scope.pack())
-        };
-        let slot = Some(self.slot.load(Ordering::Relaxed)).filter(takes).or_else(|| self.find_slot(takes));
-        let slot = slot.ok_or(CopyError::Cancelled)?;
+        let mut slot = self.slot.load(Ordering::Relaxed);
+        if !self.try_take(slot, thread, scope) {
+            slot = self.find_slot(thread, scope).ok_or(CopyError::Cancelled)?;
+        }
         let list = self.keys.list(slot);
         let moved = copy(list);
         self.keys.slot(slot).release();
@@ -162,9 +170,17 @@ impl PeerProcess {
         }
     }
 
+    #[inline(always)]
+    fn try_take(&self, slot: usize, thread: ThreadId, scope: Scope) -> bool {
+        self.keys.note_slot_used(slot);
+        self.keys.slot(slot).try_take(thread.0, scope.pack())
+    }
+
     #[cold]
-    fn find_slot(&self, takes: impl Fn(&usize) -> bool) -> Option<usize> {
-        let found = (0..SLOTS).find(takes).inspect(|slot| self.slot.store(*slot, Ordering::Relaxed));
+    fn find_slot(&self, thread: ThreadId, scope: Scope) -> Option<usize> {
+        let found = (0..SLOTS)
+            .find(|slot| self.try_take(*slot, thread, scope))
+            .inspect(|slot| self.slot.store(*slot, Ordering::Relaxed));
         for slot in (0..SLOTS).filter(|_| found.is_none()).map(|slot| self.keys.slot(slot)) {
             let dead = slot.holder().filter(|holder| ThreadId(*holder).state() == State::Dead);
             dead.inspect(|holder| slot.take_from_the_dead(*holder));
@@ -178,13 +194,18 @@ impl PeerProcess {
 pub struct Checked {
     /// Where it starts, in the target's own addresses.
     pub addr: u64,
-    pub qp: QpEntry,
+    qp_word: u64,
     key: u32,
     mr_position: usize,
     mr: MrEntry,
 }
 
 impl Checked {
+    /// Whether a write with immediate data uses up a receive of the target's.
+    pub fn uses_receives(&self) -> bool {
+        !QpEntry::unpack(self.qp_word).unsolicited_writes
+    }
+
     /// Checks another access of the same kind, and gives where it starts.
     #[inline(always)]
     pub fn reach(&self, at: Remote, len: usize) -> Option<u64> {
@@ -213,7 +234,8 @@ impl RemoteQp {
     #[inline(always)]
     pub fn check(&mut self, op: Op, needs_ah: bool, at: Remote, len: usize) -> Result<Checked, Status> {
         let keys = &self.process.keys;
-        let qp = QpEntry::unpack(keys.qp_word(self.dest.qpn));
+        let qp_word = keys.qp_word(self.dest.qpn);
+        let qp = QpEntry::unpack(qp_word);
         if qp.port_down {
             return Err(Status::Unresponsive);
         }
@@ -232,7 +254,7 @@ impl RemoteQp {
             () if len > 0 => return Err(Status::BadAddress),
             () => {}
         }
-        Ok(Checked { addr: addr.unwrap_or(0), qp, key: at.rkey, mr_position, mr })
+        Ok(Checked { addr: addr.unwrap_or(0), qp_word, key: at.rkey, mr_position, mr })
     }
 
     /// Copies within the MR of a checked access, unless that or the queue pair has changed since.
@@ -245,10 +267,8 @@ impl RemoteQp {
         remote: &[RemoteRange],
     ) -> Result<(), CopyError> {
         let (keys, qpn) = (&self.process.keys, self.dest.qpn);
-        let is_unchanged = || {
-            keys.load(checked.mr_position) == checked.mr.tag
-                && QpEntry::unpack(keys.qp_word(qpn)) == checked.qp
-        };
+        let is_unchanged =
+            || keys.load(checked.mr_position) == checked.mr.tag && keys.qp_word(qpn) == checked.qp_word;
         let flow = if op == Op::Read { Flow::In } else { Flow::Out };
         let Some((heap, start)) = self.process.heap_with(checked.addr) else {
             return self.process.copy(

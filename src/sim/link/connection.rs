@@ -1,5 +1,6 @@
 //! A queue pair's connection to one peer, over whichever link leads there.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use super::fabric::Fabric;
@@ -29,6 +30,14 @@ pub struct Started {
     pub outcomes: u32,
 }
 
+/// What follows a send that `try_send` took.
+pub struct Sent {
+    /// Polls have to look at the link.
+    pub has_work: bool,
+    /// The addresses that are worth prefetching just before another like it.
+    pub next_send: Range<u64>,
+}
+
 impl Link {
     pub fn connect(fabric: &Fabric, ports: &mut Ports, route: Route, dest: Addr) -> Result<Self> {
         if fabric.shares_memory_with(dest.gid) {
@@ -40,8 +49,7 @@ impl Link {
     }
 
     /// Takes a whole send of one packet, which `fill` writes in place, if the link has room and can keep it until it
-    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives `None` if it was not taken,
-    /// and otherwise whether polls have to look at the link now.
+    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives `None` if it was not taken.
     #[inline(always)]
     pub fn try_send(
         &mut self,
@@ -49,15 +57,25 @@ impl Link {
         send: Fragment,
         is_in_burst: bool,
         fill: impl Fn(Span, Stores),
-    ) -> Option<bool> {
-        let Self::Shm { producer, rdma } = self else { return None };
+    ) -> Option<Sent> {
+        let Self::Shm { producer, .. } = self else { return None };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
-        // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
-        (rdma.is_idle() && producer.send(send, token, fill)).then_some(())?;
-        if is_in_burst {
-            producer.prefetch_for_burst();
+        let next_send = producer.send(send, token, is_in_burst, fill)?;
+        Some(Sent { has_work: token.is_some() || producer.awaits_poll(send.len), next_send })
+    }
+
+    /// Call before `try_send`, which by itself takes only what fits in room that was found before.
+    #[inline(always)]
+    pub fn make_room(&mut self, len: usize) {
+        if let Self::Shm { producer, .. } = self {
+            producer.make_room(len);
         }
-        Some(token.is_some() || producer.awaits_poll(send.len))
+    }
+
+    /// Whether all RDMA that this process carries out by itself has landed.
+    #[inline(always)]
+    pub fn has_landed_all(&self) -> bool {
+        !matches!(self, Self::Shm { rdma, .. } if !rdma.is_idle())
     }
 
     /// Starts a whole send of one packet before its WQE, number `wqe`, has been made, if the link gains by that.
@@ -182,10 +200,12 @@ impl Link {
         }
     }
 
-    /// Whether it has work in flight, and `take_outcomes` and `progress` are sure to do nothing.
+    /// The common case of `take_outcomes` and `progress`: whole requests that have succeeded, while `take` takes them.
+    /// Gives `None` if those two have to follow, and otherwise what `has_work` would.
     #[inline(always)]
-    pub fn only_waits(&self) -> bool {
-        matches!(self, Self::Shm { producer, rdma } if producer.only_waits() && !rdma.has_work())
+    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> bool) -> Option<bool> {
+        let Self::Shm { producer, rdma } = self else { return None };
+        (producer.try_poll(&mut take) && rdma.try_poll(take)).then(|| producer.has_work())
     }
 
     /// Whether the peer may have forgotten it, so that new work needs a new link.

@@ -26,8 +26,25 @@ pub trait Recipient {
     fn aborted(&mut self, from: &Origin, fragment: &Fragment, start: View);
 }
 
+/// Takes whole sends where they lie, in the common case that the program is there to be shown them.
+pub trait FastRecipient {
+    /// Whether whole sends from there may be given to `take`.
+    fn takes_directly(&self, from: &Origin) -> bool;
+    /// Call before the first `take` of a poll. True if that send is probably an answer, and not part of a stream.
+    fn begin(&mut self) -> bool {
+        false
+    }
+    /// Counts the send too. False if it has to go to `Recipient::send` after all.
+    /// It may call `accept` once it is sure to take it.
+    fn take(&mut self, message: Message, accept: impl FnOnce()) -> bool;
+    /// Call after `take`. If not, the sender's next may as well wait where it is, for the next poll.
+    fn takes_more(&self) -> bool {
+        true
+    }
+}
+
 /// The target's half of a queue pair, for the length of one poll.
-pub trait Responder: Recipient {
+pub trait Responder: Recipient + FastRecipient {
     fn addr(&self) -> Addr;
     /// Whether the queue pair is in a state that receives.
     fn is_receiving(&self) -> bool;
@@ -37,12 +54,6 @@ pub trait Responder: Recipient {
     fn uses_receives(&self) -> bool;
     fn stream_opened(&mut self, from: &Origin);
     fn stream_closed(&mut self, stream: Stream);
-
-    /// Whether whole sends from there may be given to `take`, and counted together afterwards.
-    fn takes_directly(&self, from: &Origin) -> bool;
-    /// False if the send has to go to `Recipient::send` after all.
-    fn take(&mut self, message: Message) -> bool;
-    fn count_taken(&self, sends: usize, bytes: usize);
 
     /// Checks a fragment of RDMA against the whole of its work request, and gives the fragment's memory.
     fn open(&mut self, from: &Origin, fragment: &Fragment) -> Result<Pinned, Status>;

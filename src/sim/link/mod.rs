@@ -13,10 +13,10 @@ mod reassembly;
 mod shm;
 mod udp;
 
-pub use connection::{Link, Started};
+pub use connection::{Link, Sent, Started};
 pub use fabric::Fabric;
 pub use fragment::{Fragment, FragmentFlags, Origin, Outcome, Payload, Request, WqeRange};
-pub use interface::{Buffers, Moment, Pinned, Recipient, Responder, Room};
+pub use interface::{Buffers, FastRecipient, Moment, Pinned, Recipient, Responder, Room};
 pub use ports::{News, Ports};
 #[cfg(fuzzing)]
 pub use udp::model::fuzz;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::fabric::Fabric;
-use super::interface::{Buffers, Responder};
+use super::interface::{Buffers, FastRecipient, Responder};
 use super::poller::{Poller, Source};
 use super::{shm, udp};
 use crate::error::Result;
@@ -86,6 +86,12 @@ impl Ports {
                 .udp
                 .as_mut()
                 .is_some_and(|port| port.is_warm() && port.poll(responder, &mut buffers(), false))
+    }
+
+    /// The common case of `poll`. False if that has to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, recipient: &mut impl FastRecipient) -> bool {
+        self.shm.try_poll(recipient) && !self.udp.as_ref().is_some_and(|port| port.is_warm())
     }
 
     /// Call after a poll that found something. Whether the program should see that before anything is sent.

@@ -81,6 +81,19 @@ pub trait Sink {
     fn route_failed(&mut self, _: Route, _: Status) {}
 }
 
+/// Takes the commonest things that a poll finds, in far fewer steps than a `Sink`. What it declines, by giving false,
+/// is left as it was for a poll with a `Sink`.
+pub trait FastSink {
+    /// A signalled work request has succeeded.
+    fn sent(&mut self, wr_id: u64) -> bool;
+    /// Whether `message` may be called.
+    fn takes_messages(&self) -> bool;
+    /// As `takes_messages`, once that has held.
+    fn takes_more(&self) -> bool;
+    /// If it takes the send, it calls `accept` first, before it reads the payload.
+    fn message(&mut self, message: Message, accept: impl FnOnce()) -> bool;
+}
+
 impl Sink for Vec<Wc> {
     fn done(&mut self, wc: Wc) {
         self.push(wc);

@@ -7,7 +7,7 @@ mod sgl;
 mod status;
 
 pub use addr::{Addr, Gid};
-pub use completion::{Message, Placement, Sink, Stream, Wc, WcKind};
+pub use completion::{FastSink, Message, Placement, Sink, Stream, Wc, WcKind};
 pub use request::{
     Access, Delivery, MAX_LARGE_SEND, MAX_PACKET, MAX_SEND_HEADER, Op, QpConfig, QpState, QpType,
     RNR_FOREVER, Remote, Route, SendWr, UD_PREFIX, WrFlags, WriteCheck,

@@ -1,6 +1,6 @@
 //! Scatter-gather lists.
 
-use crate::os::{Span, Stores, View};
+use crate::os::{Span, Stores, View, overlap};
 
 /// Up to four of the program's buffers, treated as one run of bytes.
 ///
@@ -130,9 +130,8 @@ impl Sgl {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let is_before = |one: Span, next: Span| one.addr() + one.len() as u64 <= next.addr();
         self.entries().any(|(ours, _)| {
-            other.entries().any(|(theirs, _)| !is_before(ours, theirs) && !is_before(theirs, ours))
+            other.entries().any(|(theirs, _)| overlap(&ours.addresses(), &theirs.addresses()))
         })
     }
 

@@ -12,6 +12,7 @@ mod shared;
 mod tests;
 mod wqe;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::events::{Event, Events};
+use super::responder::{FastResponding, RecvQueue};
 use crate::os::clock;
 use crate::os::stack::CallSite;
 use crate::os::{Span, Stores};
@@ -28,12 +30,12 @@ use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
-    Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, WqeRange,
+    Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, Sent, WqeRange,
 };
 use crate::sim::posted::Posted;
 use crate::sim::work::{
-    Access, Addr, Delivery, Gid, MAX_PACKET, Op, QpConfig, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink,
-    Status, Wc, WcKind, WrFlags,
+    Access, Addr, Delivery, FastSink, Gid, MAX_PACKET, Op, QpConfig, QpType, RNR_FOREVER, Route, SendWr, Sgl,
+    Sink, Status, Wc, WcKind, WrFlags,
 };
 use peer::Peer;
 use shared::Shared;
@@ -47,6 +49,10 @@ pub struct Requester {
     is_plain: bool,
     /// A send has been handed to a link since the last poll.
     has_sent: bool,
+    /// Since the last full poll, `try_poll` has spared the program one that was due.
+    has_put_off: bool,
+    /// As in `FastResponding`.
+    next_send: Option<Range<u64>>,
     peers: Slab<Peer>,
     by_dest: FxHashMap<Addr, u32>,
     last_used: u32,
@@ -84,6 +90,8 @@ impl Requester {
         Self {
             is_plain: false,
             has_sent: false,
+            has_put_off: false,
+            next_send: None,
             peers,
             by_dest,
             last_used: 0,
@@ -168,7 +176,7 @@ impl Requester {
         self.shared.wqes.slab.len() + self.shared.wqes.in_links
     }
 
-    /// Tries to hand a send of one packet to the link. False if nothing was done.
+    /// Tries to hand a send of one packet to the link of a route, which may have ended. False if nothing was done.
     #[inline(always)]
     pub fn try_send(
         &mut self,
@@ -178,19 +186,26 @@ impl Requester {
         len: usize,
         fill: impl Fn(Span, Stores),
     ) -> bool {
-        let (peer, Shared { wqes, rnr_retry, .. }) =
-            (&mut self.peers[route.index as usize], &mut self.shared);
+        let peer = self.peers.get_mut(route.index as usize).filter(|peer| peer.route.serial == route.serial);
+        let (Some(peer), Shared { wqes, rnr_retry, .. }) = (peer, &mut self.shared) else { return false };
         // A send that may fail for want of a receive is not forgotten, since its owner has to be told which it was.
         let is_forgettable = request.flags.contains(WrFlags::FORGETTABLE);
         let suits = self.is_plain
             && len <= wqes.counters.profile.mtu
             && (!is_forgettable || *rnr_retry == RNR_FOREVER);
-        if !(suits && peer.failure.is_none() && peer.backlog.is_clear()) {
+        // A send does not overtake RDMA. On EFA it may, but here only fault injection reorders them.
+        if !(suits
+            && peer.failure.is_none()
+            && (!peer.busy || (peer.backlog.is_clear() && peer.link.has_landed_all())))
+        {
             return false;
         }
         let send = Fragment::send(FragmentFlags::new(request.flags, imm.is_some()), imm.unwrap_or(0), len);
-        let Some(has_work) = peer.link.try_send(request, send, self.has_sent, fill) else { return false };
-        self.has_sent = true;
+        let Some(Sent { has_work, next_send }) = peer.link.try_send(request, send, self.has_sent, fill)
+        else {
+            return false;
+        };
+        (self.has_sent, self.next_send) = (true, Some(next_send));
         wqes.in_links += usize::from(!is_forgettable);
         wqes.counters.posted_sends(1, len);
         if has_work {
@@ -199,15 +214,19 @@ impl Requester {
         true
     }
 
-    /// Tries to hand a read or a write of one buffer to the link. False if nothing was done.
+    /// As `try_send`, for a read or a write of one buffer.
     #[inline(always)]
-    fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
-        let (peer, Shared { wqes, keys, .. }) = (&mut self.peers[route.index as usize], &mut self.shared);
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
+        let peer = self.peers.get_mut(route.index as usize).filter(|peer| peer.route.serial == route.serial);
+        let (Some(peer), Shared { wqes, keys, .. }) = (peer, &mut self.shared) else { return false };
         let is_simple = self.is_plain
             && peer.failure.is_none()
             && wr.imm.is_none()
             && !wr.flags.contains(WrFlags::INLINE);
-        let Some(local) = wr.local.single().filter(|_| is_simple) else { return false };
+        let Some(local) = wr.local.single() else { return false };
+        if !(is_simple && keys.check_one(local, wr.op.local_right())) {
+            return false;
+        }
         let rdma = Fragment {
             op: wr.op,
             remote: wr.remote,
@@ -236,9 +255,12 @@ impl Requester {
         let (request, payload) =
             (Request { wr_id: wr.wr_id, flags: wr.flags }, Payload { copied: wr.head, local: wr.local });
         let is_taken = match wr.op {
-            Op::Send => self.try_send(route, request, wr.imm, payload.len(), |into, stores| {
-                payload.gather_with(stores, 0, into)
-            }),
+            Op::Send => {
+                self.peers[route.index as usize].link.make_room(payload.len());
+                self.try_send(route, request, wr.imm, payload.len(), |into, stores| {
+                    payload.gather_with(stores, 0, into)
+                })
+            }
             Op::Read | Op::Write => self.try_rdma(route, wr),
         };
         if !is_taken {
@@ -322,13 +344,40 @@ impl Requester {
         if !self.is_plain {
             self.shared.injector.note_poll(false);
         }
+        (self.has_sent, self.has_put_off) = (false, false);
+        !self.busy.is_empty() && self.advance_busy(false, Some(sink))
+    }
+
+    /// The common case of a poll of the whole queue pair. False if a full one has to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, queue: &RecvQueue, sink: &mut impl FastSink) -> bool {
+        let Self { peers, busy, shared, ports, next_send, .. } = self;
+        if !(self.is_plain && shared.events.is_empty()) {
+            return false;
+        }
+        let mut is_done = ports.try_poll(&mut FastResponding { queue, sink, next_send });
         self.has_sent = false;
-        for index in &self.busy {
-            if !self.peers[*index as usize].only_waits() {
-                return self.advance_busy(false, Some(sink));
+        let mut at = 0;
+        while let Some(index) = busy.get(at) {
+            let Some(peer) = peers.get_mut(*index as usize) else { return false };
+            match peer.try_poll(
+                &mut shared.wqes,
+                #[inline(always)]
+                |wr_id| {
+                    // A program that hears of this may post the receive which a message lacks. Between full polls it gets one such chance.
+                    is_done = is_done || !std::mem::replace(&mut self.has_put_off, true);
+                    sink.sent(wr_id)
+                },
+            ) {
+                Some(true) => at += 1,
+                Some(false) => {
+                    peer.busy = false;
+                    busy.swap_remove(at);
+                }
+                None => return false,
             }
         }
-        false
+        is_done
     }
 
     /// True if a peer has hung up.
@@ -340,29 +389,21 @@ impl Requester {
 
     /// Advances every route, and ends those that have failed.
     pub fn sweep<S: Sink>(&mut self, sink: Option<&mut S>) -> bool {
-        // Made anew, since a panic in `advance_busy` leaves the list and the flags at odds.
-        self.busy.clear();
-        for (index, peer) in &mut self.peers {
-            peer.busy = true;
-            self.busy.push(index as u32);
-        }
+        self.peers.iter_mut().for_each(|(_, peer)| mark_busy(peer, &mut self.busy));
         self.advance_busy(true, sink)
     }
 
     fn advance_busy<S: Sink>(&mut self, sweeping: bool, mut sink: Option<&mut S>) -> bool {
         let Self { peers, shared, ports, .. } = self;
         let moment = if sink.is_some() { Moment::Poll } else { Moment::Away };
-        let (mut worked, mut has_failure, mut kept) = (false, false, 0);
-        // Not `retain`, whose closure would stay a call of its own.
-        for at in 0..self.busy.len() {
-            let peer = &mut peers[self.busy[at] as usize];
+        let (mut worked, mut has_failure) = (false, false);
+        self.busy.retain(|index| {
+            let peer = &mut peers[*index as usize];
             worked |= advance(peer, shared, ports, moment, sink.as_deref_mut());
             has_failure |= peer.failure.is_some();
             peer.busy = peer.failure.is_some() || peer.link.has_work(ports) || !peer.backlog.is_empty();
-            self.busy[kept] = self.busy[at];
-            kept += usize::from(peer.busy);
-        }
-        self.busy.truncate(kept);
+            peer.busy
+        });
         (has_failure && self.end_failed(sweeping)) | worked
     }
 
@@ -499,8 +540,7 @@ fn advance<S: Sink>(
                     return peer::settle(outcome, others, *route, *dest, backlog, shared);
                 };
                 let Shared { wqes, events, .. } = shared;
-                (wqes.in_links, wqes.ended) = (wqes.in_links - 1, wqes.ended + 1);
-
+                wqes.end_in_link();
                 backlog.note_success();
                 let wc = Wc {
                     wr_id,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::shared::Shared;
-use super::wqe::Wqe;
+use super::wqe::{Wqe, Wqes};
 use crate::logging::error_once;
 use crate::os::clock;
 use crate::sim::adapter::events::Event;
@@ -69,10 +69,21 @@ impl Peer {
         !self.backlog.is_empty() && self.backlog.ready.iter().all(is_own)
     }
 
-    /// Whether it has work in flight, and nothing to do until the peer answers.
+    /// As `Link::try_poll`.
     #[inline(always)]
-    pub fn only_waits(&self) -> bool {
-        self.link.only_waits() && self.failure.is_none() && self.backlog.is_empty()
+    pub fn try_poll(&mut self, wqes: &mut Wqes, mut take: impl FnMut(u64) -> bool) -> Option<bool> {
+        (self.failure.is_none() && self.backlog.is_empty()).then_some(())?;
+        self.link.try_poll(
+            #[inline(always)]
+            |Request { wr_id, flags }| {
+                let is_taken = !flags.contains(WrFlags::SIGNALED) || take(wr_id);
+                if is_taken {
+                    wqes.end_in_link();
+                    self.backlog.note_success();
+                }
+                is_taken
+            },
+        )
     }
 
     /// Queues a WQE that has just been posted, and starts it if it can.

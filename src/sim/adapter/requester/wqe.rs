@@ -140,6 +140,12 @@ pub struct Wqes {
 }
 
 impl Wqes {
+    /// A request that its link took whole has succeeded.
+    #[inline(always)]
+    pub fn end_in_link(&mut self) {
+        (self.in_links, self.ended) = (self.in_links - 1, self.ended + 1);
+    }
+
     pub fn new(counters: Counters, trace: Option<Arc<TraceFile>>) -> Self {
         Self { slab: Slab::new(), counters, trace, inserted: 0, in_links: 0, ended: 0 }
     }

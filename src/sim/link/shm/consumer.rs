@@ -7,12 +7,10 @@ use super::batch::{self, Batch, Through};
 use super::claims::Role;
 use super::descriptors::Pidfd;
 use super::lane::{
-    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, HEADER, Header, LINE, Lane, NO_ATTACH,
-    POLLS_FOR_RDMA, PROBE, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS, SHARED_BODY, Socketless, first_position,
-    kind, next_lap,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, DATA, HEADER, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
+    PUBLISH_EVERY, REFUSALS, SHARED_BODY, STILL_READ, Socketless, first_position, kind, next_lap,
 };
 use super::local::LocalEnd;
-use super::ring::Published;
 use super::shared_copy::{CONSUMER_ADDR, Leader, PRODUCER_ADDR, Progress, SMALLEST_SHARED, SharedCopy, TURN};
 use super::socket::{Hello, Socket};
 use crate::error::{Context, Result};
@@ -21,14 +19,14 @@ use crate::os::sys::{self, Bounce, Flow};
 use crate::os::{Mmap, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin};
-use crate::sim::link::interface::Responder;
+use crate::sim::link::interface::{FastRecipient, Responder};
 use crate::sim::link::poller::Source;
 use crate::sim::link::reassembly::Reassembly;
 use crate::sim::work::{Addr, Message, Op, QpType, Status};
 
-/// After this many sends in one go, we are far enough behind to prefetch without taking cache lines from the
+/// After this many bytes in one go, we are far enough behind to prefetch without taking cache lines from the
 /// producer.
-const BEHIND: usize = 12;
+const BEHIND: u64 = 4 * LINE as u64;
 /// A program that has polled for so many batches of RDMA in a row is trusted to poll for the next.
 const TRUSTED_AFTER: u32 = 32;
 
@@ -112,51 +110,86 @@ impl Consumer {
     /// Executes records, until it has passed `most` bytes of the ring. True if it did anything.
     #[inline(always)]
     pub fn poll(&mut self, local: &LocalEnd, responder: &mut impl Responder, most: usize) -> bool {
-        let is_plain = self.copying.is_none() && !self.broken && responder.takes_directly(&self.origin);
-        let (passed, is_stuck) = if is_plain { self.take_sends(responder, most) } else { (0, true) };
-        (is_stuck && self.execute_records(local, responder, most.saturating_sub(passed))) || passed > 0
+        let start = self.pos;
+        let is_done = self.has_work() && self.take_sends_apart(responder, most);
+        let passed = (self.pos - start) as usize;
+        (!is_done && self.execute_records(local, responder, most.saturating_sub(passed))) || passed > 0
     }
 
-    /// The common case by itself: whole sends that the program takes. Gives the bytes passed, and whether
-    /// it stopped at another kind of record.
     #[inline(never)]
-    fn take_sends(&mut self, responder: &mut impl Responder, most: usize) -> (usize, bool) {
-        let (Origin { stream, src, .. }, start) = (self.origin, self.pos);
-        let (mut pos, mut sends, mut bytes, mut flags, mut is_stuck) = (start, 0, 0, 0, false);
-        while ((pos - start) as usize) < most && self.lane.is_stamped(pos) {
-            let record = self.lane.record(pos);
-            let header: Header = record.view().read(HEADER);
-            let (len, size) = (usize::from(header.len), header.size());
-            if sends >= BEHIND {
-                record.prefetch_line(2 * LINE);
-            }
-            self.lane.prefetch(pos, header);
-            let is_checked = header.flags & FragmentFlags::CHECKED.bits() != 0;
-            is_stuck = !header.is_whole_send(record.len()) || is_checked || {
-                let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
-                !responder.take(Message {
-                    stream,
-                    src,
-                    imm,
-                    data: record.view().slice(BODY, len),
-                    refusable: true,
-                })
+    fn take_sends_apart(&mut self, recipient: &mut impl FastRecipient, most: usize) -> bool {
+        self.take_sends(recipient, most)
+    }
+
+    /// The common case by itself: whole sends that the program takes, up to `most` bytes of the ring. Call it if the lane
+    /// `has_work`. False if it stopped at anything else.
+    #[inline(always)]
+    pub fn take_sends(&mut self, recipient: &mut impl FastRecipient, most: usize) -> bool {
+        if self.copying.is_some() || self.broken || !recipient.takes_directly(&self.origin) {
+            return false;
+        }
+        let (start, is_answer, mut is_awaited) = (self.pos, recipient.begin(), false);
+        let is_done = loop {
+            let header: Header = self.lane.record(self.pos).view().read(HEADER);
+            // The same twice, so that the first is compiled with no call and few branches.
+            let is_taken = match header.is_one_line() {
+                true => self.take_send(header, LINE, false, recipient),
+                false => self.take_send(header, header.size(), is_answer && self.pos == start, recipient),
             };
-            if is_stuck {
-                break;
+            if !is_taken {
+                break false;
             }
-            (pos, sends, bytes, flags) = (pos + size as u64, sends + 1, bytes + len, flags | header.flags);
-            if pos - self.published >= PUBLISH_EVERY {
-                self.pos = pos;
+            is_awaited |= header.flags & ANSWER != 0;
+            if self.pos - self.published >= PUBLISH_EVERY {
                 self.publish();
             }
-        }
-        self.pos = pos;
-        responder.count_taken(sends, bytes);
-        if flags & ANSWER != 0 {
+            if !(recipient.takes_more() && self.has_work()) || (self.pos - start) as usize >= most {
+                break true;
+            }
+            if self.pos - start >= BEHIND {
+                self.lane.record(self.pos).prefetch_line(3 * LINE);
+            }
+        };
+        if is_awaited {
             self.publish();
         }
-        ((pos - start) as usize, is_stuck)
+        is_done
+    }
+
+    /// Passes the record at `pos`, which has this header and size, if it is a whole send and is taken.
+    #[inline(always)]
+    fn take_send(
+        &mut self,
+        header: Header,
+        size: usize,
+        is_answer: bool,
+        recipient: &mut impl FastRecipient,
+    ) -> bool {
+        let (record, Origin { stream, src, .. }) = (self.lane.record(self.pos), self.origin);
+        if !header.is_whole_send()
+            || size >= record.len()
+            || header.flags & FragmentFlags::CHECKED.bits() != 0
+        {
+            return false;
+        }
+        if size > LINE {
+            self.lane.prefetch(self.pos, header, is_answer);
+        }
+        let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
+        let data = record.view().slice(BODY, header.len.into());
+        // A sender that waits for its outcome is told at once, before the record is copied out.
+        let answers_early = is_answer && header.flags & ANSWER != 0 && size <= STILL_READ;
+        let accept = || {
+            if answers_early {
+                self.published = self.pos + size as u64;
+                self.lane.publish(self.published)
+            }
+        };
+        let is_taken = recipient.take(Message { stream, src, imm, data, refusable: true }, accept);
+        if is_taken {
+            self.pos += size as u64;
+        }
+        is_taken
     }
 
     /// As `poll`, for records of every kind.
@@ -176,7 +209,7 @@ impl Consumer {
             } else if let Some((as_planned, fragment, refusal)) = self.batch.next() {
                 header = as_planned;
                 Some(if refusal == 0 { responder.finish(&self.origin, &fragment) as u64 } else { refusal })
-            } else if header.is_whole_send(record.len()) {
+            } else if header.is_whole_send() && header.size() < record.len() {
                 let send = Fragment::send(
                     FragmentFlags::from_bits_truncate(header.flags),
                     header.imm,
@@ -230,9 +263,7 @@ impl Consumer {
     pub fn publish(&mut self) {
         if self.published != self.pos {
             self.published = self.pos;
-            Published(self.lane.word(CURSOR)).set(self.pos);
-            self.lane.word(PROBE).store(self.pos, Ordering::Relaxed);
-            self.lane.wake(PRODUCER_ASLEEP);
+            self.lane.publish(self.pos);
         }
     }
 
@@ -272,7 +303,7 @@ impl Consumer {
             // An earlier fragment failed.
             Status::RemoteAbort
         } else if header.kind & kind::SHARED == 0 {
-            self.lane.prefetch(self.pos, header);
+            self.lane.prefetch(self.pos, header, false);
             self.sends.add(
                 id,
                 from,

@@ -3,7 +3,7 @@
 //! Between those, taking each line back from the consumer is several times slower than going through memory. It is
 //! measured, since a virtual machine does not say where its cores are, and since processes move.
 
-use super::lane::{Lane, PROBE};
+use super::lane::{LINE, Lane, PROBE};
 use crate::os::{Stores, timed_load};
 
 /// One long record in so many takes a sample.
@@ -29,7 +29,7 @@ impl Distance {
     /// How the producer should write a record with so many bytes.
     #[inline(always)]
     pub fn stores_for(&mut self, lane: &Lane, len: usize) -> Stores {
-        if len < lane.tuning.non_temporal_from {
+        if len <= LINE || len < lane.tuning.non_temporal_from {
             return Stores::Cached;
         }
         self.records = self.records.wrapping_add(1);

@@ -29,11 +29,13 @@ pub const RING: usize = LARGEST_RING;
 pub const SMALLEST_RING: usize = 32 << 10;
 /// The consumer publishes its cursor at least this often.
 pub const PUBLISH_EVERY: u64 = 8 << 10;
-const GAP: usize = 1 << 10;
-const_assert!(2 * (MAX_PACKET + GAP + 2 * LINE) + PUBLISH_EVERY as usize <= SMALLEST_RING);
+pub const GAP: usize = 1 << 10;
+/// The consumer may still be reading so many bytes before its cursor, so the producer leaves them be.
+pub const STILL_READ: usize = 4 << 10;
+const_assert!(2 * (MAX_PACKET + GAP + 2 * LINE) + STILL_READ + PUBLISH_EVERY as usize <= SMALLEST_RING);
 
 // The words before the ring. Those with different writers lie two lines apart, beyond prefetching.
-/// By the consumer: records before this position are done.
+/// By the consumer: records before this position have their outcome. See `STILL_READ`.
 pub const CURSOR: usize = 0;
 /// By the consumer: how many records it has refused.
 pub const REFUSALS: usize = 8;
@@ -67,10 +69,15 @@ pub struct Header {
 }
 
 impl Header {
-    /// `room` is from the record's start to the ring's end.
     #[inline(always)]
-    pub fn is_whole_send(self, room: usize) -> bool {
-        self.kind == kind::SEND && usize::from(self.len) <= MAX_PACKET && self.size() < room
+    pub fn is_whole_send(self) -> bool {
+        self.kind == kind::SEND && usize::from(self.len) <= MAX_PACKET
+    }
+
+    /// Whether the next record starts in the next cache line.
+    #[inline(always)]
+    pub fn is_one_line(self) -> bool {
+        usize::from(self.len) <= LINE - BODY && self.flags & SPACED == 0
     }
 
     /// How far it is to the next record.
@@ -277,10 +284,32 @@ impl Lane {
         Published(self.word(RING_START + offset(pos))).get() == self.stamp(pos)
     }
 
+    /// For the producer, once the body of the record at `pos` is written.
+    #[inline(always)]
+    pub fn commit(&self, pos: u64, header: Header) {
+        let (record, stamp, asleep) = (self.record(pos), self.stamp(pos), self.flag(CONSUMER_ASLEEP));
+        record.put(HEADER, header);
+        Published(record.atomic(0)).set(stamp);
+        if asleep.take() {
+            self.wake_peer();
+        }
+    }
+
+    /// For the consumer: moves the cursor.
+    #[inline(always)]
+    pub fn publish(&self, pos: u64) {
+        Published(self.word(CURSOR)).set(pos);
+        self.word(PROBE).store(pos, Ordering::Relaxed);
+        self.wake(PRODUCER_ASLEEP);
+    }
+
     /// For the consumer, which is about to copy the body out.
     #[inline(always)]
-    pub fn prefetch(&self, pos: u64, header: Header) {
-        if usize::from(header.len) >= self.tuning.consumer_prefetches_from {
+    pub fn prefetch(&self, pos: u64, header: Header, is_answer: bool) {
+        let Tuning { consumer_prefetches_from, consumer_prefetches_in_stream_from, .. } = *self.tuning;
+        if usize::from(header.len)
+            >= if is_answer { consumer_prefetches_from } else { consumer_prefetches_in_stream_from }
+        {
             (LINE..record_size(header.len.into()))
                 .step_by(LINE)
                 .for_each(|at| self.record(pos).prefetch_line(at));

@@ -57,6 +57,11 @@ impl DeferralTimer {
         self.fires_at.is_some()
     }
 
+    #[inline(always)]
+    pub fn is_set(&self) -> bool {
+        self.fires_at.is_some()
+    }
+
     fn period(&self) -> Duration {
         PERIODS[0] + self.growth
     }

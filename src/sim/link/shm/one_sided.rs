@@ -19,7 +19,7 @@ use crate::os::attach::{GuardedList, RemoteRange};
 use crate::os::clock;
 use crate::os::{Buffer, Span};
 use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, RemoteQp};
-use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
+use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Request, Token, WqeRange};
 use crate::sim::link::interface::Moment;
 use crate::sim::work::{Op, Sgl, Status};
 
@@ -398,7 +398,7 @@ impl OneSided {
             match token {
                 Token::Whole(_) => whole = add(whole),
                 Token::Range(range) if fragment.imm().is_some() => {
-                    self.immediates.push_back((*range, *fragment, !checked.qp.unsolicited_writes));
+                    self.immediates.push_back((*range, *fragment, checked.uses_receives()));
                     end = End::Notifying;
                 }
                 Token::Range(_) => {}
@@ -441,6 +441,21 @@ impl OneSided {
             }
         }
         self.immediates.len() < waiting
+    }
+
+    /// The common case of `take_outcomes` and `progress`: whole requests that have succeeded, while `take` takes them.
+    /// False if those two have to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> bool) -> bool {
+        while self.ended > 0
+            && let Some(&Transfer { token: Token::Whole(request), end: End::Status(Status::Ok), .. }) =
+                self.queue.front()
+            && take(request)
+        {
+            self.queue.drop_front();
+            (self.ended, self.posts) = (self.ended - 1, 0);
+        }
+        !self.has_work()
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::os::clock;
 use crate::sim::host::{Counters, HostId};
 use crate::sim::keys::KeyTable;
-use crate::sim::link::interface::Responder;
+use crate::sim::link::interface::{FastRecipient, Responder};
 use crate::sim::link::poller::{Poller, Source};
 use crate::sim::work::{Addr, Gid, QpType};
 
@@ -86,11 +86,8 @@ impl Port {
     #[inline(always)]
     pub fn poll(&mut self, responder: &mut impl Responder) -> bool {
         self.local.deferral.stop_if_near();
-        if !self.idle_lanes.is_empty() {
-            self.next_idle = if self.next_idle + 1 < self.idle_lanes.len() { self.next_idle + 1 } else { 0 };
-            if self.lanes[self.idle_lanes[self.next_idle]].lane.has_work() {
-                self.active_lanes.push(self.idle_lanes.swap_remove(self.next_idle));
-            }
+        if self.is_idle_lane_used() {
+            self.active_lanes.push(self.idle_lanes.swap_remove(self.next_idle));
         }
         let mut worked = false;
         for index in &self.active_lanes {
@@ -101,6 +98,39 @@ impl Port {
             }
         }
         worked
+    }
+
+    /// The common case of `poll`. False if that has to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, recipient: &mut impl FastRecipient) -> bool {
+        if self.local.deferral.is_set() || self.is_idle_lane_used() {
+            return false;
+        }
+        for index in &self.active_lanes {
+            let Some(inbound) = self.lanes.get_mut(*index) else { return false };
+            if inbound.lane.has_work() {
+                inbound.used = true;
+                if !inbound.lane.take_sends(recipient, POLL_BATCH) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Whether the idle lane at `next_idle` has work. If not, it is the next one's turn.
+    #[inline(always)]
+    fn is_idle_lane_used(&mut self) -> bool {
+        if self.idle_lanes.is_empty() {
+            return false;
+        }
+        if self.next_idle >= self.idle_lanes.len() {
+            self.next_idle = 0;
+        }
+        let is_used =
+            self.lanes.get(self.idle_lanes[self.next_idle]).is_some_and(|idle| idle.lane.has_work());
+        self.next_idle += usize::from(!is_used);
+        is_used
     }
 
     /// Looks at every lane, ends those that are finished, and sorts the active from the idle.

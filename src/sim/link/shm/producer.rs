@@ -1,6 +1,7 @@
 //! The sending end of a lane: a ring in shared memory, through which one queue pair sends to another.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
@@ -8,9 +9,10 @@ use super::claims::Role;
 use super::descriptors::{self, Count, Pidfd};
 use super::distance::Distance;
 use super::lane::{
-    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, HEADER, Header, LANE_BYTES,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, GAP, HEADER, Header, LANE_BYTES,
     LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS,
-    SHARED_BODY, SMALLEST_RING, SPACED, Socketless, first_position, kind, next_lap, offset, record_size,
+    SHARED_BODY, SMALLEST_RING, SPACED, STILL_READ, Socketless, first_position, kind, next_lap, offset,
+    record_size,
 };
 use super::local::LocalEnd;
 use super::ring::Published;
@@ -22,11 +24,15 @@ use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
 use crate::os::{Mmap, Span, Stores, valgrind};
 use crate::sim::keys::CopyError;
-use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Token, WqeRange};
+use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Request, Token, WqeRange};
 use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
+/// The lines of a longer record are not worth taking ahead, as a message arrives.
+const LONGEST_REPLY: usize = 2 << 10;
+/// How many lines ahead a burst of short sends prefetches. Between dies, many more halve its rate.
+const BURST_AHEAD: usize = 3;
 /// So many laps of long records make a lane grow.
 const LONG_LAPS: u32 = 2;
 
@@ -51,7 +57,7 @@ pub struct Producer {
     room_until: u64,
     /// The consumer's cursor when last read.
     cursor: u64,
-    /// Outcomes before this position have been handed over, so its bytes are free.
+    /// Outcomes before this position have been handed over, so its bytes are free, but for `STILL_READ`.
     retired: u64,
     refusals_announced: u64,
     refusals_found: u64,
@@ -59,7 +65,7 @@ pub struct Producer {
     /// Those of `in_flight` whose bytes the consumer is to copy from our memory, by position.
     attached: VecDeque<(u64, Fragment, Span<'static>)>,
     /// The latest run of records that only ask for help, and so need not be delivered.
-    optional: std::ops::Range<u64>,
+    optional: Range<u64>,
     /// How much of the ring is in use.
     size: usize,
     grew_in_lap: u64,
@@ -137,23 +143,20 @@ impl Producer {
     /// Whether a send of this length makes `has_work` true, even if it has no token.
     #[inline(always)]
     pub fn awaits_poll(&self, len: usize) -> bool {
-        len > LINE - BODY && len >= self.lane.tuning.spaces_from.min(self.lane.tuning.prefetches_from)
+        len > LINE - BODY
+            && len
+                >= self
+                    .lane
+                    .tuning
+                    .spaces_from
+                    .min(self.lane.tuning.spaces_in_stream_from)
+                    .min(self.lane.tuning.prefetches_from)
     }
 
     /// Whether `take_outcomes` or `progress` may have something to do.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         !self.in_flight.is_empty() || self.last_len != 0
-    }
-
-    /// Whether it has records in flight, and nothing to do until the cursor moves.
-    #[inline(always)]
-    pub fn only_waits(&self) -> bool {
-        Published(self.lane.word(CURSOR)).get() == self.cursor
-            && !self.in_flight.is_empty()
-            && self.last_len == 0
-            && self.attached.is_empty()
-            && self.failure().is_none()
     }
 
     /// Why the lane is of no more use.
@@ -177,19 +180,39 @@ impl Producer {
         self.pos + size as u64 <= self.room_until || self.find_room(size)
     }
 
+    /// Finds room for a send, and for as many more as fit. `send` does not, since a call would cost it registers.
+    #[inline(always)]
+    pub fn make_room(&mut self, len: usize) {
+        let size = record_size(len) + if self.is_spaced(len) { GAP } else { 0 };
+        if len <= MAX_PACKET && !self.has_room(size) && self.try_take_outcomes(|_| false) {
+            self.find_room(size);
+        }
+    }
+
+    #[inline(always)]
+    fn is_spaced(&self, len: usize) -> bool {
+        let Tuning { spaces_from, spaces_in_stream_from, .. } = *self.lane.tuning;
+        len > LINE - BODY && len >= if self.last_len == 0 { spaces_from } else { spaces_in_stream_from }
+    }
+
+    /// The offset up to which the lap after `retired` may be written.
+    fn free_until(&self) -> usize {
+        offset(self.retired).saturating_sub(STILL_READ)
+    }
+
     #[cold]
     fn find_room(&mut self, size: usize) -> bool {
         let same_lap = next_lap(self.retired) == next_lap(self.pos);
         let wraps = same_lap && offset(self.pos) + size + LINE > self.size;
         if wraps {
-            if size + LINE > offset(self.retired) {
+            if size + LINE > self.free_until() {
                 return false;
             }
             self.long_laps = self.long_laps.saturating_add((size >= self.lane.tuning.grows_from).into());
             self.commit(Header { kind: kind::WRAP, flags: 0, len: 0, imm: 0 });
             self.pos = next_lap(self.pos - LINE as u64);
         }
-        let end = if same_lap && !wraps { self.size } else { offset(self.retired) };
+        let end = if same_lap && !wraps { self.size } else { self.free_until() };
         self.room_until = self.pos - offset(self.pos) as u64 + end.saturating_sub(LINE) as u64;
         self.pos + size as u64 <= self.room_until
     }
@@ -211,43 +234,52 @@ impl Producer {
 
     #[inline(always)]
     fn commit(&mut self, header: Header) {
-        let record = self.lane.record(self.pos);
-        record.put(HEADER, header);
-        Published(record.atomic(0)).set(self.lane.stamp(self.pos));
+        self.lane.commit(self.pos, header);
         self.pos += header.size() as u64;
-        self.lane.wake(CONSUMER_ASLEEP);
     }
 
-    /// Writes a whole send, whose bytes `fill` puts in place, if there is room. With no token, only a refusal comes back.
+    /// Writes a whole send, whose bytes `fill` puts in place, if `make_room` has found room. With no token, only a refusal comes back.
+    /// It `is_in_burst` if it follows another with no poll between. Gives the addresses that are worth prefetching just before another like it.
     #[inline(always)]
-    pub fn send(&mut self, send: Fragment, token: Option<Token>, fill: impl Fn(Span, Stores)) -> bool {
+    pub fn send(
+        &mut self,
+        send: Fragment,
+        token: Option<Token>,
+        is_in_burst: bool,
+        fill: impl Fn(Span, Stores),
+    ) -> Option<Range<u64>> {
         let Fragment { flags, imm, len, .. } = send;
-        let is_spaced = self.awaits_poll(len) && len >= self.lane.tuning.spaces_from && self.last_len == 0;
+        let is_spaced = self.is_spaced(len);
         let flags =
             flags.bits() | if token.is_some() { ANSWER } else { 0 } | if is_spaced { SPACED } else { 0 };
         let header = Header { kind: kind::SEND, flags, len: len as u16, imm };
-        if !self.has_room(header.size()) {
-            return false;
+        let size = header.size();
+        if self.pos + size as u64 > self.room_until {
+            return None;
         }
+        let pos = self.pos;
+        self.pos += size as u64;
         // Done before the copy, or these stores would wait for all of the copy to leave the store buffer.
         if let Some(token) = token {
-            self.in_flight.push(InFlight { pos: self.pos, token, kind: kind::SEND, len: len as u16 });
+            self.in_flight.push(InFlight { pos, token, kind: kind::SEND, len: len as u16 });
         }
-        fill(self.lane.record(self.pos).slice(BODY, len), self.distance.stores_for(&self.lane, len));
-        self.commit(header);
         if self.awaits_poll(len) {
             self.last_len = len;
+        } else if is_in_burst && self.last_len == 0 {
+            // After a lone send this would only take from the consumer a line that it is about to look at.
+            self.prefetch_ahead(BURST_AHEAD);
         }
-        true
-    }
-
-    /// Call after a send that followed another with no poll between. After a lone one this would only take from the
-    /// consumer a line that it is about to look at.
-    #[inline(always)]
-    pub fn prefetch_for_burst(&self) {
-        if self.last_len == 0 {
-            self.prefetch_ahead(6);
-        }
+        let (stores, record) = (self.distance.stores_for(&self.lane, len), self.lane.record(pos));
+        let start = record.addr() + size as u64;
+        // The consumer polls the first line, and would take it back before a longer send was written.
+        let next = match record_size(len) {
+            LINE => start..start + 1,
+            lines @ ..=LONGEST_REPLY => start + LINE as u64..start + lines as u64,
+            _ => start..start,
+        };
+        fill(record.slice(BODY, len), stores);
+        self.lane.commit(pos, header);
+        Some(next)
     }
 
     /// Prefetches a line beyond the one that the consumer is polling.
@@ -260,22 +292,24 @@ impl Producer {
 
     /// Call when the program turns to waiting. Prefetches the cache lines for a send like the last,
     /// which the consumer holds from the lap before, so that writing it need not wait for them.
-    #[inline]
+    #[inline(always)]
     fn prefetch_for_next_send(&mut self) {
         // In a stream of sends there is no idle moment to prefetch in.
         let len = std::mem::take(&mut self.last_len);
         if len >= self.lane.tuning.prefetches_from && self.in_flight.len() <= 1 && !self.distance.is_far() {
-            let size = record_size(len);
-            // Where the ring wraps, the send goes to its start.
-            let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
-                room if room < size && next_lap(self.retired) == next_lap(self.pos) => {
-                    (0, offset(self.retired))
-                }
-                room => (self.pos, room),
-            };
-            // The consumer is polling the first line.
-            (LINE..size.min(room)).step_by(LINE).for_each(|at| self.lane.record(pos).prefetch_for_write(at));
+            self.prefetch_record(record_size(len));
         }
+    }
+
+    #[inline(never)]
+    fn prefetch_record(&self, size: usize) {
+        // Where the ring wraps, the send goes to its start.
+        let (pos, room) = match self.room_until.saturating_sub(self.pos) as usize {
+            room if room < size && next_lap(self.retired) == next_lap(self.pos) => (0, self.free_until()),
+            room => (self.pos, room),
+        };
+        // The consumer is polling the first line.
+        (LINE..size.min(room)).step_by(LINE).for_each(|at| self.lane.record(pos).prefetch_for_write(at));
     }
 
     /// Starts as much of a WQE's fragment as suits the lane, and says how much. `None` if it is full.
@@ -283,9 +317,9 @@ impl Producer {
         let token = |Fragment { offset, len, .. }| Some(Token::Range(WqeRange { wqe, offset, len }));
         let kind = match fragment.op {
             Op::Send if fragment.total <= MAX_PACKET => {
-                return self
-                    .send(*fragment, token(*fragment), |into, stores| payload.gather_with(stores, 0, into))
-                    .then_some(fragment.len);
+                self.make_room(fragment.len);
+                let fill = |into: Span, stores| payload.gather_with(stores, 0, into);
+                return self.send(*fragment, token(*fragment), false, fill).map(|_| fragment.len);
             }
             Op::Send => kind::FRAGMENT,
             Op::Write => kind::WRITE,
@@ -438,15 +472,56 @@ impl Producer {
         true
     }
 
+    /// The common case of `take_outcomes` and `progress`: whole sends that have succeeded, while `take` takes them. False
+    /// if those two have to follow.
+    #[inline(always)]
+    pub fn try_poll(&mut self, take: impl FnMut(Request) -> bool) -> bool {
+        let is_done = self.long_laps < LONG_LAPS && self.try_take_outcomes(take);
+        if is_done {
+            self.prefetch_for_next_send();
+        }
+        is_done
+    }
+
+    #[inline(always)]
+    fn try_take_outcomes(&mut self, mut take: impl FnMut(Request) -> bool) -> bool {
+        if self.failure().is_some() || !self.attached.is_empty() {
+            return false;
+        }
+        if let Some(cursor) = self.moved_cursor() {
+            let refusals = self.lane.word(REFUSALS).load(Ordering::Relaxed);
+            if !self.may_move_to(cursor) || refusals != self.refusals_found {
+                return false;
+            }
+            while let Some(record) = self.in_flight.front().filter(|record| record.pos < cursor) {
+                if !matches!(record.token, Token::Whole(request) if take(request)) {
+                    return false;
+                }
+                self.in_flight.drop_front();
+            }
+            (self.cursor, self.retired) = (cursor, cursor);
+        }
+        true
+    }
+
+    /// `None` if it is as it was when last read.
+    #[inline(always)]
+    fn moved_cursor(&self) -> Option<u64> {
+        // It is 0 until the consumer has first published it.
+        Some(Published(self.lane.word(CURSOR)).get()).filter(|cursor| *cursor != self.cursor && *cursor != 0)
+    }
+
+    /// Whether the protocol lets the consumer publish this cursor.
+    #[inline(always)]
+    fn may_move_to(&self, cursor: u64) -> bool {
+        (self.cursor..=self.pos).contains(&cursor) && cursor.is_multiple_of(LINE as u64)
+    }
+
     /// Hands over the outcomes of the records that the consumer has passed.
     #[inline(always)]
     pub fn take_outcomes(&mut self, mut take: impl FnMut(Outcome)) {
-        let cursor = Published(self.lane.word(CURSOR)).get();
-        // It is 0 until the consumer has first published it.
-        if cursor == self.cursor || cursor == 0 {
-            return;
-        }
-        self.broken |= !(self.cursor..=self.pos).contains(&cursor) || !cursor.is_multiple_of(LINE as u64);
+        let Some(cursor) = self.moved_cursor() else { return };
+        self.broken |= !self.may_move_to(cursor);
         if self.broken {
             return;
         }

@@ -9,11 +9,11 @@ use proptest::test_runner::RngSeed;
 use super::lane::{CURSOR, HEADER, Header, LINE, RING, kind};
 use super::port::Port;
 use super::producer::Producer;
-use crate::os::View;
+use crate::os::{Span, View};
 use crate::sim::adapter::testing::{Host, Link};
 use crate::sim::host::{Counters, Profile};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin, Outcome, Request, Token};
-use crate::sim::link::interface::{Pinned, Recipient, Responder};
+use crate::sim::link::interface::{FastRecipient, Pinned, Recipient, Responder};
 use crate::sim::link::poller::Poller;
 use crate::sim::work::{Addr, MAX_PACKET, Message, Placement, QpType, Status, Stream, WrFlags};
 
@@ -55,6 +55,16 @@ impl Recipient for Inbox {
     }
 }
 
+impl FastRecipient for Inbox {
+    fn takes_directly(&self, _: &Origin) -> bool {
+        false
+    }
+
+    fn take(&mut self, _: Message, _: impl FnOnce()) -> bool {
+        unreachable!()
+    }
+}
+
 impl Responder for Inbox {
     fn addr(&self) -> Addr {
         self.addr
@@ -80,16 +90,6 @@ impl Responder for Inbox {
         self.open_streams -= 1;
     }
 
-    fn takes_directly(&self, _: &Origin) -> bool {
-        false
-    }
-
-    fn take(&mut self, _: Message) -> bool {
-        unreachable!()
-    }
-
-    fn count_taken(&self, _: usize, _: usize) {}
-
     fn open(&mut self, _: &Origin, _: &Fragment) -> Result<Pinned, Status> {
         unreachable!()
     }
@@ -105,6 +105,13 @@ impl Responder for Inbox {
     fn manage(&mut self, _: &[u8; 256]) -> Option<[u8; 256]> {
         unreachable!()
     }
+}
+
+fn send(producer: &mut Producer, imm: u32, len: usize, is_awaited: bool) -> bool {
+    let token = is_awaited.then_some(Token::Whole(Request { wr_id: imm.into(), flags: WrFlags::SIGNALED }));
+    let fill = |into: Span, stores| into.write_with(stores, body(imm, len).as_slice().into());
+    producer.make_room(len);
+    producer.send(Fragment::send(FragmentFlags::IMM, imm, len), token, false, fill).is_some()
 }
 
 /// A port with a lane to itself.
@@ -131,11 +138,7 @@ impl Loop {
     }
 
     fn send(&mut self, imm: u32, len: usize, is_awaited: bool) -> bool {
-        let token =
-            is_awaited.then_some(Token::Whole(Request { wr_id: imm.into(), flags: WrFlags::SIGNALED }));
-        let send = Fragment::send(FragmentFlags::IMM, imm, len);
-        self.producer
-            .send(send, token, |into, stores| into.write_with(stores, body(imm, len).as_slice().into()))
+        send(&mut self.producer, imm, len, is_awaited)
     }
 
     fn drain(&mut self) {
@@ -182,6 +185,48 @@ fn every_send_is_taken_or_given_back_in_order() {
         lane.drain();
         assert_eq!([lane.inbox.taken, lane.refused, lane.completed], expected);
     });
+}
+
+/// Fills the lane as soon as it has accepted an answer, and only then reads that.
+struct SlowReader<'a> {
+    producer: &'a mut Producer,
+    early_outcomes: usize,
+}
+
+impl FastRecipient for SlowReader<'_> {
+    fn takes_directly(&self, _: &Origin) -> bool {
+        true
+    }
+
+    fn begin(&mut self) -> bool {
+        true
+    }
+
+    fn take(&mut self, message: Message, accept: impl FnOnce()) -> bool {
+        accept();
+        self.producer.take_outcomes(|_| self.early_outcomes += 1);
+        while send(self.producer, 0, 8, false) {}
+        assert!(message.data.to_vec() == body(message.imm.unwrap(), message.data.len()));
+        true
+    }
+
+    fn takes_more(&self) -> bool {
+        false
+    }
+}
+
+#[test]
+fn a_send_that_is_acknowledged_early_is_not_overwritten() {
+    let host = Host::new(Link::Shm, Profile::EFA1);
+    let mut lane = Loop::new(&host);
+    let early_outcomes = (1..).zip((LINE..MAX_PACKET).step_by(61)).map(|(imm, len)| {
+        lane.drain();
+        assert!(lane.send(imm, len, true));
+        let mut reader = SlowReader { producer: &mut lane.producer, early_outcomes: 0 };
+        lane.port.try_poll(&mut reader);
+        reader.early_outcomes
+    });
+    assert!(early_outcomes.sum::<usize>() > 30);
 }
 
 #[test]

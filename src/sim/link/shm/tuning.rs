@@ -13,10 +13,14 @@ pub struct Tuning {
     /// A lone send this long, and of several lines, is followed by a gap. Otherwise the consumer's hardware prefetcher runs on into the
     /// next record, whose lines the producer then has to take back.
     pub spaces_from: usize,
+    /// The same in a stream of sends, where the consumer is close behind the producer.
+    pub spaces_in_stream_from: usize,
     /// After a lone send this long, the producer takes the lines for the next while it waits.
     pub prefetches_from: usize,
     /// The consumer asks for all lines of a record this long at once.
     pub consumer_prefetches_from: usize,
+    /// The same if it is not known to be an answer, and so may be part of a stream.
+    pub consumer_prefetches_in_stream_from: usize,
     /// A record this long goes through memory, if the consumer is far.
     pub non_temporal_from: usize,
     /// A lone send this long goes by cross-memory attach, and not by two copies.
@@ -34,24 +38,35 @@ const ZEN_4: Tuning = Tuning {
     ring: LARGEST_RING,
     grows_from: 2 << 10,
     spaces_from: 0,
+    spaces_in_stream_from: NEVER,
     prefetches_from: 2 << 10,
     consumer_prefetches_from: 1 << 10,
+    consumer_prefetches_in_stream_from: 1 << 10,
     non_temporal_from: 2 << 10,
     attaches_from: 48 << 10,
     attaches_in_stream_from: NEVER,
     step: 8 << 10,
 };
 
-/// On Zen 5 the producer's prefetches delay the reply by more than they save.
-const ZEN_5: Tuning = Tuning { prefetches_from: NEVER, ..ZEN_4 };
+/// Measured on Zen 5. There the producer's prefetches delay the reply by more than they save, and the consumer's hold up
+/// the producer of a stream.
+const ZEN_5: Tuning = Tuning {
+    prefetches_from: NEVER,
+    spaces_from: 512,
+    spaces_in_stream_from: 256,
+    consumer_prefetches_in_stream_from: NEVER,
+    ..ZEN_4
+};
 
 /// Measured on Xeon.
 const OTHERS: Tuning = Tuning {
     ring: 512 << 10,
     grows_from: NEVER,
     spaces_from: NEVER,
+    spaces_in_stream_from: NEVER,
     prefetches_from: 256,
     consumer_prefetches_from: NEVER,
+    consumer_prefetches_in_stream_from: NEVER,
     non_temporal_from: NEVER,
     attaches_from: 2 << 10,
     attaches_in_stream_from: 32 << 10,
