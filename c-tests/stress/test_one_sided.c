@@ -117,6 +117,36 @@ static void a_burst_lands_by_itself(void)
 		done(contexts[nth]);
 }
 
+static void spin_on_the_flag(void)
+{
+	while (((volatile uint8_t *)own.memory)[WINDOW] != own.memory[0])
+		sched_yield();
+	shared->step = 2;
+	pause();
+}
+
+/* A program that has posted only long bursts is expected to post another. */
+static void a_lone_write_after_bursts_lands_by_itself(void)
+{
+	open_node();
+
+	struct card *guest = invite(GUEST, NULL, spin_on_the_flag);
+	void *contexts[BURST];
+
+	for (int round = 0; round < 8; round++) {
+		for (int nth = 0; nth < BURST; nth++)
+			contexts[nth] = WRITE(GUEST, own.memory + nth, 1, offset(guest->window, WINDOW + 1 + nth));
+		for (int nth = 0; nth < BURST; nth++)
+			done(contexts[nth]);
+	}
+
+	void *flag = WRITE(GUEST, own.memory, 1, offset(guest->window, WINDOW));
+
+	while (guest->step < 2)
+		usleep(100);
+	done(flag);
+}
+
 static void a_burst_lands_without_attach(void)
 {
 	setting("CMA", "0");
@@ -369,6 +399,7 @@ const struct test_case cases[] = {
 	CASE(stopped_before_first_contact, 1),
 	CASE(stopped_in_mid_stream, 1),
 	CASE(a_burst_lands_by_itself, 1),
+	CASE(a_lone_write_after_bursts_lands_by_itself, 1),
 	CASE(a_burst_lands_without_attach, 1),
 	CASE(an_aligned_word_is_never_torn, 1),
 	CASE(a_block_lands_in_order_if_asked, 1),

@@ -25,6 +25,9 @@ use crate::sim::work::{Op, Sgl, Status};
 
 /// So many posts after a poll are carried out at once: enough for data and its flag.
 const PROMPT_POSTS: u32 = 2;
+/// After so many runs in a row of `LONG_RUN` posts or more between two polls, those first ones join the batch too.
+const LONG_RUNS: u32 = 4;
+const LONG_RUN: u32 = 16;
 /// When the timer has had to finish a burst, this many more posts are carried out at once. They cost about as
 /// much as that wait did.
 const PROMPT_AFTER_TIMER: u32 = 512;
@@ -102,6 +105,7 @@ pub struct OneSided {
     notified: Vec<WqeRange>,
     /// Since the last poll.
     posts: u32,
+    long_runs: u32,
     prompt_posts_left: u32,
     /// The queue holds transfers that were put off for a batch.
     is_batching: bool,
@@ -138,7 +142,7 @@ impl OneSided {
         buffer: (Span<'static>, u32),
     ) {
         // The target may be spinning on a lone write, so its bytes go before any bookkeeping.
-        let is_lone = self.posts < PROMPT_POSTS
+        let is_lone = self.posts < self.prompt_posts()
             && !self.is_copying()
             && (1..SMALLEST_SHARED).contains(&fragment.len)
             && !fragment.flags.contains(FragmentFlags::IN_ORDER);
@@ -231,7 +235,7 @@ impl OneSided {
     /// Call after adding a transfer of this length.
     #[inline(always)]
     fn run_or_batch(&mut self, producer: &mut Producer, local: &mut LocalEnd, len: usize) {
-        let is_in_burst = self.posts > PROMPT_POSTS && self.prompt_posts_left == 0;
+        let is_in_burst = self.posts > self.prompt_posts() && self.prompt_posts_left == 0;
         let has_room =
             len < SMALLEST_SHARED && self.queue.len() - self.ended < BATCH && self.queued_bytes < BATCH_BYTES;
         self.is_batching =
@@ -250,11 +254,25 @@ impl OneSided {
         match moment {
             Moment::Post => {}
             Moment::Away if self.is_batching => {
-                (self.posts, self.prompt_posts_left) = (0, PROMPT_AFTER_TIMER)
+                (self.posts, self.long_runs, self.prompt_posts_left) = (0, 0, PROMPT_AFTER_TIMER)
             }
-            Moment::Poll | Moment::Away => self.posts = 0,
+            Moment::Poll | Moment::Away => self.end_run(),
         }
         !self.is_idle() && self.run(producer, local)
+    }
+
+    #[inline(always)]
+    fn prompt_posts(&self) -> u32 {
+        if self.long_runs < LONG_RUNS { PROMPT_POSTS } else { 0 }
+    }
+
+    #[inline(always)]
+    fn end_run(&mut self) {
+        match std::mem::take(&mut self.posts) {
+            0 => {}
+            1..LONG_RUN => self.long_runs = 0,
+            _ => self.long_runs = self.long_runs.saturating_add(1),
+        }
     }
 
     /// Copies for one turn. True if anything moved.
@@ -453,7 +471,8 @@ impl OneSided {
             && take(request)
         {
             self.queue.drop_front();
-            (self.ended, self.posts) = (self.ended - 1, 0);
+            self.ended -= 1;
+            self.end_run();
         }
         !self.has_work()
     }
