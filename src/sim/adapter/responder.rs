@@ -1,15 +1,16 @@
 //! The target's half of a queue pair: it checks and executes what peers ask.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::events::{Event, Events};
-use crate::os::{Span, View, prefetch_for_write, sys};
+use crate::os::{Span, View, sys};
 use crate::sim::device::Device;
 use crate::sim::host::{Counter, Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, QpEntry};
-use crate::sim::link::{FastRecipient, Fragment, FragmentFlags, Origin, Pinned, Recipient, Responder};
+use crate::sim::link::{
+    FastRecipient, Fragment, FragmentFlags, NextSend, Origin, Pinned, Recipient, Responder,
+};
 use crate::sim::mad;
 use crate::sim::work::{
     Access, Addr, FastSink, MAX_SEND_HEADER, Message, Op, Placement, QpConfig, QpState, QpType, Remote, Sgl,
@@ -272,8 +273,10 @@ impl<S: Sink> FastRecipient for Responding<'_, S> {
 pub struct FastResponding<'a, S> {
     pub queue: &'a RecvQueue,
     pub sink: &'a mut S,
-    /// Set by a send, until a message comes: the addresses that are worth prefetching for another like it.
-    pub next_send: &'a mut Option<Range<u64>>,
+    /// Set by a send, until a message comes.
+    pub next_send: &'a mut NextSend,
+    /// Its line that is to be taken after the poll.
+    pub late: Option<u64>,
 }
 
 impl<S: FastSink> FastRecipient for FastResponding<'_, S> {
@@ -287,15 +290,13 @@ impl<S: FastSink> FastRecipient for FastResponding<'_, S> {
         self.sink.takes_more()
     }
 
-    /// A program that has sent, and then waited for a message, is likely to send again at once.
     #[inline(always)]
     fn begin(&mut self) -> bool {
-        let Some(Range { mut start, end }) = self.next_send.take() else { return false };
-        while start < end {
-            prefetch_for_write(start);
-            start += 64;
+        let is_answer = self.next_send.is_known();
+        if is_answer {
+            self.late = self.next_send.prefetch();
         }
-        true
+        is_answer
     }
 
     #[inline(always)]

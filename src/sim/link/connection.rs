@@ -1,13 +1,12 @@
 //! A queue pair's connection to one peer, over whichever link leads there.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use super::fabric::Fabric;
 use super::fragment::{Fragment, Outcome, Payload, Request, Token, WqeRange};
 use super::interface::{Buffers, Moment};
 use super::ports::{News, Ports};
-use super::shm::{OneSided, Producer};
+use super::shm::{NextSend, OneSided, Producer};
 use crate::error::Result;
 use crate::os::{Span, Stores};
 use crate::sim::keys::KeyCache;
@@ -34,8 +33,7 @@ pub struct Started {
 pub struct Sent {
     /// Polls have to look at the link.
     pub has_work: bool,
-    /// The addresses that are worth prefetching just before another like it.
-    pub next_send: Range<u64>,
+    pub next_send: NextSend,
 }
 
 impl Link {

@@ -18,5 +18,6 @@ pub use fabric::Fabric;
 pub use fragment::{Fragment, FragmentFlags, Origin, Outcome, Payload, Request, WqeRange};
 pub use interface::{Buffers, FastRecipient, Moment, Pinned, Recipient, Responder, Room};
 pub use ports::{News, Ports};
+pub use shm::NextSend;
 #[cfg(fuzzing)]
 pub use udp::model::fuzz;

@@ -12,7 +12,6 @@ mod shared;
 mod tests;
 mod wqe;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,16 +20,15 @@ use slab::Slab;
 
 use super::events::{Event, Events};
 use super::responder::{FastResponding, RecvQueue};
-use crate::os::clock;
 use crate::os::stack::CallSite;
-use crate::os::{Span, Stores};
+use crate::os::{Span, Stores, clock, prefetch_for_write};
 use crate::sim::choice::Kinds;
 use crate::sim::device::Device;
 use crate::sim::faults::{Condition, Injector};
 use crate::sim::host::{Counters, QpRecord};
 use crate::sim::keys::{KeyCache, Pd, Pins};
 use crate::sim::link::{
-    Fragment, FragmentFlags, Link, Moment, News, Outcome, Payload, Ports, Request, Sent, WqeRange,
+    Fragment, FragmentFlags, Link, Moment, News, NextSend, Outcome, Payload, Ports, Request, Sent, WqeRange,
 };
 use crate::sim::posted::Posted;
 use crate::sim::work::{
@@ -52,7 +50,7 @@ pub struct Requester {
     /// Since the last full poll, `try_poll` has spared the program one that was due.
     has_put_off: bool,
     /// As in `FastResponding`.
-    next_send: Option<Range<u64>>,
+    next_send: NextSend,
     peers: Slab<Peer>,
     by_dest: FxHashMap<Addr, u32>,
     last_used: u32,
@@ -91,7 +89,7 @@ impl Requester {
             is_plain: false,
             has_sent: false,
             has_put_off: false,
-            next_send: None,
+            next_send: NextSend::default(),
             peers,
             by_dest,
             last_used: 0,
@@ -205,7 +203,7 @@ impl Requester {
         else {
             return false;
         };
-        (self.has_sent, self.next_send) = (true, Some(next_send));
+        (self.has_sent, self.next_send) = (true, next_send);
         wqes.in_links += usize::from(!is_forgettable);
         wqes.counters.posted_sends(1, len);
         if has_work {
@@ -355,7 +353,9 @@ impl Requester {
         if !(self.is_plain && shared.events.is_empty()) {
             return false;
         }
-        let mut is_done = ports.try_poll(&mut FastResponding { queue, sink, next_send });
+        let mut responder = FastResponding { queue, sink, next_send, late: None };
+        let mut is_done = ports.try_poll(&mut responder);
+        responder.late.inspect(|line| prefetch_for_write(*line));
         self.has_sent = false;
         let mut at = 0;
         while let Some(index) = busy.get(at) {

@@ -172,8 +172,8 @@ impl Consumer {
         {
             return false;
         }
-        if size > LINE {
-            self.lane.prefetch(self.pos, header, is_answer);
+        if is_answer {
+            self.lane.prefetch(self.pos, header);
         }
         let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
         let data = record.view().slice(BODY, header.len.into());
@@ -303,7 +303,6 @@ impl Consumer {
             // An earlier fragment failed.
             Status::RemoteAbort
         } else if header.kind & kind::SHARED == 0 {
-            self.lane.prefetch(self.pos, header, false);
             self.sends.add(
                 id,
                 from,

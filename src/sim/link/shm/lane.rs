@@ -305,11 +305,8 @@ impl Lane {
 
     /// For the consumer, which is about to copy the body out.
     #[inline(always)]
-    pub fn prefetch(&self, pos: u64, header: Header, is_answer: bool) {
-        let Tuning { consumer_prefetches_from, consumer_prefetches_in_stream_from, .. } = *self.tuning;
-        if usize::from(header.len)
-            >= if is_answer { consumer_prefetches_from } else { consumer_prefetches_in_stream_from }
-        {
+    pub fn prefetch(&self, pos: u64, header: Header) {
+        if usize::from(header.len) >= self.tuning.consumer_prefetches_from {
             (LINE..record_size(header.len.into()))
                 .step_by(LINE)
                 .for_each(|at| self.record(pos).prefetch_line(at));

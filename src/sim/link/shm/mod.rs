@@ -13,6 +13,7 @@ mod lane;
 mod local;
 #[cfg(test)]
 mod models;
+mod next_send;
 mod one_sided;
 mod port;
 mod producer;
@@ -23,6 +24,7 @@ mod socket;
 mod tests;
 mod tuning;
 
+pub use next_send::NextSend;
 pub use one_sided::OneSided;
 pub use port::Port;
 pub use producer::Producer;

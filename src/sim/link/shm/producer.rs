@@ -15,6 +15,7 @@ use super::lane::{
     record_size,
 };
 use super::local::LocalEnd;
+use super::next_send::NextSend;
 use super::ring::Published;
 use super::shared_copy::{CONSUMER_ADDR, PRODUCER_ADDR, SMALLEST_SHARED, SharedCopy};
 use super::socket::{Hello, Socket, VERSION};
@@ -29,8 +30,7 @@ use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
-/// The lines of a longer record are not worth taking ahead, as a message arrives.
-const LONGEST_REPLY: usize = 2 << 10;
+
 /// How many lines ahead a burst of short sends prefetches. Between dies, many more halve its rate.
 const BURST_AHEAD: usize = 3;
 /// So many laps of long records make a lane grow.
@@ -239,7 +239,7 @@ impl Producer {
     }
 
     /// Writes a whole send, whose bytes `fill` puts in place, if `make_room` has found room. With no token, only a refusal comes back.
-    /// It `is_in_burst` if it follows another with no poll between. Gives the addresses that are worth prefetching just before another like it.
+    /// It `is_in_burst` if it follows another with no poll between.
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -247,7 +247,7 @@ impl Producer {
         token: Option<Token>,
         is_in_burst: bool,
         fill: impl Fn(Span, Stores),
-    ) -> Option<Range<u64>> {
+    ) -> Option<NextSend> {
         let Fragment { flags, imm, len, .. } = send;
         let is_spaced = self.is_spaced(len);
         let flags =
@@ -270,13 +270,7 @@ impl Producer {
             self.prefetch_ahead(BURST_AHEAD);
         }
         let (stores, record) = (self.distance.stores_for(&self.lane, len), self.lane.record(pos));
-        let start = record.addr() + size as u64;
-        // The consumer polls the first line, and would take it back before a longer send was written.
-        let next = match record_size(len) {
-            LINE => start..start + 1,
-            lines @ ..=LONGEST_REPLY => start + LINE as u64..start + lines as u64,
-            _ => start..start,
-        };
+        let next = NextSend::new(record.addr() + size as u64, record_size(len), self.lane.tuning);
         fill(record.slice(BODY, len), stores);
         self.lane.commit(pos, header);
         Some(next)

@@ -17,10 +17,11 @@ pub struct Tuning {
     pub spaces_in_stream_from: usize,
     /// After a lone send this long, the producer takes the lines for the next while it waits.
     pub prefetches_from: usize,
-    /// The consumer asks for all lines of a record this long at once.
+    /// The consumer asks for all lines of a reply this long at once. In a stream, that would hold up the producer.
     pub consumer_prefetches_from: usize,
-    /// The same if it is not known to be an answer, and so may be part of a stream.
-    pub consumer_prefetches_in_stream_from: usize,
+    /// The line for a short reply is taken as a message starts to be read, and not once it has been. Taken too soon, it
+    /// goes back to the consumer that polls it.
+    pub takes_line_early: bool,
     /// A record this long goes through memory, if the consumer is far.
     pub non_temporal_from: usize,
     /// A lone send this long goes by cross-memory attach, and not by two copies.
@@ -33,29 +34,28 @@ pub struct Tuning {
 
 const NEVER: usize = usize::MAX;
 
-/// Measured on Zen 4.
-const ZEN_4: Tuning = Tuning {
+/// Measured on Zen 3 and Zen 4.
+const ZEN_3: Tuning = Tuning {
     ring: LARGEST_RING,
     grows_from: 2 << 10,
-    spaces_from: 0,
+    spaces_from: 512,
     spaces_in_stream_from: NEVER,
     prefetches_from: 2 << 10,
-    consumer_prefetches_from: 1 << 10,
-    consumer_prefetches_in_stream_from: 1 << 10,
+    consumer_prefetches_from: 0,
+    takes_line_early: false,
     non_temporal_from: 2 << 10,
     attaches_from: 48 << 10,
     attaches_in_stream_from: NEVER,
     step: 8 << 10,
 };
 
-/// Measured on Zen 5. There the producer's prefetches delay the reply by more than they save, and the consumer's hold up
-/// the producer of a stream.
+/// Measured on Zen 5. There the producer's prefetches delay the reply by more than they save.
 const ZEN_5: Tuning = Tuning {
-    prefetches_from: NEVER,
-    spaces_from: 512,
     spaces_in_stream_from: 256,
-    consumer_prefetches_in_stream_from: NEVER,
-    ..ZEN_4
+    prefetches_from: NEVER,
+    consumer_prefetches_from: 1 << 10,
+    takes_line_early: true,
+    ..ZEN_3
 };
 
 /// Measured on Xeon.
@@ -66,7 +66,7 @@ const OTHERS: Tuning = Tuning {
     spaces_in_stream_from: NEVER,
     prefetches_from: 256,
     consumer_prefetches_from: NEVER,
-    consumer_prefetches_in_stream_from: NEVER,
+    takes_line_early: false,
     non_temporal_from: NEVER,
     attaches_from: 2 << 10,
     attaches_in_stream_from: 32 << 10,
@@ -75,7 +75,7 @@ const OTHERS: Tuning = Tuning {
 
 pub static TUNING: LazyLock<Tuning> = LazyLock::new(|| match amd_family() {
     None => OTHERS,
-    Some(..0x1a) => ZEN_4,
+    Some(..0x1a) => ZEN_3,
     Some(_) => ZEN_5,
 });
 
