@@ -34,7 +34,7 @@ pub struct Tuning {
 
 const NEVER: usize = usize::MAX;
 
-/// Measured on Zen 3 and Zen 4.
+/// For Zen 4 and before. The sizes for short records were measured on Zen 3, and the rest on Zen 4.
 const ZEN_3: Tuning = Tuning {
     ring: LARGEST_RING,
     grows_from: 2 << 10,
