@@ -256,7 +256,11 @@ unsafe extern "C" fn cq_read(fid: *mut fid, buf: *mut u64, count: usize) -> isiz
             .unwrap_or_else(report);
             if state.yielding.is_due() {
                 drop(state);
-                yield_core(&cq.child);
+                contain(|| {
+                    yield_core(&cq.child);
+                    Ok(0)
+                })
+                .unwrap_or_else(report);
             }
             return read;
         }
