@@ -99,11 +99,7 @@ impl<T> Fifo<T> {
     /// As `pop`, but a large value is not copied out first.
     #[inline(always)]
     pub fn drop_front(&mut self) {
-        let slot = self.slot(self.head);
-        if let Some(front @ Some(_)) = self.slots.get_mut(slot) {
-            self.head += 1;
-            *front = None;
-        }
+        self.take_front(|_| Some(()));
     }
 
     #[inline(always)]

@@ -90,15 +90,20 @@ static void stopped_in_mid_stream(void)
 	}
 }
 
-static void spin_on_the_burst(void)
+static void spin_on_flags(int count)
 {
 	volatile uint8_t *flags = own.memory + WINDOW;
 
-	for (int nth = 0; nth < BURST; nth++)
+	for (int nth = 0; nth < count; nth++)
 		while (flags[64 * nth] != own.memory[nth])
 			sched_yield();
 	shared->step = 2;
 	pause();
+}
+
+static void spin_on_the_burst(void)
+{
+	spin_on_flags(BURST);
 }
 
 /* Neither side makes a call after the last post. */
@@ -119,10 +124,7 @@ static void a_burst_lands_by_itself(void)
 
 static void spin_on_the_flag(void)
 {
-	while (((volatile uint8_t *)own.memory)[WINDOW] != own.memory[0])
-		sched_yield();
-	shared->step = 2;
-	pause();
+	spin_on_flags(1);
 }
 
 /* A program that has posted only long bursts is expected to post another. */

@@ -241,6 +241,7 @@ impl State {
     /// The common case of `progress` and a read of a CQ. False if those have to follow.
     #[inline(always)]
     pub fn try_read(&mut self, index: usize, reader: &mut impl Reader) -> bool {
+        // With no endpoint, none would decline for a tracker, which has to hear of the look.
         let Some(cq) = self.objects.cqs.get(index).filter(|cq| cq.queue.is_empty() && !cq.eps.is_empty())
         else {
             return false;

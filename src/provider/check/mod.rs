@@ -235,16 +235,17 @@ impl Tracker {
             return;
         };
         let post = self.flights.all.get(&ticket_of(entry.flags)).map(|flight| &flight.post);
-        let what = match (post, flight::noun(entry.flags)) {
-            (Some(post), _) => post.to_string(),
+        let noun = flight::noun(entry.flags);
+        let what: &dyn Display = match post {
+            Some(post) => post,
             // The checker keeps every other kind.
-            (None, noun) if self.context.is_checking() => {
-                format!("{noun} with no completion, such as an inject")
+            None if self.context.is_checking() => {
+                &format_args!("{noun} with no completion, such as an inject")
             }
-            (None, noun) => noun.into(),
+            None => &noun,
         };
         let why = format_args!("libfabric's error {}", failure.err);
-        findings::failed(*qpn, (&what, post.map(|post| post.site)), failure.status, why);
+        findings::failed(*qpn, (what, post.map(|post| post.site)), failure.status, why);
     }
 
     /// Reports the mistakes that only the target can see, and that come back as a status.

@@ -21,27 +21,33 @@ impl Endpoint {
     /// in registers.
     #[inline(always)]
     pub fn send(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
-        if self.is_plain
-            && let Some(tx) = tx()?.if_simple()
-            && tx.sgl.len() <= SHORT
-            && self.try_send(objects, &tx)
-        {
-            return Ok(());
+        if self.try_send_if(objects, &tx, |len| len <= SHORT)? {
+            Ok(())
+        } else {
+            self.send_longer(objects, tx)
         }
-        self.send_longer(objects, tx)
     }
 
     /// Apart, so that a short send is compiled with no call and few branches.
     #[inline(never)]
     fn send_longer(&mut self, objects: &mut Objects, tx: impl Fn() -> Result<Tx>) -> Result<()> {
+        if self.try_send_if(objects, &tx, |len| len > SHORT)? { Ok(()) } else { self.post_send(objects, tx) }
+    }
+
+    #[inline(always)]
+    fn try_send_if(
+        &mut self,
+        objects: &mut Objects,
+        tx: &impl Fn() -> Result<Tx>,
+        takes_len: impl Fn(usize) -> bool,
+    ) -> Result<bool> {
         if self.is_plain
             && let Some(tx) = tx()?.if_simple()
-            && tx.sgl.len() > SHORT
-            && self.try_send(objects, &tx)
+            && takes_len(tx.sgl.len())
         {
-            return Ok(());
+            return Ok(self.try_send(objects, &tx));
         }
-        self.post_send(objects, tx)
+        Ok(false)
     }
 
     /// A send that its link cannot take at once, as none between hosts can.

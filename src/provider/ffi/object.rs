@@ -207,7 +207,7 @@ fn post(
 
 /// Keeps a rarer case out of its caller, whose own code then has the registers to itself.
 #[inline(never)]
-pub fn apart<R>(call: impl FnOnce() -> R) -> R {
+fn apart<R>(call: impl FnOnce() -> R) -> R {
     call()
 }
 

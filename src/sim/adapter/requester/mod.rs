@@ -184,7 +184,7 @@ impl Requester {
         len: usize,
         fill: impl Fn(Span, Stores),
     ) -> bool {
-        let peer = self.peers.get_mut(route.index as usize).filter(|peer| peer.route.serial == route.serial);
+        let peer = open_peer(&mut self.peers, route);
         let (Some(peer), Shared { wqes, rnr_retry, .. }) = (peer, &mut self.shared) else { return false };
         // A send that may fail for want of a receive is not forgotten, since its owner has to be told which it was.
         let is_forgettable = request.flags.contains(WrFlags::FORGETTABLE);
@@ -215,7 +215,7 @@ impl Requester {
     /// As `try_send`, for a read or a write of one buffer.
     #[inline(always)]
     pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
-        let peer = self.peers.get_mut(route.index as usize).filter(|peer| peer.route.serial == route.serial);
+        let peer = open_peer(&mut self.peers, route);
         let (Some(peer), Shared { wqes, keys, .. }) = (peer, &mut self.shared) else { return false };
         let is_simple = self.is_plain
             && peer.failure.is_none()
@@ -509,6 +509,12 @@ impl Requester {
         let routes = self.busy.iter().filter_map(|index| self.peers[*index as usize].deadline());
         routes.chain(self.ports.prepare_to_sleep()).chain(self.shared.injector.next_change).min()
     }
+}
+
+/// `None` if the route has ended.
+#[inline(always)]
+fn open_peer(peers: &mut Slab<Peer>, route: Route) -> Option<&mut Peer> {
+    peers.get_mut(route.index as usize).filter(|peer| peer.route.serial == route.serial)
 }
 
 #[inline(always)]

@@ -30,7 +30,6 @@ use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
-
 /// How many lines ahead a burst of short sends prefetches. Between dies, many more halve its rate.
 const BURST_AHEAD: usize = 3;
 /// So many laps of long records make a lane grow.
@@ -143,14 +142,8 @@ impl Producer {
     /// Whether a send of this length makes `has_work` true, even if it has no token.
     #[inline(always)]
     pub fn awaits_poll(&self, len: usize) -> bool {
-        len > LINE - BODY
-            && len
-                >= self
-                    .lane
-                    .tuning
-                    .spaces_from
-                    .min(self.lane.tuning.spaces_in_stream_from)
-                    .min(self.lane.tuning.prefetches_from)
+        let Tuning { spaces_from, spaces_in_stream_from, prefetches_from, .. } = *self.lane.tuning;
+        len > LINE - BODY && len >= spaces_from.min(spaces_in_stream_from).min(prefetches_from)
     }
 
     /// Whether `take_outcomes` or `progress` may have something to do.
