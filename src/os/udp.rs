@@ -1,5 +1,6 @@
 //! UDP sockets with segmentation offload and ICMP errors.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
@@ -13,6 +14,10 @@ use super::fork::Fd;
 /// The socket buffer size to ask for. The kernel gives less unless `net.core.rmem_max` is raised or we are
 /// root.
 const BUFFER: usize = 4 << 20;
+/// A datagram this long is probably part of a bulk transfer.
+pub const BULKY: usize = 1200;
+/// After this many shorter ones in a row, receive offload (GRO) is turned off, until the next long one.
+const SHORT_STREAK: u32 = 64;
 
 /// The IPv4 address of each interface that has one.
 pub fn interfaces() -> io::Result<Vec<(String, Ipv4Addr)>> {
@@ -67,7 +72,13 @@ pub struct Datagrams {
     pub error: (i32, usize),
 }
 
-pub struct Socket(Fd);
+pub struct Socket {
+    fd: Fd,
+    /// Short datagrams since the last long one.
+    streak: Cell<u32>,
+    /// It may hold packets that the kernel has joined. Only `recvmsg`, which is the slower call, says where those end.
+    has_runs: Cell<bool>,
+}
 
 impl Socket {
     pub fn bind(at: SocketAddrV4) -> io::Result<Self> {
@@ -78,14 +89,13 @@ impl Socket {
 
     fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            Self(Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?);
+        let fd = Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?;
+        let socket = Self { fd, streak: SHORT_STREAK.into(), has_runs: false.into() };
         // Each of these only helps, so a kernel may lack it.
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER));
         let _ = sockopt::set_socket_send_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, BUFFER));
-        socket.set(libc::SOL_UDP, libc::UDP_GRO, 1);
         socket.set(libc::SOL_IP, libc::IP_RECVERR, 1);
         Ok(socket)
     }
@@ -93,7 +103,7 @@ impl Socket {
     /// Opens a socket that sends to that peer when no other is named, unless descriptors are scarce.
     pub fn connect(from: Ipv4Addr, to: SocketAddrV4) -> io::Result<Self> {
         let socket = Self::bind(SocketAddrV4::new(from, 0))?;
-        socket.0.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
+        socket.fd.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
         net::connect(&socket, &to)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
@@ -107,7 +117,7 @@ impl Socket {
     /// Opens a second socket at this one's address, `at`, which takes all that comes from `peer`, unless descriptors are scarce.
     pub fn share(&self, at: SocketAddrV4, peer: SocketAddrV4) -> io::Result<Self> {
         let socket = Self::new()?;
-        socket.0.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
+        socket.fd.is_affordable().then_some(()).ok_or(rustix::io::Errno::MFILE)?;
         let reuse = |is_on| {
             [self, &socket].iter().try_for_each(|socket| sockopt::set_socket_reuseport(socket, is_on))
         };
@@ -179,7 +189,44 @@ impl Socket {
 
     #[inline(always)]
     pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
-        self.receive_with(into, 0)
+        let found = if self.has_runs.get() { self.receive_with(into, 0) } else { self.receive_one(into) };
+        let streak = self.streak.get();
+        match &found {
+            Ok(found) => {
+                self.streak.set(if found.len < BULKY { streak.saturating_add(1) } else { 0 });
+                let offloads = self.streak.get() < SHORT_STREAK;
+                if offloads != (streak < SHORT_STREAK) {
+                    self.has_runs.set(true);
+                    self.set(libc::SOL_UDP, libc::UDP_GRO, offloads.into());
+                }
+            }
+            // By now, even a run that was being queued as the offload ended has been read.
+            Err(error) if streak >= 2 * SHORT_STREAK && error.raw_os_error() == Some(libc::EAGAIN) => {
+                self.has_runs.set(false)
+            }
+            Err(_) => {}
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn receive_one(&self, into: &mut [u8]) -> io::Result<Datagrams> {
+        let (fd, mut peer) = (self.as_fd().as_raw_fd(), to_c(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)));
+        let mut peer_len = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: each buffer is live, and comes with its length.
+        let len = unsafe {
+            libc::syscall(
+                libc::SYS_recvfrom,
+                fd,
+                into.as_mut_ptr(),
+                into.len(),
+                0,
+                &raw mut peer,
+                &raw mut peer_len,
+            )
+        };
+        let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
+        Ok(Datagrams { peer: from_c(&peer), len, segment: len, error: (0, 0) })
     }
 
     /// The next error that the network reported, with the start of the datagram that caused it.
@@ -232,6 +279,32 @@ fn header(
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, SocketAddrV4};
+
+    use super::{BULKY, SHORT_STREAK, Socket, net};
+
+    #[test]
+    fn packets_keep_their_bounds_as_the_offload_comes_and_goes() {
+        let socket = Socket::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let (at, mut buffer) = (net::getsockname(&socket).unwrap().try_into().unwrap(), vec![0; 1 << 16]);
+        // Sends three packets in one call, and gives how many calls it takes to receive them.
+        let mut run = |len: usize| {
+            socket.send(Some(at), &[vec![7; 3 * len][..].into()], Some(len)).unwrap();
+            let found = Vec::from_iter(std::iter::from_fn(|| socket.receive(&mut buffer).ok()));
+            assert!(found.iter().all(|found| (found.segment, found.peer) == (len, at)));
+            assert_eq!(found.iter().map(|found| found.len).sum::<usize>(), 3 * len);
+            found.len()
+        };
+        for _ in 0..2 {
+            assert_eq!([run(BULKY), run(BULKY), run(10)], [3, 1, 1]);
+            (0..2 * SHORT_STREAK).for_each(|_| _ = run(10));
+            assert!(run(10) == 3 && !socket.has_runs.get());
+        }
     }
 }

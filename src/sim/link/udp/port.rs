@@ -26,8 +26,6 @@ use crate::sim::work::{Addr, QpType};
 const WARM_SWEEPS: u8 = 16;
 /// The most receive calls in one poll, and in one sweep.
 const BATCH: [usize; 2] = [4, 64];
-/// After a datagram shorter than this, or the last of a burst, a poll returns: the program may be waiting for it.
-const BULKY: usize = 1200;
 
 pub struct Port {
     pub transport: Transport<Sender>,
@@ -189,7 +187,8 @@ impl Port {
                     self.complain(found.peer, why);
                 }
             }
-            if !sweeping && (found.len < BULKY || self.transport.is_pressed()) {
+            // The program may be waiting for a short datagram, or for the last of a burst.
+            if !sweeping && (found.len < udp::BULKY || self.transport.is_pressed()) {
                 break;
             }
             self.transport.acknowledge(now, now);

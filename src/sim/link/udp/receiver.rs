@@ -72,7 +72,7 @@ impl Receiver {
         }
         match connected.receive(into) {
             Ok(found) => Ok(found),
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+            Err(error) if error.raw_os_error() != Some(libc::EAGAIN) => {
                 // The network's errors have to reach `own`, whose reader acts on them.
                 self.drain();
                 Err(error)
