@@ -92,7 +92,7 @@ impl<T> Fifo<T> {
         let index = self.slot(self.head);
         let front = self.slots.get_mut(index)?;
         let taken = take(front.as_ref()?)?;
-        (self.head, *front) = (self.head + 1, None);
+        (*front, self.head) = (None, self.head + 1);
         Some(taken)
     }
 

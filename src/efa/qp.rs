@@ -298,7 +298,7 @@ impl SendQueue<'_> {
         flags: WrFlags,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span, Stores),
+        fill: impl FnOnce(Span, Stores),
     ) -> bool {
         self.adapter.outstanding() < self.slots.size
             && self.adapter.try_send(route, wr_id, flags, imm, len, fill)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::clock;
+use super::{clock, cold_path};
 
 static REGISTERED: AtomicBool = AtomicBool::new(false);
 
@@ -20,13 +20,10 @@ pub fn register() {
 
 #[inline(always)]
 pub fn light() {
-    #[cold]
-    fn full() {
-        fence(Ordering::SeqCst);
-    }
     compiler_fence(Ordering::SeqCst);
     if !REGISTERED.load(Ordering::Relaxed) {
-        full();
+        cold_path();
+        fence(Ordering::SeqCst);
     }
 }
 

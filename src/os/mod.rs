@@ -11,6 +11,7 @@ pub mod fence;
 pub mod fork;
 #[allow(unsafe_code)]
 pub mod gpu;
+mod hint;
 #[allow(unsafe_code)]
 pub mod libfabric;
 pub mod mapping;
@@ -29,6 +30,8 @@ pub mod process;
 #[allow(unsafe_code)]
 mod racy;
 pub mod rank;
+#[allow(unsafe_code)]
+pub mod rseq;
 pub mod signal;
 #[allow(unsafe_code)]
 pub mod stack;
@@ -43,6 +46,7 @@ pub mod udp;
 #[allow(unsafe_code)]
 pub mod valgrind;
 
+pub use hint::cold_path;
 pub use memory::{Buffer, Mmap, Span, Stores, View, overlap, prefetch_for_write};
 pub use racy::timed_load;
 pub use signal::{Signal, Timer};

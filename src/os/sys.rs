@@ -4,7 +4,9 @@
 //! through Rust frames, which aborts the process. So are those that touch the program's buffers, which a
 //! sanitizer would check.
 
+use std::cell::Cell;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Barrier, OnceLock, Weak};
 use std::thread::JoinHandle;
@@ -135,9 +137,24 @@ pub fn is_accessible(span: Span, writable: bool) -> bool {
     valgrind::quietly(probe) >= 0
 }
 
-/// How many bytes at the start of the span are plain memory that allows the access. It takes no
+/// A file that each process opens on first use and keeps, unless descriptors are scarce.
+struct KeptFile(&'static str, PerProcess<OnceLock<Option<Fd>>>);
+
+impl KeptFile {
+    const fn new(path: &'static str) -> Self {
+        Self(path, PerProcess::new())
+    }
+
+    fn get(&self) -> Option<BorrowedFd<'_>> {
+        let open =
+            || Fd::open(|| fs::open(self.0, OFlags::CLOEXEC, Mode::empty())).ok().filter(Fd::is_affordable);
+        self.1.get().get_or_init(open).as_ref().map(AsFd::as_fd)
+    }
+}
+
+/// The mapping that holds an address, if that is plain memory that allows the access, and otherwise an empty range. It takes no
 /// page walk, unlike `populate`, but finds nothing before Linux 6.11 or in a file's mapping.
-pub fn plainly_mapped(span: Span, writable: bool) -> usize {
+pub fn plain_mapping(addr: u64, writable: bool) -> Range<u64> {
     /// The start of the kernel's `procmap_query`.
     #[derive(Default)]
     #[repr(C)]
@@ -151,14 +168,13 @@ pub fn plainly_mapped(span: Span, writable: bool) -> usize {
         inode: u64,
     }
     const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
-    static MAPS: PerProcess<OnceLock<Option<Fd>>> = PerProcess::new();
-    let open = || Fd::open(|| fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty())).ok();
-    let Some(maps) = MAPS.get().get_or_init(open) else { return 0 };
+    static MAPS: KeptFile = KeptFile::new("/proc/self/maps");
+    let Some(maps) = MAPS.get() else { return addr..addr };
     let (size, needs) = (size_of::<Query>() as u64, 1 << u32::from(writable));
-    let mut query = Query { size, needs, addr: span.addr(), ..Query::default() };
+    let mut query = Query { size, needs, addr, ..Query::default() };
     // SAFETY: the kernel reads and writes only `size` bytes.
-    let found = unsafe { libc::ioctl(maps.as_fd().as_raw_fd(), PROCMAP_QUERY, &raw mut query) } == 0;
-    if found && query.inode == 0 { span.len().min((query.end - span.addr()) as usize) } else { 0 }
+    let found = unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY, &raw mut query) } == 0;
+    if found && query.inode == 0 { query.start..query.end } else { addr..addr }
 }
 
 /// The tokens of up to 64 descriptors that an epoll has ready now. Not through rustix, since valgrind
@@ -296,12 +312,30 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let _ignoring = Ignoring::begin();
             drop(std::hint::black_box(Box::new(0u8)));
+            let _running = SPAWNED.get().clone();
+            IS_SPAWNED.set(true);
             theirs.wait();
             body();
         });
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         thread.inspect(|_| _ = ours.wait()).context("cannot start a thread")
     }
+}
+
+/// Each thread of `spawn`'s holds a reference.
+static SPAWNED: PerProcess<Arc<()>> = PerProcess::new();
+
+thread_local! {
+    static IS_SPAWNED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether the caller is the only thread that is not `spawn`'s.
+pub fn is_only_thread() -> bool {
+    static THREADS: KeptFile = KeptFile::new("/proc/self/task");
+    let ours = || Arc::strong_count(SPAWNED.get()) - 1;
+    // A directory has two links, and one for each directory in it. Ours may start or end meanwhile.
+    let (before, links) = (ours(), THREADS.get().and_then(|threads| fs::fstat(threads).ok()));
+    !IS_SPAWNED.get() && links.is_some_and(|stat| stat.st_nlink as usize == 2 + 1 + before.min(ours()))
 }
 
 /// Makes a call on a thread whose table of descriptors is its own, and empty. `None` if there can be no such thread.

@@ -151,8 +151,7 @@ impl Sender {
         let (Some((_, psn)), Some((data, lkey))) = (next, tx.sgl.single()) else { return false };
         let (header, id, flags) = eager(tx, flags, *psn, index);
         // A list of its own is checked, so that `tx` can stay in registers.
-        let is_sent = (data.len() <= RDM_INJECT_SIZE
-            || (index.is_some() && sq.check_keys(&Sgl::one(data, lkey))))
+        (data.len() <= RDM_INJECT_SIZE || (index.is_some() && sq.check_keys(&Sgl::one(data, lkey))))
             && sq.try_send(
                 route,
                 id.pack(),
@@ -161,14 +160,11 @@ impl Sender {
                 size_of::<Header>() + data.len(),
                 #[inline(always)]
                 move |into: Span, stores| {
+                    *psn = header.psn.wrapping_add(1);
                     into.put(0, header);
                     into.skip(size_of::<Header>()).write_with(stores, data.view());
                 },
-            );
-        if is_sent {
-            *psn = psn.wrapping_add(1);
-        }
-        is_sent
+            )
     }
 
     /// Posts a message as one send. `index` is as for `try_send`.

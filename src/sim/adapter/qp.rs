@@ -234,7 +234,7 @@ impl Posting<'_> {
         flags: WrFlags,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span, Stores),
+        fill: impl FnOnce(Span, Stores),
     ) -> bool {
         self.0.requester.try_send(route, Request { wr_id, flags }, imm, len, fill)
     }

@@ -151,14 +151,11 @@ impl PeerProcess {
         remote: &[RemoteRange],
         copy: impl FnOnce(GuardedList) -> Option<std::io::Result<usize>>,
     ) -> Result<(), CopyError> {
-        let thread = ThreadId::current().map_err(|_| CopyError::Unavailable)?;
-        let mut slot = self.slot.load(Ordering::Relaxed);
-        if !self.try_take(slot, thread, scope) {
-            slot = self.find_slot(thread, scope).ok_or(CopyError::Cancelled)?;
-        }
-        let list = self.keys.list(slot);
-        let moved = copy(list);
-        self.keys.slot(slot).release();
+        let (list, moved) = self.announce(
+            scope,
+            #[inline(always)]
+            |list| (list, copy(list)),
+        )?;
         match moved.map(|moved| moved.map_err(|error| error.raw_os_error())) {
             Some(Ok(moved)) if moved == remote.iter().map(|range| range.len).sum::<usize>() => Ok(()),
             _ if !list.owner_lives() => Err(CopyError::Unavailable),
@@ -168,6 +165,23 @@ impl PeerProcess {
 
             Some(Err(_)) => Err(CopyError::Unavailable),
         }
+    }
+
+    /// Runs `copy` while it is announced to the process, which can then cancel it through the list.
+    #[inline(always)]
+    pub fn announce<'a, R>(
+        &'a self,
+        scope: Scope,
+        copy: impl FnOnce(GuardedList<'a>) -> R,
+    ) -> Result<R, CopyError> {
+        let thread = ThreadId::current().map_err(|_| CopyError::Unavailable)?;
+        let mut slot = self.slot.load(Ordering::Relaxed);
+        if !self.try_take(slot, thread, scope) {
+            slot = self.find_slot(thread, scope).ok_or(CopyError::Cancelled)?;
+        }
+        let result = copy(self.keys.list(slot));
+        self.keys.slot(slot).release();
+        Ok(result)
     }
 
     #[inline(always)]

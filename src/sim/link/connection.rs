@@ -47,19 +47,25 @@ impl Link {
     }
 
     /// Takes a whole send of one packet, which `fill` writes in place, if the link has room and can keep it until it
-    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. Gives `None` if it was not taken.
+    /// has an outcome. If `request` is `WrFlags::FORGETTABLE`, success has none. False if it was not taken.
     #[inline(always)]
     pub fn try_send(
         &mut self,
         request: Request,
         send: Fragment,
         is_in_burst: bool,
-        fill: impl Fn(Span, Stores),
-    ) -> Option<Sent> {
-        let Self::Shm { producer, .. } = self else { return None };
+        fill: impl FnOnce(Span, Stores, Sent),
+    ) -> bool {
+        let Self::Shm { producer, .. } = self else { return false };
         let token = (!request.flags.contains(WrFlags::FORGETTABLE)).then_some(Token::Whole(request));
-        let next_send = producer.send(send, token, is_in_burst, fill)?;
-        Some(Sent { has_work: token.is_some() || producer.awaits_poll(send.len), next_send })
+        let has_work = token.is_some() || producer.awaits_poll(send.len);
+        producer.send(
+            send,
+            token,
+            is_in_burst,
+            #[inline(always)]
+            |into, stores, next_send| fill(into, stores, Sent { has_work, next_send }),
+        )
     }
 
     /// Call before `try_send`, which by itself takes only what fits in room that was found before.
@@ -201,9 +207,13 @@ impl Link {
     /// The common case of `take_outcomes` and `progress`: whole requests that have succeeded, while `take` takes them.
     /// Gives `None` if those two have to follow, and otherwise what `has_work` would.
     #[inline(always)]
-    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> bool) -> Option<bool> {
+    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> Option<bool>) -> Option<bool> {
         let Self::Shm { producer, rdma } = self else { return None };
-        (producer.try_poll(&mut take) && rdma.try_poll(take)).then(|| producer.has_work())
+        (producer.try_poll(
+            #[inline(always)]
+            |request| take(request).is_some(),
+        ) && rdma.try_poll(take))
+        .then(|| producer.has_work() || rdma.has_work())
     }
 
     /// Whether the peer may have forgotten it, so that new work needs a new link.

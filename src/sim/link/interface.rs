@@ -1,7 +1,7 @@
 //! What the links ask of the adapter.
 
 use super::fragment::{Fragment, FragmentFlags, Origin, WqeRange};
-use crate::os::{Span, View};
+use crate::os::{Span, View, sys};
 use crate::sim::keys::Pin;
 use crate::sim::work::{Addr, Message, Placement, Status, Stream};
 
@@ -50,6 +50,10 @@ pub trait Responder: Recipient + FastRecipient {
     fn is_receiving(&self) -> bool;
     /// Whether the program is polling. If not, this is the service thread, and the program runs beside it.
     fn is_polled(&self) -> bool;
+    /// Whether the program is polling from its only thread, so that what is mapped stays so until the poll returns.
+    fn is_alone(&self) -> bool {
+        self.is_polled() && sys::is_only_thread()
+    }
     /// Whether a write with immediate data uses up a receive, and so may be refused.
     fn uses_receives(&self) -> bool;
     fn stream_opened(&mut self, from: &Origin);

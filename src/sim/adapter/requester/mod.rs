@@ -182,7 +182,7 @@ impl Requester {
         request: Request,
         imm: Option<u32>,
         len: usize,
-        fill: impl Fn(Span, Stores),
+        fill: impl FnOnce(Span, Stores),
     ) -> bool {
         let peer = open_peer(&mut self.peers, route);
         let (Some(peer), Shared { wqes, rnr_retry, .. }) = (peer, &mut self.shared) else { return false };
@@ -199,17 +199,24 @@ impl Requester {
             return false;
         }
         let send = Fragment::send(FragmentFlags::new(request.flags, imm.is_some()), imm.unwrap_or(0), len);
-        let Some(Sent { has_work, next_send }) = peer.link.try_send(request, send, self.has_sent, fill)
-        else {
-            return false;
-        };
-        (self.has_sent, self.next_send) = (true, next_send);
-        wqes.in_links += usize::from(!is_forgettable);
-        wqes.counters.posted_sends(1, len);
+        let mut has_work = false;
+        let is_taken = peer.link.try_send(
+            request,
+            send,
+            self.has_sent,
+            #[inline(always)]
+            |into, stores, sent: Sent| {
+                // First, so that none of this has to be kept across the copy.
+                (self.has_sent, self.next_send, has_work) = (true, sent.next_send, sent.has_work);
+                wqes.in_links += usize::from(!is_forgettable);
+                wqes.counters.posted_sends(1, len);
+                fill(into, stores);
+            },
+        );
         if has_work {
             mark_busy(peer, &mut self.busy);
         }
-        true
+        is_taken
     }
 
     /// As `try_send`, for a read or a write of one buffer.
@@ -366,7 +373,7 @@ impl Requester {
                 |wr_id| {
                     // A program that hears of this may post the receive which a message lacks. Between full polls it gets one such chance.
                     is_done = is_done || !std::mem::replace(&mut self.has_put_off, true);
-                    sink.sent(wr_id)
+                    sink.sent(wr_id).then(|| sink.takes_more())
                 },
             ) {
                 Some(true) => at += 1,

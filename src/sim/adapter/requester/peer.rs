@@ -71,17 +71,15 @@ impl Peer {
 
     /// As `Link::try_poll`.
     #[inline(always)]
-    pub fn try_poll(&mut self, wqes: &mut Wqes, mut take: impl FnMut(u64) -> bool) -> Option<bool> {
+    pub fn try_poll(&mut self, wqes: &mut Wqes, mut take: impl FnMut(u64) -> Option<bool>) -> Option<bool> {
         (self.failure.is_none() && self.backlog.is_empty()).then_some(())?;
         self.link.try_poll(
             #[inline(always)]
             |Request { wr_id, flags }| {
-                let is_taken = !flags.contains(WrFlags::SIGNALED) || take(wr_id);
-                if is_taken {
-                    wqes.end_in_link();
-                    self.backlog.note_success();
-                }
-                is_taken
+                let takes_more = !flags.contains(WrFlags::SIGNALED) || take(wr_id)?;
+                wqes.end_in_link();
+                self.backlog.note_success();
+                Some(takes_more)
             },
         )
     }

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::lane::{DATA, HEADER, Header, LINE, Lane, RING_START, offset, record_size};
+use super::lane::{DATA, Header, LINE, Lane, RING_START, offset, record_size};
 use crate::os::Span;
 use crate::os::fork::Fd;
 use crate::os::sys::{self, Bounce, Flow};
@@ -71,7 +71,7 @@ impl Batch {
             if self.members.len() == MOST_RECORDS || bytes >= MOST_BYTES || !lane.is_stamped(pos) {
                 return;
             }
-            header = lane.record(pos).view().read(HEADER);
+            header = lane.header(pos);
             let next = lane.parse(pos, header).filter(|next| header.kind == kind && joins(next));
             let Some(next) = next else { return };
             span = match self.pinned.last().and_then(|pinned| pinned.extend(&fragment, &next)) {

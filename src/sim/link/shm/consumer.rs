@@ -7,16 +7,17 @@ use super::batch::{self, Batch, Through};
 use super::claims::Role;
 use super::descriptors::Pidfd;
 use super::lane::{
-    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, DATA, HEADER, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, DATA, Header, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA,
     PUBLISH_EVERY, REFUSALS, SHARED_BODY, STILL_READ, Socketless, first_position, kind, next_lap,
 };
 use super::local::LocalEnd;
+use super::offer::Taker;
 use super::shared_copy::{CONSUMER_ADDR, Leader, PRODUCER_ADDR, Progress, SMALLEST_SHARED, SharedCopy, TURN};
 use super::socket::{Hello, Socket};
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
 use crate::os::sys::{self, Bounce, Flow};
-use crate::os::{Mmap, valgrind};
+use crate::os::{Mmap, cold_path, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin};
 use crate::sim::link::interface::{FastRecipient, Responder};
@@ -43,6 +44,7 @@ pub struct Consumer {
     /// The records from `pos` on whose bytes have moved already.
     batch: Batch,
     polled_batches: u32,
+    taker: Taker,
     sends: Reassembly,
     /// The fragment of a send at `pos`, while it is being copied from the producer's memory.
     copying: Option<(Fragment, Leader)>,
@@ -78,6 +80,7 @@ impl Consumer {
             refusals: 0,
             batch: Batch::default(),
             polled_batches: 0,
+            taker: Taker::default(),
             sends: Reassembly::default(),
             copying: None,
             broken: false,
@@ -128,52 +131,63 @@ impl Consumer {
         if self.copying.is_some() || self.broken || !recipient.takes_directly(&self.origin) {
             return false;
         }
-        let (start, is_answer, mut is_awaited) = (self.pos, recipient.begin(), false);
+        let (mut start, mut pos, mut flags, is_answer) = (self.pos, self.pos, 0, recipient.begin());
         let is_done = loop {
-            let header: Header = self.lane.record(self.pos).view().read(HEADER);
+            let header = self.lane.header(pos);
             // The same twice, so that the first is compiled with no call and few branches.
-            let is_taken = match header.is_one_line() {
-                true => self.take_send(header, LINE, false, recipient),
-                false => self.take_send(header, header.size(), is_answer && self.pos == start, recipient),
-            };
-            if !is_taken {
-                break false;
-            }
-            is_awaited |= header.flags & ANSWER != 0;
-            if self.pos - self.published >= PUBLISH_EVERY {
+            if header.is_short_send() {
+                if !self.take_send(pos, header, LINE, false, recipient) {
+                    break false;
+                }
+                pos += LINE as u64;
+            } else if header.kind == kind::WRAP {
+                cold_path();
+                // It counts as a line towards `most`.
+                (start, pos) = (start + (next_lap(pos) - pos - LINE as u64), next_lap(pos));
+                self.pos = pos;
                 self.publish();
+            } else {
+                cold_path();
+                if !(header.is_plain_send()
+                    && self.take_send(pos, header, header.size(), is_answer && pos == start, recipient))
+                {
+                    break false;
+                }
+                pos += header.size() as u64;
+                self.publish_if_due();
             }
-            if !(recipient.takes_more() && self.has_work()) || (self.pos - start) as usize >= most {
+            flags |= header.flags;
+            if !(recipient.takes_more() && self.lane.is_stamped(pos)) || (pos - start) as usize >= most {
                 break true;
             }
-            if self.pos - start >= BEHIND {
-                self.lane.record(self.pos).prefetch_line(3 * LINE);
+            if pos - start >= BEHIND {
+                self.lane.record(pos).prefetch_line(3 * LINE);
             }
         };
-        if is_awaited {
-            self.publish();
+        if flags & ANSWER != 0 {
+            self.publish()
+        } else {
+            self.publish_if_due()
         }
         is_done
     }
 
-    /// Passes the record at `pos`, which has this header and size, if it is a whole send and is taken.
+    /// Passes the whole send at `pos`, which has this header and size, if it is taken.
     #[inline(always)]
     fn take_send(
         &mut self,
+        pos: u64,
         header: Header,
         size: usize,
         is_answer: bool,
         recipient: &mut impl FastRecipient,
     ) -> bool {
-        let (record, Origin { stream, src, .. }) = (self.lane.record(self.pos), self.origin);
-        if !header.is_whole_send()
-            || size >= record.len()
-            || header.flags & FragmentFlags::CHECKED.bits() != 0
-        {
+        let (record, Origin { stream, src, .. }) = (self.lane.record(pos), self.origin);
+        if size >= record.len() {
             return false;
         }
         if is_answer {
-            self.lane.prefetch(self.pos, header);
+            self.lane.prefetch(pos, header);
         }
         let imm = (header.flags & FragmentFlags::IMM.bits() != 0).then_some(header.imm);
         let data = record.view().slice(BODY, header.len.into());
@@ -181,13 +195,13 @@ impl Consumer {
         let answers_early = is_answer && header.flags & ANSWER != 0 && size <= STILL_READ;
         let accept = || {
             if answers_early {
-                self.published = self.pos + size as u64;
+                self.published = pos + size as u64;
                 self.lane.publish(self.published)
             }
         };
         let is_taken = recipient.take(Message { stream, src, imm, data, refusable: true }, accept);
         if is_taken {
-            self.pos += size as u64;
+            self.pos = pos + size as u64;
         }
         is_taken
     }
@@ -200,8 +214,7 @@ impl Consumer {
         while (passed < most || !self.batch.is_empty())
             && (self.is_copying() || (!self.broken && self.has_work()))
         {
-            let record = self.lane.record(self.pos);
-            let mut header: Header = record.view().read(HEADER);
+            let (record, mut header) = (self.lane.record(self.pos), self.lane.header(self.pos));
             // A copy that has begun goes on as it was, even if the producer has changed the header since.
             let answer = if self.is_copying() {
                 (header.len, header.flags) = (SHARED_BODY as u16, header.flags & ANSWER);
@@ -221,6 +234,12 @@ impl Consumer {
                 self.publish();
                 continue;
             } else if let Some(fragment) = self.lane.parse(self.pos, header) {
+                if header.kind == kind::OFFER {
+                    let end = self.taker.take(&mut self.lane, local, responder, &self.origin, self.pos);
+                    let size = end.map_or(0, |end| (end - self.pos) as usize).max(header.size());
+                    (self.pos, passed, answers) = (self.pos + size as u64, passed + size, true);
+                    continue;
+                }
                 match self.begin(header, fragment, local, responder, &mut copied) {
                     None if self.is_copying() || !self.batch.is_empty() => continue,
                     answer => answer,
@@ -243,9 +262,7 @@ impl Consumer {
             };
             (self.pos, passed) = (self.pos + size as u64, passed + size + weight);
             answers |= header.flags & ANSWER != 0 || refusal != 0;
-            if self.pos - self.published >= PUBLISH_EVERY {
-                self.publish();
-            }
+            self.publish_if_due();
         }
         if answers {
             self.publish();
@@ -258,6 +275,13 @@ impl Consumer {
         self.lane.record(self.pos).put(0, self.lane.stamp(self.pos) ^ refusal);
         self.refusals += 1;
         self.lane.word(REFUSALS).store(self.refusals, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn publish_if_due(&mut self) {
+        if self.pos - self.published >= PUBLISH_EVERY {
+            self.publish();
+        }
     }
 
     pub fn publish(&mut self) {

@@ -39,6 +39,8 @@ const_assert!(2 * (MAX_PACKET + GAP + 2 * LINE) + STILL_READ + PUBLISH_EVERY as 
 pub const CURSOR: usize = 0;
 /// By the consumer: how many records it has refused.
 pub const REFUSALS: usize = 8;
+/// By the consumer: how far it has landed the offered bytes, which are numbered from the lane's start.
+pub const LANDED: usize = 16;
 /// Wake-up flags.
 pub const CONSUMER_ASLEEP: usize = 128;
 pub const PRODUCER_ASLEEP: usize = 256;
@@ -52,6 +54,8 @@ pub const CLOSING: usize = 448;
 const SOCKETLESS: usize = 456;
 /// By either end of such a lane, as it leaves.
 const CLOSED: usize = 464;
+/// By the producer: the offered bytes before this one must not land any more.
+pub const WITHDRAWN: usize = 472;
 pub const RING_START: usize = 512;
 pub const LANE_BYTES: usize = RING_START + RING;
 
@@ -74,10 +78,18 @@ impl Header {
         self.kind == kind::SEND && usize::from(self.len) <= MAX_PACKET
     }
 
-    /// Whether the next record starts in the next cache line.
+    /// Whether it is a whole send that a program may be shown where it lies.
     #[inline(always)]
-    pub fn is_one_line(self) -> bool {
-        usize::from(self.len) <= LINE - BODY && self.flags & SPACED == 0
+    pub fn is_plain_send(self) -> bool {
+        self.is_whole_send() && self.flags & FragmentFlags::CHECKED.bits() == 0
+    }
+
+    /// Whether it is such a send, and the next record starts in the next cache line. It takes one comparison for kind and flags.
+    #[inline(always)]
+    pub fn is_short_send(self) -> bool {
+        let word: u64 = zerocopy::transmute!(self);
+        let mask = u16::from_le_bytes([!0, SPACED | FragmentFlags::CHECKED.bits()]);
+        word as u16 & mask == u16::from(kind::SEND) && usize::from(self.len) <= LINE - BODY
     }
 
     /// How far it is to the next record.
@@ -102,7 +114,8 @@ pub mod kind {
     pub const SEND: u8 = 2;
     pub const WRITE: u8 = 3;
     pub const READ: u8 = 4;
-
+    /// Bytes of writes that the consumer may land. Its immediate data has the low bits of the first one's number.
+    pub const OFFER: u8 = 5;
     /// A fragment of a large send, which the key numbers.
     pub const FRAGMENT: u8 = 6;
     /// The immediate data of a write whose bytes the producer has put in place itself.
@@ -123,9 +136,19 @@ pub struct FragmentHeader {
     pub rkey: u32,
 }
 
+impl FragmentHeader {
+    #[inline(always)]
+    pub fn of(fragment: &Fragment) -> Self {
+        let Fragment { remote: Remote { addr, rkey }, total, offset, len, .. } = *fragment;
+        Self { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey }
+    }
+}
+
 /// Where such a record's bytes start.
 pub const DATA: usize = BODY + size_of::<FragmentHeader>();
 const_assert_eq!(DATA, 48);
+/// An `OFFER` has them on a line of their own, which makes both copies quicker.
+pub const OFFERED: usize = LINE;
 /// The body of a `SHARED` record, which has the copy's words in place of bytes.
 pub const SHARED_BODY: usize = 2 * LINE - BODY;
 pub const LARGEST_SHARED: usize = 1 << 30;
@@ -284,11 +307,16 @@ impl Lane {
         Published(self.word(RING_START + offset(pos))).get() == self.stamp(pos)
     }
 
+    #[inline(always)]
+    pub fn header(&self, pos: u64) -> Header {
+        zerocopy::transmute!(self.record(pos).atomic::<AtomicU64>(HEADER).load(Ordering::Relaxed))
+    }
+
     /// For the producer, once the body of the record at `pos` is written.
     #[inline(always)]
     pub fn commit(&self, pos: u64, header: Header) {
         let (record, stamp, asleep) = (self.record(pos), self.stamp(pos), self.flag(CONSUMER_ASLEEP));
-        record.put(HEADER, header);
+        record.atomic::<AtomicU64>(HEADER).store(zerocopy::transmute!(header), Ordering::Relaxed);
         Published(record.atomic(0)).set(stamp);
         if asleep.take() {
             self.wake_peer();
@@ -331,13 +359,17 @@ impl Lane {
         }
         let op = match header.kind & !kind::SHARED {
             kind::WRITE => Op::Write,
+            kind::OFFER if !is_shared => Op::Write,
             kind::IMMEDIATE if len == 0 => Op::Write,
             kind::READ => Op::Read,
-
             kind::FRAGMENT if total <= MAX_LARGE_SEND as u64 => Op::Send,
             _ => return None,
         };
-        let body = if is_shared { SHARED_BODY } else { size_of::<FragmentHeader>() + len };
+        let body = match header.kind {
+            _ if is_shared => SHARED_BODY,
+            kind::OFFER => OFFERED - BODY + len,
+            _ => DATA - BODY + len,
+        };
         let sound = usize::from(header.len) == body
             && header.flags & SPACED == 0
             && record_size(body) < record.len()

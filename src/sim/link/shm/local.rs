@@ -58,7 +58,7 @@ impl DeferralTimer {
     }
 
     #[inline(always)]
-    pub fn is_set(&self) -> bool {
+    fn is_set(&self) -> bool {
         self.fires_at.is_some()
     }
 
@@ -75,6 +75,13 @@ impl DeferralTimer {
     /// Call when the program polls, before the work is done. Spares the service thread a needless visit.
     #[inline(always)]
     pub fn stop_if_near(&mut self) {
+        if self.is_set() {
+            self.stop_if_near_now();
+        }
+    }
+
+    #[cold]
+    fn stop_if_near_now(&mut self) {
         if self.fires_at.take_if(|at| *at < clock::now() + PERIODS[0] / 4).is_some() {
             self.timer.get().into_iter().flatten().for_each(|timer| timer.set(Duration::ZERO));
         }

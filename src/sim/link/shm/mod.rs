@@ -14,6 +14,7 @@ mod local;
 #[cfg(test)]
 mod models;
 mod next_send;
+mod offer;
 mod one_sided;
 mod port;
 mod producer;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use super::claims::Role;
 use super::lane::LARGEST_SHARED;
 use super::local::LocalEnd;
+use super::offer::Offer;
 use super::producer::Producer;
 use super::shared_copy::{LARGEST_CHUNK, Leader, Progress, SMALLEST_SHARED, SharedCopy, TURN};
 use crate::fifo::Fifo;
@@ -77,6 +78,14 @@ impl Transfer {
         check(target, &self.fragment)
     }
 
+    /// Whether it is an operation of this kind that can be copied together with others.
+    fn is_short(&self, op: Op) -> bool {
+        self.fragment.op == op
+            && (1..SMALLEST_SHARED).contains(&self.fragment.len)
+            && !self.is_in_order()
+            && self.end == End::Status(Status::Ok)
+    }
+
     fn is_in_order(&self) -> bool {
         self.fragment.flags.contains(FragmentFlags::IN_ORDER)
     }
@@ -98,6 +107,8 @@ pub struct OneSided {
     queued_bytes: usize,
     /// The lane's record for the first transfer that has not ended, while the target may be helping with it.
     shared: Option<(u64, Leader)>,
+    /// Starts with the first transfer that has not ended.
+    offer: Offer,
     /// Writes that have landed, and whose immediate data waits for room in the lane. With each, whether the
     /// target needs a receive for it.
     immediates: VecDeque<(WqeRange, Fragment, bool)>,
@@ -158,7 +169,7 @@ impl OneSided {
                 .is_ok()
         {
             self.add(token, fragment, buffer);
-            return self.finish(fragment.len, &checked, local);
+            return self.finish(fragment.len, checked.uses_receives(), local);
         }
         self.add_pinned(keys, token, fragment, buffer);
         self.run_or_batch(producer, local, fragment.len);
@@ -240,9 +251,35 @@ impl OneSided {
             len < SMALLEST_SHARED && self.queue.len() - self.ended < BATCH && self.queued_bytes < BATCH_BYTES;
         self.is_batching =
             is_in_burst && has_room && (self.is_batching || local.deferral.start(&local.poller));
+        if is_in_burst && self.offer.takes(self.queued_bytes) {
+            self.extend_offer(producer, local);
+        }
         if !self.is_batching {
             self.run(producer, local);
         }
+    }
+
+    #[inline(never)]
+    fn extend_offer(&mut self, producer: &mut Producer, local: &mut LocalEnd) {
+        let can_be_offered = |write: &&Transfer| {
+            write.is_short(Op::Write) && write.done == 0 && write.fragment.imm().is_none()
+        };
+        let nth = |nth| {
+            self.queue
+                .get(self.ended + nth)
+                .filter(can_be_offered)
+                .map(|write| (&write.fragment, write.span()))
+        };
+        self.offer.extend(producer, local, self.queue.len() - self.ended, nth);
+    }
+
+    /// Gives what `copy_batch` does.
+    fn end_offer(&mut self, producer: &Producer, local: &LocalEnd) -> Option<usize> {
+        let landed = self.offer.end(producer, local)?;
+        if landed > 0 {
+            self.finish(landed, false, local);
+        }
+        Some(landed)
     }
 
     /// Goes on with what was put off. True if anything moved.
@@ -292,7 +329,9 @@ impl OneSided {
                 self.shared =
                     producer.ask_for_help(&first.fragment, first.span()).map(|pos| (pos, Leader::default()));
             }
-            let Some(bytes) = (if self.shared.is_some() {
+            let Some(bytes) = (if self.offer.has_begun() {
+                self.end_offer(producer, local)
+            } else if self.shared.is_some() {
                 self.lead(producer, local)
             } else {
                 self.copy_batch(producer, local)
@@ -346,8 +385,7 @@ impl OneSided {
             },
         };
         match copied {
-            Ok(()) if len < rest.len => self.queue[self.ended].done += len,
-            Ok(()) => self.finish(bytes, &checked, local),
+            Ok(()) => self.finish(bytes, checked.uses_receives(), local),
             Err(CopyError::Fault(_)) => drop(self.fail_first(Status::BadAddress)),
             // If the target has closed the MR, checking again says so.
             Err(CopyError::Cancelled) => {
@@ -386,7 +424,7 @@ impl OneSided {
         self.shared = None;
         match (checked, copied) {
             (Err(status), _) => drop(self.fail_first(status)),
-            (Ok(checked), Ok(())) => self.finish(fragment.len, &checked, local),
+            (Ok(checked), Ok(())) => self.finish(fragment.len, checked.uses_receives(), local),
             (_, Err(CopyError::Unavailable)) => self.give_up(producer),
             (_, Err(_)) => drop(self.fail_first(Status::BadAddress)),
         }
@@ -401,31 +439,32 @@ impl OneSided {
         (self.ended, self.queued_bytes) = (self.ended + 1, self.queued_bytes - transfer.fragment.len);
     }
 
-    /// Ends the first transfer, and those after it that lie wholly within the `moved` bytes, and counts them.
+    /// Notes that so many more bytes have moved. Ends the transfers that they complete, and counts those. The flag is `Checked`'s.
     #[inline]
-    fn finish(&mut self, mut moved: usize, checked: &Checked, local: &LocalEnd) {
+    fn finish(&mut self, mut moved: usize, uses_receives: bool, local: &LocalEnd) {
         // Packets and bytes: of all, and of whole requests. The requester counts a WQE when the last of it ends.
         let (op, mut all, mut whole) = (self.queue[self.ended].fragment.op, (0, 0), (0, 0));
         loop {
-            let Transfer { token, fragment, done, .. } = &self.queue[self.ended];
-            let add = |(packets, bytes)| {
-                (packets + local.counters.profile.packets(fragment.len), bytes + fragment.len)
+            let Transfer { token, fragment, done, pin, end, .. } = &mut self.queue[self.ended];
+            let Some(left) = moved.checked_sub(fragment.len - *done) else {
+                *done += moved;
+                break;
             };
-            (moved, all) = (moved - (fragment.len - done), add(all));
-            let mut end = End::Status(Status::Ok);
+            let (len, packets) = (fragment.len, local.counters.profile.packets(fragment.len));
             match token {
-                Token::Whole(_) => whole = add(whole),
+                Token::Whole(_) => whole = (whole.0 + packets, whole.1 + len),
                 Token::Range(range) if fragment.imm().is_some() => {
-                    self.immediates.push_back((*range, *fragment, checked.uses_receives()));
-                    end = End::Notifying;
+                    self.immediates.push_back((*range, *fragment, uses_receives));
+                    *end = End::Notifying;
                 }
                 Token::Range(_) => {}
             }
-            self.end(end);
-            if !self.queue.get(self.ended).is_some_and(|next| (1..=moved).contains(&next.fragment.len)) {
+            (*pin, self.ended, moved, all) = (None, self.ended + 1, left, (all.0 + packets, all.1 + len));
+            if moved == 0 {
                 break;
             }
         }
+        self.queued_bytes -= all.1;
         self.target.iter().for_each(|target| target.counters.served(op, all.0, all.1));
         local.counters.completed(op, whole.0, whole.1, Status::Ok);
     }
@@ -462,17 +501,20 @@ impl OneSided {
     }
 
     /// The common case of `take_outcomes` and `progress`: whole requests that have succeeded, while `take` takes them.
-    /// False if those two have to follow.
+    /// It leaves the rest for a later poll once `take` gives `Some(false)`. False if those two have to follow.
     #[inline(always)]
-    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> bool) -> bool {
+    pub fn try_poll(&mut self, mut take: impl FnMut(Request) -> Option<bool>) -> bool {
         while self.ended > 0
             && let Some(&Transfer { token: Token::Whole(request), end: End::Status(Status::Ok), .. }) =
                 self.queue.front()
-            && take(request)
+            && let Some(takes_more) = take(request)
         {
             self.queue.drop_front();
             self.ended -= 1;
             self.end_run();
+            if !takes_more {
+                return self.is_idle();
+            }
         }
         !self.has_work()
     }
@@ -554,12 +596,8 @@ fn copy_together<'a>(
     let (others, first) = ((first + 1..first + BATCH).map_while(|at| queue.get(at)), &queue[first].fragment);
     let (mut spans, mut ranges, mut bytes) = (1, 1, theirs.len);
     for next in others {
-        let Fragment { op, flags, remote: at, total, offset, len, .. } = next.fragment;
-        let is_alike = op == first.op
-            && (1..SMALLEST_SHARED).contains(&len)
-            && !next.is_in_order()
-            && flags.contains(first.flags & FragmentFlags::NO_AH_CHECK)
-            && next.end == End::Status(Status::Ok);
+        let Fragment { flags, remote: at, total, offset, len, .. } = next.fragment;
+        let is_alike = next.is_short(first.op) && flags.contains(first.flags & FragmentFlags::NO_AH_CHECK);
         let Some(start) = checked.reach(at, total).filter(|_| is_alike) else { break };
         let (addr, last) = (start.wrapping_add(offset as u64), &mut remote[ranges - 1]);
         // The kernel's work for each remote range outweighs a page of copying.

@@ -103,7 +103,8 @@ impl Port {
     /// The common case of `poll`. False if that has to follow.
     #[inline(always)]
     pub fn try_poll(&mut self, recipient: &mut impl FastRecipient) -> bool {
-        if self.local.deferral.is_set() || self.is_idle_lane_used() {
+        self.local.deferral.stop_if_near();
+        if self.is_idle_lane_used() {
             return false;
         }
         for index in &self.active_lanes {

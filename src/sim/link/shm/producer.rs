@@ -9,8 +9,8 @@ use super::claims::Role;
 use super::descriptors::{self, Count, Pidfd};
 use super::distance::Distance;
 use super::lane::{
-    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, GAP, HEADER, Header, LANE_BYTES,
-    LARGEST_SHARED, LINE, Lane, NO_ATTACH, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS,
+    ANSWER, BODY, CLOSING, CONSUMER_ASLEEP, CURSOR, DATA, FragmentHeader, GAP, Header, LANE_BYTES,
+    LARGEST_SHARED, LINE, Lane, NO_ATTACH, OFFERED, POLLS_FOR_RDMA, PRODUCER_ASLEEP, PUBLISH_EVERY, REFUSALS,
     SHARED_BODY, SMALLEST_RING, SPACED, STILL_READ, Socketless, first_position, kind, next_lap, offset,
     record_size,
 };
@@ -23,15 +23,17 @@ use super::tuning::{TUNING, Tuning};
 use crate::error::{Context, Result};
 use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
-use crate::os::{Mmap, Span, Stores, valgrind};
+use crate::os::{Mmap, Span, Stores, cold_path, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Request, Token, WqeRange};
 use crate::sim::link::poller::Source;
-use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Remote, Sgl, Status};
+use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
 /// How many lines ahead a burst of short sends prefetches. Between dies, many more halve its rate.
 const BURST_AHEAD: usize = 3;
+/// Offers leave this much room, so that writes with data still complete if the consumer has stopped.
+const BESIDE_OFFERS: usize = 8 << 10;
 /// So many laps of long records make a lane grow.
 const LONG_LAPS: u32 = 2;
 
@@ -177,9 +179,15 @@ impl Producer {
     #[inline(always)]
     pub fn make_room(&mut self, len: usize) {
         let size = record_size(len) + if self.is_spaced(len) { GAP } else { 0 };
-        if len <= MAX_PACKET && !self.has_room(size) && self.try_take_outcomes(|_| false) {
-            self.find_room(size);
+        if len <= MAX_PACKET {
+            self.take_room(size);
         }
+    }
+
+    /// As `has_room`, but it may look at the cursor.
+    #[inline(always)]
+    fn take_room(&mut self, size: usize) -> bool {
+        self.has_room(size) || (self.try_take_outcomes(|_| false) && self.find_room(size))
     }
 
     #[inline(always)]
@@ -239,8 +247,8 @@ impl Producer {
         send: Fragment,
         token: Option<Token>,
         is_in_burst: bool,
-        fill: impl Fn(Span, Stores),
-    ) -> Option<NextSend> {
+        fill: impl FnOnce(Span, Stores, NextSend),
+    ) -> bool {
         let Fragment { flags, imm, len, .. } = send;
         let is_spaced = self.is_spaced(len);
         let flags =
@@ -248,7 +256,8 @@ impl Producer {
         let header = Header { kind: kind::SEND, flags, len: len as u16, imm };
         let size = header.size();
         if self.pos + size as u64 > self.room_until {
-            return None;
+            cold_path();
+            return false;
         }
         let pos = self.pos;
         self.pos += size as u64;
@@ -264,9 +273,9 @@ impl Producer {
         }
         let (stores, record) = (self.distance.stores_for(&self.lane, len), self.lane.record(pos));
         let next = NextSend::new(record.addr() + size as u64, record_size(len), self.lane.tuning);
-        fill(record.slice(BODY, len), stores);
+        fill(record.slice(BODY, len), stores, next);
         self.lane.commit(pos, header);
-        Some(next)
+        true
     }
 
     /// Prefetches a line beyond the one that the consumer is polling.
@@ -305,8 +314,8 @@ impl Producer {
         let kind = match fragment.op {
             Op::Send if fragment.total <= MAX_PACKET => {
                 self.make_room(fragment.len);
-                let fill = |into: Span, stores| payload.gather_with(stores, 0, into);
-                return self.send(*fragment, token(*fragment), false, fill).map(|_| fragment.len);
+                let fill = |into: Span, stores, _| payload.gather_with(stores, 0, into);
+                return self.send(*fragment, token(*fragment), false, fill).then_some(fragment.len);
             }
             Op::Send => kind::FRAGMENT,
             Op::Write => kind::WRITE,
@@ -353,16 +362,45 @@ impl Producer {
         self.put(kind::IMMEDIATE, &fragment, token, size_of::<FragmentHeader>(), |_| ()).is_some()
     }
 
-    /// Invites the consumer to share in one-sided RDMA, unless it is asleep or behind. Gives the record's position.
+    pub fn published_cursor(&self) -> u64 {
+        Published(self.lane.word(CURSOR)).get().max(self.cursor)
+    }
+
+    /// Whether the consumer is neither asleep nor behind.
+    pub fn may_get_help(&self) -> bool {
+        !self.lane.flag(CONSUMER_ASLEEP).is_set()
+            && self.pos.saturating_sub(self.published_cursor()) <= 2 * PUBLISH_EVERY
+    }
+
+    /// Invites the consumer to share in one-sided RDMA, if it may. Gives the record's position.
     pub fn ask_for_help(&mut self, rdma: &Fragment, buffer: Span) -> Option<u64> {
-        let (start, cursor) = (self.pos, Published(self.lane.word(CURSOR)).get().max(self.cursor));
-        if self.lane.flag(CONSUMER_ASLEEP).is_set() || start.saturating_sub(cursor) > 2 * PUBLISH_EVERY {
-            return None;
-        }
-        let pos =
-            self.put_shared(if rdma.op == Op::Read { kind::READ } else { kind::WRITE }, rdma, None, buffer)?;
-        self.optional = if self.optional.end == start { self.optional.start } else { start }..self.pos;
-        Some(pos)
+        let kind = if rdma.op == Op::Read { kind::READ } else { kind::WRITE };
+        self.may_get_help()
+            .then(|| self.put_optional(|producer| producer.put_shared(kind, rdma, None, buffer)))?
+    }
+
+    /// Gives the consumer bytes of a write to land. False if there is no room.
+    #[inline(always)]
+    pub fn offer(&mut self, write: &Fragment, bytes: Span) -> bool {
+        let flags = write.flags.bits();
+        let header =
+            Header { kind: kind::OFFER, flags, len: (OFFERED - BODY + write.len) as u16, imm: write.imm };
+        let put = |producer: &mut Self| {
+            let pos = producer.take_room(header.size() + BESIDE_OFFERS).then_some(producer.pos)?;
+            let (stores, record) =
+                (producer.distance.stores_for(&producer.lane, write.len), producer.lane.record(pos));
+            record.skip(OFFERED).write_with(stores, bytes.view());
+            record.put(BODY, FragmentHeader::of(write));
+            producer.commit(header);
+            Some(pos)
+        };
+        self.put_optional(put).is_some()
+    }
+
+    #[inline(always)]
+    fn put_optional(&mut self, put: impl FnOnce(&mut Self) -> Option<u64>) -> Option<u64> {
+        let start = if self.optional.end == self.pos { self.optional.start } else { self.pos };
+        put(self).inspect(|_| self.optional = start..self.pos)
     }
 
     fn put_shared(
@@ -389,14 +427,11 @@ impl Producer {
         fill: impl FnOnce(Span),
     ) -> Option<u64> {
         let pos = self.has_room(record_size(body)).then_some(self.pos)?;
-        let Fragment { flags, imm, remote: Remote { addr, rkey }, total, offset, len, .. } = *fragment;
+        let Fragment { flags, imm, .. } = *fragment;
         // Before the copy, as in `send`.
         token.inspect(|token| self.in_flight.push(InFlight { pos, token: *token, kind, len: 0 }));
         let record = self.lane.record(pos);
-        record.put(
-            BODY,
-            FragmentHeader { addr, total: total as u64, offset: offset as u64, len: len as u32, rkey },
-        );
+        record.put(BODY, FragmentHeader::of(fragment));
         fill(record);
         self.commit(Header { kind, flags: flags.bits() | ANSWER, len: body as u16, imm });
         self.prefetch_ahead(1);
@@ -547,8 +582,7 @@ impl Producer {
             let pos = self.retired;
             let awaited = self.in_flight.front().is_some_and(|record| record.pos <= pos);
             let record = self.lane.record(pos).view();
-            let (refusal, header) =
-                (record.read::<u64>(0) ^ self.lane.stamp(pos), record.read::<Header>(HEADER));
+            let (refusal, header) = (record.read::<u64>(0) ^ self.lane.stamp(pos), self.lane.header(pos));
             let size = header.size();
             self.retired = if header.kind == kind::WRAP { next_lap(pos) } else { pos + size as u64 };
             if self.retired > self.cursor || size > record.len() {
@@ -602,12 +636,7 @@ impl Producer {
         for InFlight { pos, token, len, .. } in
             self.in_flight.iter().filter(|record| matches!(record.token, Token::Whole(_)))
         {
-            take(self.returned(
-                *pos,
-                Header { len: *len, ..self.lane.record(*pos).view().read(HEADER) },
-                Some(*token),
-                status,
-            ));
+            take(self.returned(*pos, Header { len: *len, ..self.lane.header(*pos) }, Some(*token), status));
         }
     }
 }

@@ -24,7 +24,7 @@ use crate::os::sys;
 use crate::sim::work::Gid;
 
 /// The version of the hello and of the lane's layout. It stays the hello's first word in every version.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -1,38 +1,46 @@
 //! A lane by itself: a producer and a port, with no adapter above them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use proptest::prelude::{ProptestConfig, any, prop, proptest};
 use proptest::test_runner::RngSeed;
 
-use super::lane::{CURSOR, HEADER, Header, LINE, RING, kind};
+use super::lane::{CURSOR, HEADER, Header, LINE, RING, WITHDRAWN, kind};
+use super::offer::Offer;
 use super::port::Port;
 use super::producer::Producer;
-use crate::os::{Span, View};
+use crate::os::rseq::Rseq;
+use crate::os::{Span, View, sys};
 use crate::sim::adapter::testing::{Host, Link};
 use crate::sim::host::{Counters, Profile};
+use crate::sim::keys::{QpEntry, Region};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin, Outcome, Request, Token};
 use crate::sim::link::interface::{FastRecipient, Pinned, Recipient, Responder};
 use crate::sim::link::poller::Poller;
-use crate::sim::work::{Addr, MAX_PACKET, Message, Placement, QpType, Status, Stream, WrFlags};
+use crate::sim::work::{
+    Access, Addr, MAX_PACKET, Message, Op, Placement, QpType, Remote, Status, Stream, WrFlags,
+};
 
 /// A send with this in its immediate data is refused.
 const REFUSE: u32 = 1 << 31;
 
-/// Takes whole sends, and nothing else.
+/// Takes whole sends, and offered writes to its regions.
 #[derive(Default)]
-struct Inbox {
+struct Inbox<'a> {
     addr: Addr,
     taken: Vec<u32>,
     open_streams: usize,
+    regions: Vec<Arc<Region>>,
+    /// A store to make as the key 2 is opened.
+    withdraws: Option<(&'a AtomicU64, u64)>,
 }
 
 fn body(imm: u32, len: usize) -> Vec<u8> {
     (0..len).map(|at| (at as u32 ^ imm) as u8).collect()
 }
 
-impl Recipient for Inbox {
+impl Recipient for Inbox<'_> {
     fn send(&mut self, _: &Origin, send: &Fragment, data: View) -> Status {
         assert!(data.to_vec() == body(send.imm, send.len));
         if send.imm & REFUSE != 0 {
@@ -55,7 +63,7 @@ impl Recipient for Inbox {
     }
 }
 
-impl FastRecipient for Inbox {
+impl FastRecipient for Inbox<'_> {
     fn takes_directly(&self, _: &Origin) -> bool {
         false
     }
@@ -65,7 +73,7 @@ impl FastRecipient for Inbox {
     }
 }
 
-impl Responder for Inbox {
+impl Responder for Inbox<'_> {
     fn addr(&self) -> Addr {
         self.addr
     }
@@ -75,6 +83,10 @@ impl Responder for Inbox {
     }
 
     fn is_polled(&self) -> bool {
+        true
+    }
+
+    fn is_alone(&self) -> bool {
         true
     }
 
@@ -90,8 +102,13 @@ impl Responder for Inbox {
         self.open_streams -= 1;
     }
 
-    fn open(&mut self, _: &Origin, _: &Fragment) -> Result<Pinned, Status> {
-        unreachable!()
+    fn open(&mut self, _: &Origin, write: &Fragment) -> Result<Pinned, Status> {
+        let region =
+            self.regions.iter().find(|region| region.key == write.remote.rkey).ok_or(Status::BadAddress)?;
+        self.withdraws.filter(|_| region.key == 2).inspect(|(word, end)| word.store(*end, Ordering::Relaxed));
+        let (span, pin) =
+            region.open(write.remote.addr, write.total, Access::empty()).ok_or(Status::BadAddress)?;
+        Ok(Pinned { span: span.slice(write.offset, write.len), pin: Some(pin) })
     }
 
     fn finish(&mut self, _: &Origin, _: &Fragment) -> Status {
@@ -109,16 +126,16 @@ impl Responder for Inbox {
 
 fn send(producer: &mut Producer, imm: u32, len: usize, is_awaited: bool) -> bool {
     let token = is_awaited.then_some(Token::Whole(Request { wr_id: imm.into(), flags: WrFlags::SIGNALED }));
-    let fill = |into: Span, stores| into.write_with(stores, body(imm, len).as_slice().into());
+    let fill = |into: Span, stores, _| into.write_with(stores, body(imm, len).as_slice().into());
     producer.make_room(len);
-    producer.send(Fragment::send(FragmentFlags::IMM, imm, len), token, false, fill).is_some()
+    producer.send(Fragment::send(FragmentFlags::IMM, imm, len), token, false, fill)
 }
 
 /// A port with a lane to itself.
 struct Loop {
     producer: Producer,
     port: Port,
-    inbox: Inbox,
+    inbox: Inbox<'static>,
     completed: Vec<u32>,
     refused: Vec<u32>,
 }
@@ -256,4 +273,106 @@ fn a_consumer_ends_a_lane_at_a_record_that_makes_no_sense() {
         (0..2).for_each(|_| lane.drain());
         assert_eq!((lane.inbox.taken, lane.inbox.open_streams), (vec![1], 0), "kind {kind}");
     }
+}
+
+/// A lane with two regions behind it, of which the keys are 1 and 2.
+struct Target {
+    lane: Loop,
+    offer: Offer,
+    _host: Arc<Host>,
+}
+
+impl Target {
+    const REGION: usize = 64 << 10;
+
+    /// `None` where the system has no way to take offers.
+    fn new() -> Option<Self> {
+        let (host, memory) =
+            (Host::new(Link::Shm, Profile::EFA1), [(); 2].map(|()| Span::from(vec![0; Self::REGION].leak())));
+        Rseq::get().filter(|_| !sys::plain_mapping(memory[0].addr(), true).is_empty())?;
+        let mut lane = Loop::new(&host);
+        lane.inbox
+            .regions
+            .extend((1..).zip(memory).map(|(key, span)| Region::new(span, 0, Access::all(), key, false)));
+        lane.port.local.keys.set_qp(lane.inbox.addr.qpn, QpEntry { pd: 1, ..QpEntry::default() });
+        Some(Self { lane, offer: Offer::default(), _host: host })
+    }
+
+    /// Each write is a key, an address, a length and the value of its bytes.
+    fn offer(&mut self, writes: &[(u32, u64, usize, u8)]) {
+        let writes = Vec::from_iter(writes.iter().map(|&(rkey, addr, len, byte)| {
+            let write = Fragment {
+                op: Op::Write,
+                remote: Remote { addr, rkey },
+                ..Fragment::send(FragmentFlags::empty(), 0, len)
+            };
+            (write, Span::from(vec![byte; len].leak()))
+        }));
+        let Loop { producer, port, .. } = &mut self.lane;
+        self.offer
+            .extend(producer, &mut port.local, writes.len(), |nth| Some((&writes[nth].0, writes[nth].1)));
+    }
+
+    fn end(&mut self) -> usize {
+        self.offer.end(&self.lane.producer, &self.lane.port.local).unwrap()
+    }
+
+    /// A region's runs of equal bytes, each as its value and length, but for the zeros at its end.
+    fn runs(&self, key: usize) -> Vec<(u8, usize)> {
+        let bytes = self.lane.inbox.regions[key - 1].span.view().to_vec();
+        let mut runs = Vec::from_iter(bytes.chunk_by(u8::eq).map(|run| (run[0], run.len())));
+        runs.pop_if(|(byte, _)| *byte == 0);
+        runs
+    }
+}
+
+#[test]
+fn offered_writes_land_in_order_lap_after_lap() {
+    let Some(mut target) = Target::new() else { return };
+    for lap in (0..240).step_by(4) {
+        target.offer(&[(1, 0, 20_000, lap + 1), (2, 7, 1, lap + 2), (1, 100, 5_000, lap + 3)]);
+        target.lane.drain();
+        assert_eq!(target.end(), 25_001);
+        assert_eq!(target.runs(1), [(lap + 1, 100), (lap + 3, 5_000), (lap + 1, 14_900)]);
+        assert_eq!(target.runs(2), [(0, 7), (lap + 2, 1)]);
+        // The two ends share a core, whatever the samples say.
+        (0..5).for_each(|_| target.lane.producer.distance.note(0));
+    }
+}
+
+#[test]
+fn a_withdrawn_offer_never_lands_and_the_next_after_a_pause_does() {
+    let Some(mut target) = Target::new() else { return };
+    target.offer(&[(1, 0, 4096, 1), (1, 4096, 4096, 2)]);
+    assert_eq!(target.end(), 0);
+    for landed in [0, 10] {
+        target.offer(&[(2, 0, 10, 3)]);
+        target.lane.drain();
+        assert_eq!(target.end(), landed);
+    }
+    assert_eq!([target.runs(1), target.runs(2)], [vec![], vec![(3, 10)]]);
+}
+
+#[test]
+fn nothing_lands_after_a_write_that_may_not() {
+    for (key, addr) in [(9, 0), (2, Target::REGION as u64 - 7)] {
+        let Some(mut target) = Target::new() else { return };
+        target.offer(&[(1, 0, 8, 1), (key, addr, 8, 2), (1, 8, 8, 3)]);
+        target.lane.drain();
+        assert_eq!((target.end(), target.runs(1), target.runs(2)), (8, vec![(1, 8)], vec![]));
+    }
+}
+
+#[test]
+fn what_is_withdrawn_in_the_middle_of_landing_does_not_count_as_landed() {
+    let Some(mut target) = Target::new() else { return };
+    target.offer(&[(1, 0, 8, 1), (2, 0, 8, 2), (1, 8, 8, 3)]);
+    let Loop { producer, port, inbox, .. } = &mut target.lane;
+    let mut inbox = Inbox {
+        regions: inbox.regions.clone(),
+        withdraws: Some((producer.lane.word(WITHDRAWN), 24)),
+        ..Inbox::default()
+    };
+    port.sweep(&mut inbox);
+    assert_eq!((target.end(), target.runs(1), target.runs(2)), (16, vec![(1, 8)], vec![(2, 8)]));
 }

@@ -51,7 +51,8 @@ impl<'a, R: Responder> Execution<'a, R> {
         let whole = self.pinned.last().map_or(Span::EMPTY, |pinned| pinned.span);
         if len > 0 && (offset < self.mapped.start || offset + len > self.mapped.end) {
             let (rest, writes) = (whole.skip(offset), op != Op::Read);
-            let mut mapped = sys::plainly_mapped(rest, writes);
+            let mut mapped =
+                rest.len().min((sys::plain_mapping(rest.addr(), writes).end - rest.addr()) as usize);
             if mapped < len {
                 mapped = rest.len().min(CHECK_AHEAD);
                 sys::populate(rest.slice(0, mapped), writes).map_err(|_| Status::BadAddress)?;
