@@ -19,7 +19,6 @@ use super::cq::{Completion, Entry, Failure, Report};
 use super::info::Flavor;
 use super::request::{Tx, UserOp, with_data};
 use crate::efa::{Addr, Cq, Wc};
-use crate::os::cold_path;
 
 /// The flags that a counter can be bound for, in the order of `Bindings::cntrs`.
 pub const COUNTED: [u64; 6] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND, FI_REMOTE_READ, FI_REMOTE_WRITE];
@@ -151,7 +150,6 @@ impl Reporter<'_> {
     #[inline(always)]
     pub fn count(&mut self, kind: u64) {
         if let Some(cntr) = self.bindings.cntr(kind) {
-            cold_path();
             self.objects.cntrs[cntr].cntr.add(false, 1);
         }
     }

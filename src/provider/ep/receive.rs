@@ -2,7 +2,6 @@
 
 use super::{Enabled, Endpoint, direct, not_enabled};
 use crate::error::Result;
-use crate::os::cold_path;
 use crate::provider::abi::constants::{
     FI_ADDR_UNSPEC, FI_DIRECTED_RECV, FI_DISCARD, FI_MORE, FI_MULTI_RECV, FI_PEEK,
 };
@@ -17,11 +16,7 @@ use crate::provider::request::{Rx, Tx};
 impl Endpoint {
     #[inline(always)]
     pub fn recv(&mut self, objects: &mut Objects, rx: impl Fn() -> Result<Rx>) -> Result<()> {
-        if self.is_plain && self.try_recv(objects, rx()?) {
-            return Ok(());
-        }
-        cold_path();
-        self.recv_otherwise(objects, rx)
+        if self.is_plain && self.try_recv(objects, rx()?) { Ok(()) } else { self.recv_otherwise(objects, rx) }
     }
 
     /// False unless the receive has one buffer, and has only to be queued.

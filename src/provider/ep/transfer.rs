@@ -3,7 +3,6 @@
 use super::{Enabled, Endpoint, not_enabled};
 use crate::efa::{Addr, Op, SendQueue, SendWr, WrFlags};
 use crate::error::Result;
-use crate::os::cold_path;
 use crate::provider::abi::constants::{FI_COMPLETION, FI_INJECT, FI_RMA};
 use crate::provider::aws::crash;
 use crate::provider::completion::{Objects, Reporter};
@@ -25,7 +24,6 @@ impl Endpoint {
         if self.try_send_if(objects, &tx, |len| len <= SHORT)? {
             Ok(())
         } else {
-            cold_path();
             self.send_longer(objects, tx)
         }
     }
@@ -108,7 +106,6 @@ impl Endpoint {
         {
             return Ok(());
         }
-        cold_path();
         self.rma_otherwise(objects, tx)
     }
 

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use crate::efa::Sgl;
 use crate::error::Result;
-use crate::os::{Span, cold_path};
+use crate::os::Span;
 use crate::provider::abi::constants::{FI_ETOOSMALL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_POLLFD};
 use crate::provider::abi::structs::{fi_wait_pollfd, iovec};
 use crate::provider::aws::survives;
@@ -52,7 +52,6 @@ pub unsafe fn text(ptr: *const c_char) -> Option<String> {
 pub unsafe fn span(ptr: *const u8, len: usize) -> Result<Span<'static>> {
     ensure!(len <= isize::MAX as usize / Sgl::MAX, libc::EINVAL, "a buffer cannot be {} bytes long", { len });
     if ptr.is_null() {
-        cold_path();
         return if len == 0 {
             Ok(Span::EMPTY)
         } else {

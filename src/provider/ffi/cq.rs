@@ -9,7 +9,7 @@ use super::args::{control_wait, copy_text, read, write};
 use super::object::{Child, Class, Object, body, domain_of, guard, guard_count, open, report, try_body};
 use crate::efa::{self, Status, Yielding};
 use crate::error::{Result, contain};
-use crate::os::{Span, cold_path};
+use crate::os::Span;
 use crate::provider::abi::constants::{
     FI_AFFINITY, FI_CLASS_CQ, FI_CQ_COND_THRESHOLD, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
     FI_EAVAIL, FI_GETWAIT, FI_GETWAITOBJ, FI_WAIT_UNSPEC, version,
@@ -205,7 +205,6 @@ impl Cq {
     #[inline(always)]
     fn read(&self, state: &mut State, mut entries: Entries) -> isize {
         if !state.try_read(self.child.index, &mut entries) {
-            cold_path();
             // Built anew, so that the common case need not keep it in memory.
             return self.read_fully(state, Entries { ..entries });
         }
@@ -265,7 +264,6 @@ unsafe extern "C" fn cq_read(fid: *mut fid, buf: *mut u64, count: usize) -> isiz
             }
             return read;
         }
-        cold_path();
         readfrom(fid, buf, count, null_mut())
     }
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::opened;
 use crate::error::{Error, Result, contain};
 use crate::os::biased::Guard;
-use crate::os::cold_path;
 use crate::os::fork::Process;
 use crate::os::sys::uncancellable;
 use crate::os::tsan::Ignoring;
@@ -177,7 +176,6 @@ pub unsafe fn transfer(ep: *mut fid, call: impl FnOnce(&mut Endpoint, &mut Objec
         drop(state);
         return result.unwrap_or_else(report);
     }
-    cold_path();
     apart(move || {
         let ignoring = Ignoring::begin();
         ignoring.release();

@@ -23,7 +23,11 @@ use crate::os::signal::wait_readable;
 use crate::os::tsan::Ignoring;
 use crate::os::{Signal, fence, sys};
 
-const TICK: Duration = Duration::from_millis(1);
+/// The shortest and the longest. In a virtual machine a tick takes some 30 µs from the program's core, so ticks grow
+/// for as long as none leads to a takeover.
+const TICKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
+/// They grow by this fraction of the time that passes, so that a late takeover costs no more than was saved.
+const TICK_GROWTH: u32 = 32;
 /// When one of a queue pair's descriptors is ready, its program has this long to poll before the thread steps
 /// in.
 const GRACE: Duration = Duration::from_micros(20);
@@ -68,6 +72,8 @@ struct Schedule {
     deadline: Option<Instant>,
     next_tick: Option<Instant>,
     spare_ticks: u32,
+    /// How far ticks have grown.
+    growth: Duration,
 }
 
 /// Lives as long as the process has a queue pair.
@@ -158,7 +164,11 @@ impl Shared {
         }
     }
 
-    fn run_once(&self, any_ready: bool, Schedule { deadline, next_tick, spare_ticks }: &mut Schedule) {
+    fn run_once(
+        &self,
+        any_ready: bool,
+        Schedule { deadline, next_tick, spare_ticks, growth }: &mut Schedule,
+    ) {
         let ready = any_ready.then(|| sys::ready(self.poller.as_fd())).inspect(|_| self.wake.clear());
         let mut clients = self.clients.lock();
         let now = clock::now();
@@ -167,15 +177,22 @@ impl Shared {
         }
         let tick = next_tick.is_none_or(|at| at <= now);
         if tick {
-            (*next_tick, *spare_ticks) = (Some(now + TICK), spare_ticks.saturating_sub(1));
+            let period = TICKS[0] + *growth;
+            *growth = (*growth + period / TICK_GROWTH).min(TICKS[1] - TICKS[0]);
+            (*next_tick, *spare_ticks) = (Some(now + period), spare_ticks.saturating_sub(1));
         }
         // Stored before the queue pairs are looked at, so that a program that resumes meanwhile is seen,
         // or wakes us.
         self.ticking.store(*spare_ticks > 0, Ordering::SeqCst);
+        let mut is_taken_over = false;
         for (_, client) in clients.iter_mut() {
             if client.step(now, tick) {
                 *spare_ticks = SPARE_TICKS;
+                is_taken_over |= client.qp.is_lent();
             }
+        }
+        if is_taken_over || *spare_ticks < SPARE_TICKS {
+            (*growth, *next_tick) = (Duration::ZERO, (*next_tick).min(Some(now + TICKS[0])));
         }
         self.ticking.store(*spare_ticks > 0, Ordering::SeqCst);
         let due = clients.iter().filter_map(|(_, client)| client.due);
@@ -280,6 +297,10 @@ pub mod by_hand {
             Self(service, Schedule::default())
         }
 
+        pub fn deadline(&self) -> Option<Instant> {
+            self.1.deadline
+        }
+
         /// Does what the thread would, if it would wake now.
         pub fn run(&mut self) {
             let any_ready = wait_readable(self.0.shared.poller.as_fd(), Some(Instant::now()));
@@ -287,5 +308,33 @@ pub mod by_hand {
                 self.0.shared.run_once(any_ready, &mut self.1);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::by_hand::ServiceByHand;
+    use super::{Duration, Instant, TICKS, clock};
+    use crate::sim::adapter::testing::{End, Host, Link};
+    use crate::sim::host::Profile;
+
+    #[test]
+    fn ticks_grow_while_the_program_polls_and_start_over_once_it_has_stopped() {
+        clock::simulated::NOW.set(Some(Instant::now()));
+        let mut service = ServiceByHand::for_next_qp();
+        let mut end = End::new(Host::new(Link::Shm, Profile::EFA1));
+        // Gives the time to the next tick.
+        let mut tick = |polls: bool| {
+            polls.then(|| end.qp.poll(&mut end.wcs));
+            service.run();
+            let (now, next) = (clock::now(), service.deadline().unwrap());
+            clock::simulated::NOW.set(Some(next));
+            next - now
+        };
+        let ticks = Vec::from_iter((0..100).map(|_| tick(true)));
+        assert!(ticks.is_sorted() && [ticks[0], ticks[99]] == TICKS);
+        assert!(ticks.iter().filter(|tick| **tick < 2 * TICKS[0]).sum::<Duration>() > 30 * TICKS[0]);
+        assert_eq!([tick(false), tick(true)], [TICKS[0]; 2]);
+        clock::simulated::NOW.set(None);
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 
 use super::sync::{AtomicU32, AtomicU64, fence};
-use crate::os::cold_path;
 
 /// A word that one end stores after the bytes that it vouches for: a record's stamp, or the consumer's cursor.
 pub struct Published<'a>(pub &'a AtomicU64);
@@ -42,9 +41,6 @@ impl WakeupFlag<'_> {
     #[inline(always)]
     pub fn take(&self) -> bool {
         fence::light();
-        self.is_set() && {
-            cold_path();
-            self.0.swap(0, Ordering::Relaxed) != 0
-        }
+        self.is_set() && self.0.swap(0, Ordering::Relaxed) != 0
     }
 }
