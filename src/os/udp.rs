@@ -16,7 +16,7 @@ use super::fork::Fd;
 const BUFFER: usize = 4 << 20;
 /// A datagram this long is probably part of a bulk transfer.
 pub const BULKY: usize = 1200;
-/// After this many shorter ones in a row, receive offload (GRO) is turned off, until the next long one.
+/// After this many shorter ones in a row, receive offload is turned off, until the next long one.
 const SHORT_STREAK: u32 = 64;
 
 /// The IPv4 address of each interface that has one.
@@ -76,8 +76,10 @@ pub struct Socket {
     fd: Fd,
     /// Short datagrams since the last long one.
     streak: Cell<u32>,
-    /// It may hold packets that the kernel has joined. Only `recvmsg`, which is the slower call, says where those end.
-    has_runs: Cell<bool>,
+    /// The kernel joins packets (GRO). Only `recvmsg`, which is the slower call, says where they end.
+    offloads: Cell<bool>,
+    /// The only one that it hears from, so that the kernel need not say.
+    peer: Option<SocketAddrV4>,
 }
 
 impl Socket {
@@ -90,7 +92,7 @@ impl Socket {
     fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let fd = Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?;
-        let socket = Self { fd, streak: SHORT_STREAK.into(), has_runs: false.into() };
+        let socket = Self { fd, streak: 0.into(), offloads: false.into(), peer: None };
         // Each of these only helps, so a kernel may lack it.
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER));
@@ -125,7 +127,7 @@ impl Socket {
         // Or another program could bind the address too.
         reuse(false).and(bound)?;
         net::connect(&socket, &peer)?;
-        Ok(socket)
+        Ok(Self { peer: Some(peer), ..socket })
     }
 
     /// For a socket from `share`: leaves its peer's later packets to the first. `at` is their address.
@@ -189,44 +191,38 @@ impl Socket {
 
     #[inline(always)]
     pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
-        let found = if self.has_runs.get() { self.receive_with(into, 0) } else { self.receive_one(into) };
-        let streak = self.streak.get();
+        let found = if self.offloads.get() { self.receive_with(into, 0) } else { self.receive_one(into) };
         match &found {
-            Ok(found) => {
-                self.streak.set(if found.len < BULKY { streak.saturating_add(1) } else { 0 });
-                let offloads = self.streak.get() < SHORT_STREAK;
-                if offloads != (streak < SHORT_STREAK) {
-                    self.has_runs.set(true);
-                    self.set(libc::SOL_UDP, libc::UDP_GRO, offloads.into());
-                }
-            }
-            // By now, even a run that was being queued as the offload ended has been read.
-            Err(error) if streak >= 2 * SHORT_STREAK && error.raw_os_error() == Some(libc::EAGAIN) => {
-                self.has_runs.set(false)
+            Ok(found) if found.len < BULKY => self.streak.set(self.streak.get().saturating_add(1)),
+            Ok(_) => self.set_offload(true),
+            Err(_) if self.offloads.get() && self.streak.get() >= SHORT_STREAK => {
+                self.set_offload(false);
+                // With the offload off, the kernel no longer says where the packets end that it has joined already.
+                self.set_offload(rustix::io::ioctl_fionread(self) != Ok(0));
             }
             Err(_) => {}
         }
         found
     }
 
+    fn set_offload(&self, is_on: bool) {
+        self.streak.set(0);
+        if self.offloads.replace(is_on) != is_on {
+            self.set(libc::SOL_UDP, libc::UDP_GRO, is_on.into());
+        }
+    }
+
     #[inline(always)]
     fn receive_one(&self, into: &mut [u8]) -> io::Result<Datagrams> {
         let (fd, mut peer) = (self.as_fd().as_raw_fd(), to_c(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)));
         let mut peer_len = size_of_val(&peer) as libc::socklen_t;
+        let name = if self.peer.is_some() { std::ptr::null_mut() } else { &raw mut peer };
         // SAFETY: each buffer is live, and comes with its length.
         let len = unsafe {
-            libc::syscall(
-                libc::SYS_recvfrom,
-                fd,
-                into.as_mut_ptr(),
-                into.len(),
-                0,
-                &raw mut peer,
-                &raw mut peer_len,
-            )
+            libc::syscall(libc::SYS_recvfrom, fd, into.as_mut_ptr(), into.len(), 0, name, &raw mut peer_len)
         };
         let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
-        Ok(Datagrams { peer: from_c(&peer), len, segment: len, error: (0, 0) })
+        Ok(Datagrams { peer: self.peer.unwrap_or(from_c(&peer)), len, segment: len, error: (0, 0) })
     }
 
     /// The next error that the network reported, with the start of the datagram that caused it.
@@ -293,18 +289,25 @@ mod tests {
     fn packets_keep_their_bounds_as_the_offload_comes_and_goes() {
         let socket = Socket::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
         let (at, mut buffer) = (net::getsockname(&socket).unwrap().try_into().unwrap(), vec![0; 1 << 16]);
-        // Sends three packets in one call, and gives how many calls it takes to receive them.
-        let mut run = |len: usize| {
-            socket.send(Some(at), &[vec![7; 3 * len][..].into()], Some(len)).unwrap();
+        // Sends runs of three packets of these lengths, and gives how many calls it takes to receive them all.
+        let mut calls = |lengths: &[usize]| {
+            lengths
+                .iter()
+                .for_each(|len| socket.send(Some(at), &[vec![7; 3 * len][..].into()], Some(*len)).unwrap());
             let found = Vec::from_iter(std::iter::from_fn(|| socket.receive(&mut buffer).ok()));
-            assert!(found.iter().all(|found| (found.segment, found.peer) == (len, at)));
-            assert_eq!(found.iter().map(|found| found.len).sum::<usize>(), 3 * len);
+            let packets = found.iter().flat_map(|found| vec![found.segment; found.len / found.segment]);
+            assert!(
+                packets.eq(lengths.iter().flat_map(|len| [*len; 3]))
+                    && found.iter().all(|found| found.peer == at)
+            );
             found.len()
         };
+        let streak = [10; SHORT_STREAK as usize];
         for _ in 0..2 {
-            assert_eq!([run(BULKY), run(BULKY), run(10)], [3, 1, 1]);
-            (0..2 * SHORT_STREAK).for_each(|_| _ = run(10));
-            assert!(run(10) == 3 && !socket.has_runs.get());
+            assert_eq!(calls(&[BULKY]), 3);
+            assert_eq!(calls(&[&streak[..], &[20, BULKY]].concat()), streak.len() + 2);
+            assert_eq!(calls(&streak), streak.len());
+            assert_eq!(calls(&[10]), 3);
         }
     }
 }

@@ -100,7 +100,9 @@ impl Session {
         if self.seen.has(header.pn()) {
             return Err(Reject::Stale);
         }
-        let body = self.opening.open(header.pn(), packet, size_of::<Header>())?;
+        // The handshake has shown that the keys agree, so a bad tag is damage.
+        let body =
+            self.opening.open(header.pn(), packet, size_of::<Header>()).map_err(|_| Reject::Malformed)?;
         Frames::parse(header, body).ok_or(Reject::Malformed).inspect(|_| self.seen.add(header.pn()))
     }
 }

@@ -114,7 +114,7 @@ impl Port {
         fill: impl FnOnce(Span),
     ) -> bool {
         self.warm_up();
-        self.transport.send_at_once(flow, send, wqe, awaited, fill, clock::now())
+        self.transport.send_at_once(flow, send, wqe, awaited, fill, (self.now, clock::now))
     }
 
     /// Sends what a flow has been given. Just after a post, it may wait for more. True if the flow has outcomes, or has failed.

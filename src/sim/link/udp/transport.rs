@@ -55,14 +55,20 @@ struct Acks {
 }
 
 impl Acks {
-    /// Writes into `frame` an ack that a packet to this peer can carry, and gives its inflow.
+    /// Writes into `frame` an ack that a packet to this peer should carry, if one was due by `by`, and gives its inflow.
     #[inline(always)]
-    fn write_piggyback(&mut self, inflows: &Slab<Inflow>, to: SocketAddrV4, now: Instant) -> Option<usize> {
+    fn write_piggyback(
+        &mut self,
+        inflows: &Slab<Inflow>,
+        to: SocketAddrV4,
+        by: Instant,
+        now: impl FnOnce() -> Instant,
+    ) -> Option<usize> {
         let flow = *self
             .owing
             .iter()
-            .find(|flow| inflows[**flow].session.to == to && inflows[**flow].wants_piggyback(now))?;
-        inflows[flow].write_ack(false, now, &mut self.frame);
+            .find(|flow| inflows[**flow].session.to == to && inflows[**flow].wants_piggyback(by))?;
+        inflows[flow].write_ack(false, now(), &mut self.frame);
         Some(flow)
     }
 
@@ -160,7 +166,7 @@ impl<W: Wire> Transport<W> {
         let due = outflow.tick(now, &mut self.outbox);
         outflow.transmit(now, buffers, &mut self.outbox);
         if let Some(session) = outflow.session.as_mut().filter(|_| self.outbox.is_filling()) {
-            let piggyback = self.acks.write_piggyback(&self.inflows, session.to, now);
+            let piggyback = self.acks.write_piggyback(&self.inflows, session.to, now, || now);
             let fits = piggyback.filter(|_| self.outbox.has_room(session, self.acks.frame.len()));
             if let Some(inflow) = fits {
                 self.outbox.frame(session, 0, &[&self.acks.frame], 0);
@@ -179,7 +185,7 @@ impl<W: Wire> Transport<W> {
     }
 
     /// The fast path for a send of one packet: it leaves first, and the flow's state is updated while it
-    /// travels. False if it must be started as usual.
+    /// travels. Even the clock is read only then, unless an ack needs it. False if it must be started as usual.
     #[inline(always)]
     pub fn send_at_once(
         &mut self,
@@ -188,7 +194,7 @@ impl<W: Wire> Transport<W> {
         wqe: usize,
         awaited: bool,
         fill: impl FnOnce(Span),
-        now: Instant,
+        (polled_at, now): (Instant, impl Fn() -> Instant),
     ) -> bool {
         let outflow = &mut self.outflows[flow];
         let (Some((floor, head)), Some(session)) =
@@ -199,7 +205,7 @@ impl<W: Wire> Transport<W> {
         let Some(room) = (session.room() - size_of::<Head>()).checked_sub(fragment.len) else { return false };
         let piggyback = self
             .acks
-            .write_piggyback(&self.inflows, session.to, now)
+            .write_piggyback(&self.inflows, session.to, polled_at, &now)
             .filter(|_| self.acks.frame.len() <= room);
         self.outbox.send_packet(
             session,
@@ -209,6 +215,7 @@ impl<W: Wire> Transport<W> {
             fill,
             if piggyback.is_some() { &self.acks.frame } else { &[] },
         );
+        let now = now();
         outflow.sent_at_once(fragment, wqe, awaited, now);
         piggyback.inspect(|inflow| self.acks.sent(&mut self.inflows, *inflow, now));
         true
