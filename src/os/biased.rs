@@ -9,14 +9,24 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::sync::{AtomicBool, AtomicU64, Mutex, MutexGuard, fence, yield_now};
+use super::sync::{AtomicU8, AtomicU64, Mutex, MutexGuard, fence, yield_now};
 use crate::os::sys::this_thread;
+
+/// A lock's states.
+const LENT: u8 = 0;
+const OWNED: u8 = 1;
+/// A guest's heavy fence would not reach the owner, which so needs a full one. As a state, it costs the usual case no second test.
+const OWNED_UNREGISTERED: u8 = 2;
+
+fn owned() -> u8 {
+    if fence::is_registered() { OWNED } else { OWNED_UNREGISTERED }
+}
 
 pub struct Lock<T: ?Sized> {
     /// The `this_thread` of the owner while it is inside, and otherwise 0.
     owner_inside: AtomicU64,
-    /// While set, `value` belongs to whoever holds `turn`. Changed only under `turn`.
-    lent: AtomicBool,
+    /// While `LENT`, `value` belongs to whoever holds `turn`. Changed only under `turn`.
+    state: AtomicU8,
     turn: Mutex<()>,
     value: UnsafeCell<T>,
 }
@@ -54,15 +64,15 @@ impl<T> Owner<T> {
     pub fn lend(&mut self) {
         // The owner is not inside: its guard would borrow `self`.
         let _turn = self.0.turn.lock();
-        self.0.lent.store(true, Ordering::SeqCst);
+        self.0.state.store(LENT, Ordering::SeqCst);
     }
 }
 
 impl<T> Lock<T> {
     /// The value starts out lent.
     pub fn new(value: T) -> Self {
-        let (owner_inside, lent) = (AtomicU64::new(0), AtomicBool::new(true));
-        Self { owner_inside, lent, turn: Mutex::new(()), value: UnsafeCell::new(value) }
+        let (owner_inside, state) = (AtomicU64::new(0), AtomicU8::new(LENT));
+        Self { owner_inside, state, turn: Mutex::new(()), value: UnsafeCell::new(value) }
     }
 
     /// # Safety
@@ -85,14 +95,21 @@ impl<T> Lock<T> {
     #[inline(always)]
     pub unsafe fn try_own(&self) -> Option<Guard<'_, T>> {
         self.owner_inside.store(this_thread(), Ordering::Relaxed);
-        fence::light();
-        Some(Guard(self, None, PhantomData)).filter(|_| !self.lent.load(Ordering::Relaxed))
+        fence::light_if_registered();
+        Some(Guard(self, None, PhantomData))
+            .filter(|_| self.state.load(Ordering::Relaxed) == OWNED || self.is_owned_after_fence())
+    }
+
+    #[cold]
+    fn is_owned_after_fence(&self) -> bool {
+        fence::full();
+        self.state.load(Ordering::Relaxed) != LENT
     }
 
     #[cold]
     fn reclaim(&self) {
         let _turn = self.turn.lock();
-        self.lent.store(false, Ordering::SeqCst);
+        self.state.store(owned(), Ordering::SeqCst);
         self.owner_inside.store(this_thread(), Ordering::Relaxed);
     }
 
@@ -107,7 +124,7 @@ impl<T> Lock<T> {
 
 impl<T: ?Sized> Lock<T> {
     pub fn is_lent(&self) -> bool {
-        self.lent.load(Ordering::SeqCst)
+        self.state.load(Ordering::SeqCst) == LENT
     }
 
     /// Whether this thread is inside as the owner, as it may be when a signal handler asks.
@@ -123,15 +140,15 @@ impl<T: ?Sized> Lock<T> {
     /// Under `turn`: takes the bias. False if the owner is inside and we will not wait.
     #[inline(always)]
     fn borrow(&self, waits: bool) -> bool {
-        if self.lent.load(Ordering::Relaxed) {
+        if self.state.load(Ordering::Relaxed) == LENT {
             return true;
         }
-        self.lent.store(true, Ordering::SeqCst);
+        self.state.store(LENT, Ordering::SeqCst);
         fence::heavy();
         // Acquire: "the owner leaves".
         while self.owner_inside.load(Ordering::Acquire) != 0 {
             if !waits {
-                self.lent.store(false, Ordering::SeqCst);
+                self.state.store(owned(), Ordering::SeqCst);
                 return false;
             }
             yield_now();
@@ -142,7 +159,7 @@ impl<T: ?Sized> Lock<T> {
     /// Runs `visit` as a guest, unless the owner is inside.
     pub fn try_visit<R>(&self, visit: impl FnOnce(&mut T) -> R) -> Option<R> {
         let turn = self.turn.lock();
-        // SAFETY: the owner is out, and sees `lent` when it returns, so it waits for `turn`.
+        // SAFETY: the owner is out, and sees `LENT` when it returns, so it waits for `turn`.
         let result = self.borrow(false).then(|| visit(unsafe { &mut *self.value.get() }));
         // A guest that visits in a loop must not starve the owner.
         MutexGuard::unlock_fair(turn);

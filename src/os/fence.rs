@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use super::{clock, cold_path};
+use super::clock;
 
 static REGISTERED: AtomicBool = AtomicBool::new(false);
 
@@ -19,11 +19,25 @@ pub fn register() {
 }
 
 #[inline(always)]
-pub fn light() {
+pub fn is_registered() -> bool {
+    REGISTERED.load(Ordering::Relaxed)
+}
+
+/// Unless the process `is_registered`, a full fence has to follow.
+#[inline(always)]
+pub fn light_if_registered() {
     compiler_fence(Ordering::SeqCst);
-    if !REGISTERED.load(Ordering::Relaxed) {
-        cold_path();
+}
+
+#[inline(always)]
+pub fn light() {
+    #[cold]
+    fn full() {
         fence(Ordering::SeqCst);
+    }
+    light_if_registered();
+    if !is_registered() {
+        full();
     }
 }
 

@@ -11,7 +11,6 @@ pub mod fence;
 pub mod fork;
 #[allow(unsafe_code)]
 pub mod gpu;
-mod hint;
 #[allow(unsafe_code)]
 pub mod libfabric;
 pub mod mapping;
@@ -46,7 +45,6 @@ pub mod udp;
 #[allow(unsafe_code)]
 pub mod valgrind;
 
-pub use hint::cold_path;
 pub use memory::{Buffer, Mmap, Span, Stores, View, overlap, prefetch_for_write};
 pub use racy::timed_load;
 pub use signal::{Signal, Timer};

@@ -43,6 +43,12 @@ pub mod fence {
         unless_missing(Safeguard::LightFence);
     }
 
+    pub use light as light_if_registered;
+
+    pub fn is_registered() -> bool {
+        true
+    }
+
     pub fn heavy() {
         unless_missing(Safeguard::HeavyFence);
     }

@@ -13,7 +13,7 @@ use super::memory::{Span, View};
 pub struct Rseq(isize);
 
 impl Rseq {
-    /// `None` unless this is x86, and glibc has registered its threads, as it does from 2.35 on.
+    /// `None` unless this is x86-64, and glibc has registered its threads, as it does from 2.35 on.
     pub fn get() -> Option<Self> {
         static FOUND: LazyLock<Option<Rseq>> = LazyLock::new(|| {
             // SAFETY: glibc's manual gives these constants these types.

@@ -291,10 +291,10 @@ impl<S: FastSink> FastRecipient for FastResponding<'_, S> {
     }
 
     #[inline(always)]
-    fn begin(&mut self) -> bool {
+    fn begin(&mut self, takes_line_early: bool) -> bool {
         let is_answer = self.next_send.is_known();
         if is_answer {
-            self.late = self.next_send.prefetch();
+            self.late = self.next_send.prefetch(takes_line_early);
         }
         is_answer
     }

@@ -68,12 +68,12 @@ impl Link {
         )
     }
 
-    /// Call before `try_send`, which by itself takes only what fits in room that was found before.
+    /// Call before `try_send`, which by itself takes only what fits in room that was found before. False if that is sure to fail.
     #[inline(always)]
-    pub fn make_room(&mut self, len: usize) {
-        if let Self::Shm { producer, .. } = self {
-            producer.make_room(len);
-        }
+    pub fn make_room(&mut self, len: usize) -> bool {
+        let Self::Shm { producer, .. } = self else { return false };
+        producer.make_room(len);
+        true
     }
 
     /// Whether all RDMA that this process carries out by itself has landed.

@@ -31,7 +31,7 @@ pub trait FastRecipient {
     /// Whether whole sends from there may be given to `take`.
     fn takes_directly(&self, from: &Origin) -> bool;
     /// Call before the first `take` of a poll. True if that send is probably an answer, and not part of a stream.
-    fn begin(&mut self) -> bool {
+    fn begin(&mut self, _takes_line_early: bool) -> bool {
         false
     }
     /// Counts the send too. False if it has to go to `Recipient::send` after all.

@@ -261,10 +261,10 @@ impl Requester {
             (Request { wr_id: wr.wr_id, flags: wr.flags }, Payload { copied: wr.head, local: wr.local });
         let is_taken = match wr.op {
             Op::Send => {
-                self.peers[route.index as usize].link.make_room(payload.len());
-                self.try_send(route, request, wr.imm, payload.len(), |into, stores| {
-                    payload.gather_with(stores, 0, into)
-                })
+                self.peers[route.index as usize].link.make_room(payload.len())
+                    && self.try_send(route, request, wr.imm, payload.len(), |into, stores| {
+                        payload.gather_with(stores, 0, into)
+                    })
             }
             Op::Read | Op::Write => self.try_rdma(route, wr),
         };

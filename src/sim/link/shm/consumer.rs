@@ -17,7 +17,7 @@ use super::socket::{Hello, Socket};
 use crate::error::{Context, Result};
 use crate::os::fork::Fd;
 use crate::os::sys::{self, Bounce, Flow};
-use crate::os::{Mmap, cold_path, valgrind};
+use crate::os::{Mmap, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin};
 use crate::sim::link::interface::{FastRecipient, Responder};
@@ -110,13 +110,12 @@ impl Consumer {
         !self.is_copying() && (self.broken || (self.origin.gone && !self.has_work()))
     }
 
-    /// Executes records, until it has passed `most` bytes of the ring. True if it did anything.
+    /// Executes records, until it has passed `most` bytes of the ring, or up to twice that. True if it did anything.
     #[inline(always)]
     pub fn poll(&mut self, local: &LocalEnd, responder: &mut impl Responder, most: usize) -> bool {
         let start = self.pos;
         let is_done = self.has_work() && self.take_sends_apart(responder, most);
-        let passed = (self.pos - start) as usize;
-        (!is_done && self.execute_records(local, responder, most.saturating_sub(passed))) || passed > 0
+        (!is_done && self.execute_records(local, responder, most)) || self.pos != start
     }
 
     #[inline(never)]
@@ -131,7 +130,8 @@ impl Consumer {
         if self.copying.is_some() || self.broken || !recipient.takes_directly(&self.origin) {
             return false;
         }
-        let (mut start, mut pos, mut flags, is_answer) = (self.pos, self.pos, 0, recipient.begin());
+        let (mut start, mut pos, mut flags, is_answer) =
+            (self.pos, self.pos, 0, recipient.begin(self.lane.tuning.takes_line_early));
         let is_done = loop {
             let header = self.lane.header(pos);
             // The same twice, so that the first is compiled with no call and few branches.
@@ -141,13 +141,11 @@ impl Consumer {
                 }
                 pos += LINE as u64;
             } else if header.kind == kind::WRAP {
-                cold_path();
                 // It counts as a line towards `most`.
                 (start, pos) = (start + (next_lap(pos) - pos - LINE as u64), next_lap(pos));
                 self.pos = pos;
                 self.publish();
             } else {
-                cold_path();
                 if !(header.is_plain_send()
                     && self.take_send(pos, header, header.size(), is_answer && pos == start, recipient))
                 {

@@ -27,7 +27,7 @@ pub const LINE: usize = 64;
 /// The ring's full size. Only a lane under load uses all of it; others wrap early, to touch less memory.
 pub const RING: usize = LARGEST_RING;
 pub const SMALLEST_RING: usize = 32 << 10;
-/// The consumer publishes its cursor at least this often.
+/// The consumer publishes its cursor once that is so far behind, though not amid sends of one line.
 pub const PUBLISH_EVERY: u64 = 8 << 10;
 pub const GAP: usize = 1 << 10;
 /// The consumer may still be reading so many bytes before its cursor, so the producer leaves them be.
@@ -39,8 +39,9 @@ const_assert!(2 * (MAX_PACKET + GAP + 2 * LINE) + STILL_READ + PUBLISH_EVERY as 
 pub const CURSOR: usize = 0;
 /// By the consumer: how many records it has refused.
 pub const REFUSALS: usize = 8;
-/// By the consumer: how far it has landed the offered bytes, which are numbered from the lane's start.
-pub const LANDED: usize = 16;
+/// By the consumer: how far it has landed the offered bytes, which are numbered from the lane's start. It changes often, so it
+/// is not in the line that the producer polls.
+pub const LANDED: usize = 64;
 /// Wake-up flags.
 pub const CONSUMER_ASLEEP: usize = 128;
 pub const PRODUCER_ASLEEP: usize = 256;
@@ -114,7 +115,7 @@ pub mod kind {
     pub const SEND: u8 = 2;
     pub const WRITE: u8 = 3;
     pub const READ: u8 = 4;
-    /// Bytes of writes that the consumer may land. Its immediate data has the low bits of the first one's number.
+    /// Bytes of writes that the consumer may land. Its immediate data has the low bits of its first byte's number.
     pub const OFFER: u8 = 5;
     /// A fragment of a large send, which the key numbers.
     pub const FRAGMENT: u8 = 6;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::lane::{LANDED, Lane, OFFERED, WITHDRAWN, kind};
+use super::lane::{LANDED, Lane, OFFERED, PUBLISH_EVERY, WITHDRAWN, kind};
 use super::local::LocalEnd;
 use super::producer::Producer;
 use super::ring::Published;
@@ -22,13 +22,12 @@ use crate::sim::link::interface::Responder;
 /// A burst is offered once it has so many bytes. A shorter one would not make up for the system calls.
 const SHORTEST_BURST: usize = 32 << 10;
 const LONGEST_RECORD: usize = 8 << 10;
-/// The consumer tells how far it has come after so many bytes of the lane, and whenever it has caught up.
-const REPORT_EVERY: u64 = 32 << 10;
-/// The producer stops waiting once the consumer has told it nothing for this long.
+
+/// The producer stops waiting once the consumer's cursor has stood still for this long.
 const TIMEOUT: Duration = Duration::from_micros(20);
 /// Each offer that does not pay doubles the number of bursts until the next, up to this.
 const LONGEST_PAUSE: u32 = 1024;
-/// The most bytes of the lane that one poll lands.
+/// The most bytes of the lane that the consumer lands in one go.
 const TURN: u64 = 1 << 20;
 
 /// The producer's state.
@@ -51,13 +50,14 @@ enum Stage {
     Open,
     /// The rest of the burst is not offered.
     Closed,
+    Withdrawn,
 }
 
 impl Offer {
     /// Whether a burst of so many bytes is for `extend`.
     #[inline(always)]
     pub fn takes(&self, burst: usize) -> bool {
-        burst >= SHORTEST_BURST && self.stage != Stage::Closed
+        burst >= SHORTEST_BURST && matches!(self.stage, Stage::NotBegun | Stage::Open)
     }
 
     /// Whether `end` has to come before anything of the burst is copied.
@@ -117,21 +117,31 @@ impl Offer {
     /// Waits for the target, withdraws what that has left, and gives how many bytes have landed. `None` while the target may be
     /// copying: ask again.
     pub fn end(&mut self, producer: &Producer, local: &LocalEnd) -> Option<usize> {
-        self.stage = Stage::Closed;
-        let (Range { start, end }, lane) = (self.bytes.clone(), &producer.lane);
-        let landed = || Published(lane.word(LANDED)).get().clamp(start, end);
-        wait_for_consumer(producer, || landed() == end);
-        if landed() < end {
-            lane.word(WITHDRAWN).store(end, Ordering::Relaxed);
-            local.keys.cancel_record(scope(lane)).then_some(())?;
+        let Range { start, end } = self.bytes;
+        if self.stage != Stage::Withdrawn && end > start {
+            wait_for_consumer(producer);
         }
-        let landed = landed();
+        self.withdraw(&producer.lane, local).then_some(())?;
+        let landed = self.landed(&producer.lane);
         if end > start {
             // Between cores that share no cache, the kernel's copy is the quicker.
             self.note(landed == end && !producer.distance.is_far());
         }
         *self = Self { bytes: end..end, pause: self.pause, pause_left: self.pause_left, ..Self::default() };
         Some((landed - start) as usize)
+    }
+
+    /// Lets no more of it land. False while the target may be copying: ask again.
+    pub fn withdraw(&mut self, lane: &Lane, local: &LocalEnd) -> bool {
+        self.stage = Stage::Withdrawn;
+        self.landed(lane) == self.bytes.end || {
+            lane.word(WITHDRAWN).store(self.bytes.end, Ordering::Relaxed);
+            local.keys.cancel_record(scope(lane))
+        }
+    }
+
+    fn landed(&self, lane: &Lane) -> u64 {
+        Published(lane.word(LANDED)).get().clamp(self.bytes.start, self.bytes.end)
     }
 
     fn note(&mut self, has_paid: bool) {
@@ -141,9 +151,9 @@ impl Offer {
 }
 
 /// Spins for as long as the consumer keeps passing records.
-fn wait_for_consumer(producer: &Producer, is_done: impl Fn() -> bool) {
+fn wait_for_consumer(producer: &Producer) {
     let (mut seen, mut deadline) = (0, None);
-    while !is_done() && seen < producer.position() {
+    while seen < producer.position() {
         let (cursor, now) = (producer.published_cursor(), Instant::now());
         if cursor > seen {
             (seen, deadline) = (cursor, None);
@@ -176,9 +186,9 @@ impl Taker {
         responder.is_alone().then_some(())?;
         let (rseq, peer, mut guard) = (Rseq::get()?, lane.attach(local)?, Guard::default());
         let (mut opened, mut next) = ((first, responder.open(from, &first).ok()?), Some((size, first)));
-        let (last, mut reported) = (pos + TURN, pos);
+        let (last, mut published) = (pos + TURN, pos);
         let landing = peer.announce(Scope::Record(scope(lane)), |list| {
-            while let Some((size, write)) = next.filter(|_| pos < last)
+            while let Some((size, write)) = next.filter(|_| pos < last && list.owner_lives())
                 && let Some(number) = self.number_of(lane, &write)
             {
                 let into = opened.1.extend(&opened.0, &write).or_else(|| {
@@ -188,16 +198,15 @@ impl Taker {
                 let Some(into) = into.filter(|into| guard.holds(*into, true)) else { break };
                 let bytes = lane.record(pos).view().slice(OFFERED, write.len);
                 self.landed = number.wrapping_add(rseq.copy_unless(list.cancel_byte(), into, bytes) as u64);
+                // At once: should this thread be stopped, the producer repeats all that is not known to have landed.
+                Published(lane.word(LANDED)).set(self.landed);
                 pos += size as u64;
-                if pos - reported >= REPORT_EVERY {
-                    Published(lane.word(LANDED)).set(self.landed);
+                if pos - published >= PUBLISH_EVERY {
                     lane.publish(pos);
-                    reported = pos;
+                    published = pos;
                 }
                 next = offered_at(lane, pos);
             }
-            // While the copy is still announced, so that the producer does not repeat what has landed.
-            Published(lane.word(LANDED)).set(self.landed);
         });
         landing.ok().map(|()| pos)
     }
@@ -231,7 +240,7 @@ impl Guard {
     }
 }
 
-/// Stands for a stamp, and is no record's.
+/// What the consumer announces its copies under. No record has this stamp, since records start on a cache line.
 fn scope(lane: &Lane) -> u64 {
     lane.stamp(1)
 }

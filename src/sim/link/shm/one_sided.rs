@@ -439,7 +439,8 @@ impl OneSided {
         (self.ended, self.queued_bytes) = (self.ended + 1, self.queued_bytes - transfer.fragment.len);
     }
 
-    /// Notes that so many more bytes have moved. Ends the transfers that they complete, and counts those. The flag is `Checked`'s.
+    /// Notes that so many more bytes have moved. Ends the transfers that they complete, and counts those. `uses_receives` is
+    /// whether their immediate data uses up receives.
     #[inline]
     fn finish(&mut self, mut moved: usize, uses_receives: bool, local: &LocalEnd) {
         // Packets and bytes: of all, and of whole requests. The requester counts a WQE when the last of it ends.
@@ -566,12 +567,13 @@ impl OneSided {
         (!self.queue.is_empty() || !self.notified.is_empty()).then(|| clock::now() + RETRY_INTERVAL)
     }
 
-    /// Takes our buffer back from a target that is helping. False while that is in the middle of a chunk.
-    pub fn withdraw(&self, producer: &Producer, local: &LocalEnd) -> bool {
+    /// Takes its work back from a target that is helping. False while that is in the middle of a copy.
+    pub fn withdraw(&mut self, producer: &Producer, local: &LocalEnd) -> bool {
         let copy = |(pos, _): &(u64, Leader)| {
             SharedCopy::new(&producer.lane, *pos, &self.queue[self.ended].fragment)
         };
         self.shared.as_ref().is_none_or(|shared| copy(shared).withdraw(Role::Leader, &local.keys))
+            & self.offer.withdraw(&producer.lane, local)
     }
 
     /// Call after `withdraw`.

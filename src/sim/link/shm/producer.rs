@@ -23,16 +23,15 @@ use super::tuning::{TUNING, Tuning};
 use crate::error::{Context, Result};
 use crate::fifo::Fifo;
 use crate::os::sys::{self, Flow};
-use crate::os::{Mmap, Span, Stores, cold_path, valgrind};
+use crate::os::{Mmap, Span, Stores, valgrind};
 use crate::sim::keys::CopyError;
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Request, Token, WqeRange};
 use crate::sim::link::poller::Source;
 use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
-/// How many lines ahead a burst of short sends prefetches. Between dies, many more halve its rate.
-const BURST_AHEAD: usize = 3;
-/// Offers leave this much room, so that writes with data still complete if the consumer has stopped.
+
+/// Offers leave this much room for the immediate data of later writes, in case the consumer has stopped.
 const BESIDE_OFFERS: usize = 8 << 10;
 /// So many laps of long records make a lane grow.
 const LONG_LAPS: u32 = 2;
@@ -256,7 +255,6 @@ impl Producer {
         let header = Header { kind: kind::SEND, flags, len: len as u16, imm };
         let size = header.size();
         if self.pos + size as u64 > self.room_until {
-            cold_path();
             return false;
         }
         let pos = self.pos;
@@ -269,10 +267,10 @@ impl Producer {
             self.last_len = len;
         } else if is_in_burst && self.last_len == 0 {
             // After a lone send this would only take from the consumer a line that it is about to look at.
-            self.prefetch_ahead(BURST_AHEAD);
+            self.prefetch_ahead(self.lane.tuning.burst_ahead);
         }
         let (stores, record) = (self.distance.stores_for(&self.lane, len), self.lane.record(pos));
-        let next = NextSend::new(record.addr() + size as u64, record_size(len), self.lane.tuning);
+        let next = NextSend::new(record.addr() + size as u64, record_size(len));
         fill(record.slice(BODY, len), stores, next);
         self.lane.commit(pos, header);
         true

@@ -8,18 +8,19 @@ use proptest::test_runner::RngSeed;
 
 use super::lane::{CURSOR, HEADER, Header, LINE, RING, WITHDRAWN, kind};
 use super::offer::Offer;
+use super::one_sided::OneSided;
 use super::port::Port;
 use super::producer::Producer;
 use crate::os::rseq::Rseq;
 use crate::os::{Span, View, sys};
 use crate::sim::adapter::testing::{Host, Link};
 use crate::sim::host::{Counters, Profile};
-use crate::sim::keys::{QpEntry, Region};
+use crate::sim::keys::{KeyCache, QpEntry, Region};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Origin, Outcome, Request, Token};
 use crate::sim::link::interface::{FastRecipient, Pinned, Recipient, Responder};
 use crate::sim::link::poller::Poller;
 use crate::sim::work::{
-    Access, Addr, MAX_PACKET, Message, Op, Placement, QpType, Remote, Status, Stream, WrFlags,
+    Access, Addr, MAX_PACKET, Message, Op, Placement, QpType, Remote, Sgl, Status, Stream, WrFlags,
 };
 
 /// A send with this in its immediate data is refused.
@@ -215,7 +216,7 @@ impl FastRecipient for SlowReader<'_> {
         true
     }
 
-    fn begin(&mut self) -> bool {
+    fn begin(&mut self, _: bool) -> bool {
         true
     }
 
@@ -275,11 +276,19 @@ fn a_consumer_ends_a_lane_at_a_record_that_makes_no_sense() {
     }
 }
 
+fn write(rkey: u32, addr: u64, len: usize) -> Fragment {
+    Fragment {
+        op: Op::Write,
+        remote: Remote { addr, rkey },
+        ..Fragment::send(FragmentFlags::empty(), 0, len)
+    }
+}
+
 /// A lane with two regions behind it, of which the keys are 1 and 2.
 struct Target {
     lane: Loop,
     offer: Offer,
-    _host: Arc<Host>,
+    host: Arc<Host>,
 }
 
 impl Target {
@@ -295,19 +304,15 @@ impl Target {
             .regions
             .extend((1..).zip(memory).map(|(key, span)| Region::new(span, 0, Access::all(), key, false)));
         lane.port.local.keys.set_qp(lane.inbox.addr.qpn, QpEntry { pd: 1, ..QpEntry::default() });
-        Some(Self { lane, offer: Offer::default(), _host: host })
+        Some(Self { lane, offer: Offer::default(), host })
     }
 
     /// Each write is a key, an address, a length and the value of its bytes.
     fn offer(&mut self, writes: &[(u32, u64, usize, u8)]) {
-        let writes = Vec::from_iter(writes.iter().map(|&(rkey, addr, len, byte)| {
-            let write = Fragment {
-                op: Op::Write,
-                remote: Remote { addr, rkey },
-                ..Fragment::send(FragmentFlags::empty(), 0, len)
-            };
-            (write, Span::from(vec![byte; len].leak()))
-        }));
+        let writes =
+            Vec::from_iter(writes.iter().map(|&(rkey, addr, len, byte)| {
+                (write(rkey, addr, len), Span::from(vec![byte; len].leak()))
+            }));
         let Loop { producer, port, .. } = &mut self.lane;
         self.offer
             .extend(producer, &mut port.local, writes.len(), |nth| Some((&writes[nth].0, writes[nth].1)));
@@ -375,4 +380,24 @@ fn what_is_withdrawn_in_the_middle_of_landing_does_not_count_as_landed() {
     };
     port.sweep(&mut inbox);
     assert_eq!((target.end(), target.runs(1), target.runs(2)), (16, vec![(1, 8)], vec![(2, 8)]));
+}
+
+#[test]
+fn a_burst_that_is_flushed_does_not_land_afterwards() {
+    let Some(mut target) = Target::new() else { return };
+    let (mut rdma, mut flushed) = (OneSided::default(), 0);
+    let (Loop { producer, port, .. }, source) = (&mut target.lane, Span::from(vec![1; 4096].leak()));
+    let (local, mut keys) = (&mut port.local, KeyCache::new(Arc::new(target.host.0.new_pd())));
+    for nth in 0..16 {
+        let write = write(1, nth * 4096, 4096);
+        assert!(rdma.takes(producer, local, &write));
+        let token = Token::Whole(Request { wr_id: nth, flags: WrFlags::SIGNALED });
+        rdma.post(producer, local, &mut keys, token, write, (source, Sgl::UNKEYED));
+    }
+    assert!(producer.position() > 32 << 10 && rdma.withdraw(producer, local));
+    rdma.close(Status::Flushed, |outcome| {
+        flushed += usize::from(matches!(outcome, Outcome::Returned { status: Some(Status::Flushed), .. }))
+    });
+    target.lane.drain();
+    assert_eq!((flushed, target.runs(1)), (14, vec![]));
 }

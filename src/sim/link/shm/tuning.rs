@@ -22,6 +22,8 @@ pub struct Tuning {
     /// The line for a short reply is taken as a message starts to be read, and not once it has been. Taken too soon, it
     /// goes back to the consumer that polls it.
     pub takes_line_early: bool,
+    /// How many lines ahead a burst of short sends prefetches. With more, a consumer that keeps up takes them back first.
+    pub burst_ahead: usize,
     /// A record this long goes through memory, if the consumer is far.
     pub non_temporal_from: usize,
     /// A lone send this long goes by cross-memory attach, and not by two copies.
@@ -43,6 +45,7 @@ const ZEN_3: Tuning = Tuning {
     prefetches_from: 2 << 10,
     consumer_prefetches_from: 0,
     takes_line_early: false,
+    burst_ahead: 3,
     non_temporal_from: 2 << 10,
     attaches_from: 48 << 10,
     attaches_in_stream_from: NEVER,
@@ -55,6 +58,7 @@ const ZEN_5: Tuning = Tuning {
     prefetches_from: NEVER,
     consumer_prefetches_from: 1 << 10,
     takes_line_early: true,
+    burst_ahead: 2,
     ..ZEN_3
 };
 
@@ -67,6 +71,7 @@ const OTHERS: Tuning = Tuning {
     prefetches_from: 256,
     consumer_prefetches_from: NEVER,
     takes_line_early: false,
+    burst_ahead: 3,
     non_temporal_from: NEVER,
     attaches_from: 2 << 10,
     attaches_in_stream_from: 32 << 10,
