@@ -143,8 +143,10 @@ impl Producer {
     /// Whether a send of this length makes `has_work` true, even if it has no token.
     #[inline(always)]
     pub fn awaits_poll(&self, len: usize) -> bool {
-        let Tuning { spaces_from, spaces_in_stream_from, prefetches_from, .. } = *self.lane.tuning;
-        len > LINE - BODY && len >= spaces_from.min(spaces_in_stream_from).min(prefetches_from)
+        let Tuning { spaces_from, spaces_in_stream_from, prefetches_from, prefetches_far_from, .. } =
+            *self.lane.tuning;
+        len > LINE - BODY
+            && len >= spaces_from.min(spaces_in_stream_from).min(prefetches_from).min(prefetches_far_from)
     }
 
     /// Whether `take_outcomes` or `progress` may have something to do.
@@ -257,7 +259,9 @@ impl Producer {
         if self.pos + size as u64 > self.room_until {
             return false;
         }
-        let pos = self.pos;
+        let (pos, stores) = (self.pos, self.distance.stores_for(&self.lane, len));
+        let is_prefetched = self.last_len == 0 && len >= self.lane.tuning.prefetches_far_from;
+        let stores = if is_prefetched { Stores::Cached } else { stores };
         self.pos += size as u64;
         // Done before the copy, or these stores would wait for all of the copy to leave the store buffer.
         if let Some(token) = token {
@@ -269,7 +273,7 @@ impl Producer {
             // After a lone send this would only take from the consumer a line that it is about to look at.
             self.prefetch_ahead(self.lane.tuning.burst_ahead);
         }
-        let (stores, record) = (self.distance.stores_for(&self.lane, len), self.lane.record(pos));
+        let record = self.lane.record(pos);
         let next = NextSend::new(record.addr() + size as u64, record_size(len));
         fill(record.slice(BODY, len), stores, next);
         self.lane.commit(pos, header);
@@ -290,7 +294,10 @@ impl Producer {
     fn prefetch_for_next_send(&mut self) {
         // In a stream of sends there is no idle moment to prefetch in.
         let len = std::mem::take(&mut self.last_len);
-        if len >= self.lane.tuning.prefetches_from && self.in_flight.len() <= 1 && !self.distance.is_far() {
+        let Tuning { prefetches_from, prefetches_far_from, .. } = *self.lane.tuning;
+        if len >= if self.distance.is_far() { prefetches_far_from } else { prefetches_from }
+            && self.in_flight.len() <= 1
+        {
             self.prefetch_record(record_size(len));
         }
     }

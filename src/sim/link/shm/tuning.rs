@@ -17,6 +17,8 @@ pub struct Tuning {
     pub spaces_in_stream_from: usize,
     /// After a lone send this long, the producer takes the lines for the next while it waits.
     pub prefetches_from: usize,
+    /// The same if the consumer is far. Such a send then does not go through memory.
+    pub prefetches_far_from: usize,
     /// The consumer asks for all lines of a reply this long at once. In a stream, that would hold up the producer.
     pub consumer_prefetches_from: usize,
     /// The line for a short reply is taken as a message starts to be read, and not once it has been. Taken too soon, it
@@ -43,6 +45,7 @@ const ZEN_3: Tuning = Tuning {
     spaces_from: 512,
     spaces_in_stream_from: NEVER,
     prefetches_from: 2 << 10,
+    prefetches_far_from: NEVER,
     consumer_prefetches_from: 0,
     takes_line_early: false,
     burst_ahead: 3,
@@ -52,10 +55,11 @@ const ZEN_3: Tuning = Tuning {
     step: 8 << 10,
 };
 
-/// Measured on Zen 5. There the producer's prefetches delay the reply by more than they save.
+/// Measured on Zen 5. There, between cores that share a cache, the producer's prefetches delay the reply by more than they save.
 const ZEN_5: Tuning = Tuning {
     spaces_in_stream_from: 256,
     prefetches_from: NEVER,
+    prefetches_far_from: 2 << 10,
     consumer_prefetches_from: 1 << 10,
     takes_line_early: true,
     burst_ahead: 2,
@@ -69,6 +73,7 @@ const OTHERS: Tuning = Tuning {
     spaces_from: NEVER,
     spaces_in_stream_from: NEVER,
     prefetches_from: 256,
+    prefetches_far_from: NEVER,
     consumer_prefetches_from: NEVER,
     takes_line_early: false,
     burst_ahead: 3,
