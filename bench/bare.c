@@ -25,8 +25,7 @@ static struct {
 static char *out, *in;
 static size_t size, stride = 1;
 static long turn;
-/* A queue pair hears from any peer, so only its sending socket is connected. */
-static int inbound, outbound;
+static int udp;
 
 static void tell(void)
 {
@@ -103,23 +102,19 @@ static void open_udp(void)
 
 	for (int r = 0; r < 2; r++)
 		at[r] = (struct sockaddr_in){AF_INET, htons(7000), {htonl(ntohl(inet_addr("10.77.0.1")) + r)}, {0}};
-	inbound = socket(AF_INET, SOCK_DGRAM, 0), outbound = socket(AF_INET, SOCK_DGRAM, 0);
-	OK(setsockopt(outbound, SOL_UDP, UDP_SEGMENT, &(int){SEGMENT}, sizeof(int)) ||
-	   setsockopt(inbound, SOL_UDP, UDP_GRO, &(int){1}, sizeof(int)) ||
-	   setsockopt(inbound, SOL_SOCKET, SO_RCVBUFFORCE, &(int){2 * IN_FLIGHT}, sizeof(int)) ||
-	   bind(inbound, (struct sockaddr *)&at[rank], sizeof *at) || connect(outbound, (struct sockaddr *)&at[!rank], sizeof *at) ? errno : 0);
+	udp = socket(AF_INET, SOCK_DGRAM, 0);
+	OK(setsockopt(udp, SOL_UDP, UDP_SEGMENT, &(int){SEGMENT}, sizeof(int)) || setsockopt(udp, SOL_UDP, UDP_GRO, &(int){1}, sizeof(int)) ||
+	   setsockopt(udp, SOL_SOCKET, SO_RCVBUFFORCE, &(int){2 * IN_FLIGHT}, sizeof(int)) ||
+	   bind(udp, (struct sockaddr *)&at[rank], sizeof *at) || connect(udp, (struct sockaddr *)&at[!rank], sizeof *at) ? errno : 0);
 }
 
 /* It lands in a buffer first, as what has yet to pass a key check must. */
 static size_t receive(char *into)
 {
 	static char buffer[RUN];
-	struct sockaddr_in from;
-	struct iovec room = {buffer, RUN};
-	long len, control[4];
+	long len;
 
-	/* Only recvmsg says where the packets of a run end. */
-	while ((len = recvmsg(inbound, &(struct msghdr){&from, sizeof from, &room, 1, control, sizeof control, 0}, MSG_DONTWAIT)) < 0)
+	while ((len = recv(udp, buffer, RUN, MSG_DONTWAIT)) < 0)
 		;
 	memcpy(into, buffer, len);
 	return len;
@@ -129,7 +124,7 @@ static void udp_ping_pong(void)
 {
 	if (rank)
 		receive(in);
-	OK(send(outbound, out, size, 0) < 0 ? errno : 0);
+	OK(send(udp, out, size, 0) < 0 ? errno : 0);
 	if (!rank)
 		receive(in);
 }
@@ -143,7 +138,7 @@ static void udp_stream(void)
 			for (size_t got = 0; got < RUN && at + got < all;)
 				got += receive(in + at + got);
 		else
-			OK(send(outbound, out + at, all - at < RUN ? all - at : RUN, 0) < 0 ? errno : 0);
+			OK(send(udp, out + at, all - at < RUN ? all - at : RUN, 0) < 0 ? errno : 0);
 		tell();
 	}
 	hear(turn);

@@ -8,6 +8,7 @@
  *   sread        as lat, where rank 0 has one thread that posts and one that blocks in fi_cq_sread
  * Built with -DUCX, it runs lat, bw and rate on UCX.
  * IDLE=N adds N peers that have talked to both ranks, and then sleep.
+ * SECOND_THREAD=1 gives each rank a thread that sleeps.
  * ON_GPU=1 puts the buffers in device memory, under `softefa run --gpus 1`. */
 #include "group.h"
 
@@ -152,6 +153,13 @@ static char pattern(size_t at, unsigned seed)
 	return (uint32_t)((at + seed * 7919ul) * 2654435761u) >> 24 | 1;
 }
 
+static void *sleep_for_ever(void *nothing)
+{
+	while (pause())
+		;
+	return nothing;
+}
+
 int main(int argc, char **argv)
 {
 	static double took[MOST_ROUNDS + 2];
@@ -181,6 +189,8 @@ int main(int argc, char **argv)
 	if (spin || blocks)
 		ping_pong();
 	if (blocks && !rank && (sem_init(&wanted, 0, 0) || sem_init(&arrived, 0, 0) || pthread_create(&(pthread_t){0}, NULL, block, NULL)))
+		DIE("cannot start a thread");
+	if (getenv("SECOND_THREAD") && pthread_create(&(pthread_t){0}, NULL, sleep_for_ever, NULL))
 		DIE("cannot start a thread");
 
 	long steps = blocks ? 20 : 1 + 2000 / window / (1 + size / 1024), rounds = 0;
@@ -213,7 +223,7 @@ int main(int argc, char **argv)
 	for (size_t at = 0; at < size * window && (rank == !read || lat) && !adds; at++)
 		if (in.on_host[at] != pattern(at, 2 + !rank))
 			DIE("wrong byte at offset %zu", at);
-	
+
 	double t = board->of[rank].figure = median(took + 1, rounds - 2);
 
 	part();

@@ -77,7 +77,7 @@ pub struct Socket {
     /// Short datagrams since the last long one.
     streak: Cell<u32>,
     /// The kernel joins packets (GRO). Only `recvmsg`, which is the slower call, says where they end.
-    offloads: Cell<bool>,
+    has_gro: Cell<bool>,
     /// The only one that it hears from, so that the kernel need not say.
     peer: Option<SocketAddrV4>,
 }
@@ -92,7 +92,7 @@ impl Socket {
     fn new() -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let fd = Fd::open(|| net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None))?;
-        let socket = Self { fd, streak: 0.into(), offloads: false.into(), peer: None };
+        let socket = Self { fd, streak: 0.into(), has_gro: false.into(), peer: None };
         // Each of these only helps, so a kernel may lack it.
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, BUFFER));
@@ -191,11 +191,11 @@ impl Socket {
 
     #[inline(always)]
     pub fn receive(&self, into: &mut [u8]) -> io::Result<Datagrams> {
-        let found = if self.offloads.get() { self.receive_with(into, 0) } else { self.receive_one(into) };
+        let found = if self.has_gro.get() { self.receive_with(into, 0) } else { self.receive_one(into) };
         match &found {
             Ok(found) if found.len < BULKY => self.streak.set(self.streak.get().saturating_add(1)),
             Ok(_) => self.set_offload(true),
-            Err(_) if self.offloads.get() && self.streak.get() >= SHORT_STREAK => {
+            Err(_) if self.has_gro.get() && self.streak.get() >= SHORT_STREAK => {
                 self.set_offload(false);
                 // With the offload off, the kernel no longer says where the packets end that it has joined already.
                 self.set_offload(rustix::io::ioctl_fionread(self) != Ok(0));
@@ -207,7 +207,7 @@ impl Socket {
 
     fn set_offload(&self, is_on: bool) {
         self.streak.set(0);
-        if self.offloads.replace(is_on) != is_on {
+        if self.has_gro.replace(is_on) != is_on {
             self.set(libc::SOL_UDP, libc::UDP_GRO, is_on.into());
         }
     }

@@ -57,11 +57,6 @@ impl DeferralTimer {
         self.fires_at.is_some()
     }
 
-    #[inline(always)]
-    fn is_set(&self) -> bool {
-        self.fires_at.is_some()
-    }
-
     fn period(&self) -> Duration {
         PERIODS[0] + self.growth
     }
@@ -75,7 +70,7 @@ impl DeferralTimer {
     /// Call when the program polls, before the work is done. Spares the service thread a needless visit.
     #[inline(always)]
     pub fn stop_if_near(&mut self) {
-        if self.is_set() {
+        if self.fires_at.is_some() {
             self.stop_if_near_now();
         }
     }
