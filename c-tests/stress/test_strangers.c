@@ -100,7 +100,7 @@ static void another_version(void)
 
 	const char *said = stderr_of(between_hosts() ? send_packet_of_version_99 : greet_as_version_99);
 
-	SAYS(said, between_hosts() ? "version is 99, and ours is 2" : "version 99, and this softefa version 3");
+	SAYS(said, between_hosts() ? "version is 99, and ours is 2" : "version 99, and this softefa version 4");
 	exercise(GUEST, invite(GUEST, NULL, echo));
 }
 

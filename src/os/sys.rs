@@ -155,7 +155,7 @@ impl KeptFile {
 /// The mapping that holds an address, if that is plain memory that allows the access, and otherwise an empty range. It takes no
 /// page walk, unlike `populate`, but finds nothing before Linux 6.11 or in a file's mapping.
 pub fn plain_mapping(addr: u64, writable: bool) -> Range<u64> {
-    /// The start of the kernel's `procmap_query`.
+    /// The kernel's `procmap_query`. It would take a shorter one, but Valgrind checks as many bytes as the request's number says.
     #[derive(Default)]
     #[repr(C)]
     struct Query {
@@ -166,8 +166,10 @@ pub fn plain_mapping(addr: u64, writable: bool) -> Range<u64> {
         end: u64,
         flags_page_size_offset: [u64; 3],
         inode: u64,
+        device_and_names: [u64; 4],
     }
     const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
+    static_assertions::const_assert_eq!(size_of::<Query>(), 0x68);
     static MAPS: KeptFile = KeptFile::new("/proc/self/maps");
     let Some(maps) = MAPS.get() else { return addr..addr };
     let (size, needs) = (size_of::<Query>() as u64, 1 << u32::from(writable));

@@ -13,6 +13,8 @@ mod responder;
 mod service;
 #[cfg(test)]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use events::Events;
 pub use qp::{Listener, Posting, Qp};

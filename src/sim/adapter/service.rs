@@ -25,7 +25,7 @@ use crate::os::{Signal, fence, sys};
 
 /// The shortest and the longest. In a virtual machine a tick takes some 30 µs from the program's core, so ticks grow
 /// for as long as none leads to a takeover.
-const TICKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
+pub(super) const TICKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
 /// They grow by this fraction of the time that passes, so that a late takeover costs no more than was saved.
 const TICK_GROWTH: u32 = 32;
 /// When one of a queue pair's descriptors is ready, its program has this long to poll before the thread steps
@@ -308,33 +308,5 @@ pub mod by_hand {
                 self.0.shared.run_once(any_ready, &mut self.1);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::by_hand::ServiceByHand;
-    use super::{Duration, Instant, TICKS, clock};
-    use crate::sim::adapter::testing::{End, Host, Link};
-    use crate::sim::host::Profile;
-
-    #[test]
-    fn ticks_grow_while_the_program_polls_and_start_over_once_it_has_stopped() {
-        clock::simulated::NOW.set(Some(Instant::now()));
-        let mut service = ServiceByHand::for_next_qp();
-        let mut end = End::new(Host::new(Link::Shm, Profile::EFA1));
-        // Gives the time to the next tick.
-        let mut tick = |polls: bool| {
-            polls.then(|| end.qp.poll(&mut end.wcs));
-            service.run();
-            let (now, next) = (clock::now(), service.deadline().unwrap());
-            clock::simulated::NOW.set(Some(next));
-            next - now
-        };
-        let ticks = Vec::from_iter((0..100).map(|_| tick(true)));
-        assert!(ticks.is_sorted() && [ticks[0], ticks[99]] == TICKS);
-        assert!(ticks.iter().filter(|tick| **tick < 2 * TICKS[0]).sum::<Duration>() > 30 * TICKS[0]);
-        assert_eq!([tick(false), tick(true)], [TICKS[0]; 2]);
-        clock::simulated::NOW.set(None);
     }
 }
