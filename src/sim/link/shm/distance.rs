@@ -6,8 +6,8 @@
 use super::lane::{LINE, Lane, PROBE};
 use crate::os::{Stores, timed_load};
 
-/// One long record in so many takes a sample.
-const SAMPLE_EVERY: u32 = 32;
+/// One long record in so many takes a sample, which costs about as much as a copy of 4 KiB.
+const SAMPLE_EVERY: u32 = 128;
 /// In ticks of the time-stamp counter. On Zen 4, a line comes from a neighbour in about 80, and from another die in 340.
 const FAR: u64 = 190;
 /// A steady verdict changes only when most of so many samples are against it.
@@ -29,14 +29,18 @@ impl Distance {
     /// How the producer should write a record with so many bytes.
     #[inline(always)]
     pub fn stores_for(&mut self, lane: &Lane, len: usize) -> Stores {
-        if len <= LINE || len < lane.tuning.non_temporal_from {
+        if len <= LINE || len < lane.tuning.samples_from {
             return Stores::Cached;
         }
         self.records = self.records.wrapping_add(1);
         if self.records.is_multiple_of(SAMPLE_EVERY) {
             self.sample(lane);
         }
-        if self.is_far() { Stores::NonTemporal } else { Stores::Cached }
+        if self.is_far() && len >= lane.tuning.non_temporal_from {
+            Stores::NonTemporal
+        } else {
+            Stores::Cached
+        }
     }
 
     #[inline(never)]

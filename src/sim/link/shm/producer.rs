@@ -31,6 +31,8 @@ use crate::sim::work::{Addr, MAX_PACKET, Op, QpType, Sgl, Status};
 
 const LONGEST_STEP: usize = 32 << 10;
 
+/// How many lines of its next record a stream of long sends prefetches.
+const STREAM_AHEAD: usize = 4;
 /// Offers leave this much room for the immediate data of later writes, in case the consumer has stopped.
 const BESIDE_OFFERS: usize = 8 << 10;
 /// So many laps of long records make a lane grow.
@@ -269,6 +271,9 @@ impl Producer {
         }
         if self.awaits_poll(len) {
             self.last_len = len;
+            if is_in_burst && stores == Stores::Cached && len >= self.lane.tuning.prefetches_in_stream_from {
+                (1..=STREAM_AHEAD).for_each(|line| self.prefetch_ahead(line));
+            }
         } else if is_in_burst && self.last_len == 0 {
             // After a lone send this would only take from the consumer a line that it is about to look at.
             self.prefetch_ahead(self.lane.tuning.burst_ahead);

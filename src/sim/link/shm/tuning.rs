@@ -26,6 +26,10 @@ pub struct Tuning {
     pub takes_line_early: bool,
     /// How many lines ahead a burst of short sends prefetches. With more, a consumer that keeps up takes them back first.
     pub burst_ahead: usize,
+    /// In a stream of sends this long, the producer takes the first lines of the next as it writes one.
+    pub prefetches_in_stream_from: usize,
+    /// Records this long are used to find out whether the consumer is far.
+    pub samples_from: usize,
     /// A record this long goes through memory, if the consumer is far.
     pub non_temporal_from: usize,
     /// A lone send this long goes by cross-memory attach, and not by two copies.
@@ -49,6 +53,8 @@ const ZEN_3: Tuning = Tuning {
     consumer_prefetches_from: 0,
     takes_line_early: false,
     burst_ahead: 3,
+    prefetches_in_stream_from: NEVER,
+    samples_from: 2 << 10,
     non_temporal_from: 2 << 10,
     attaches_from: 48 << 10,
     attaches_in_stream_from: NEVER,
@@ -63,6 +69,8 @@ const ZEN_5: Tuning = Tuning {
     consumer_prefetches_from: 1 << 10,
     takes_line_early: true,
     burst_ahead: 2,
+    prefetches_in_stream_from: 2 << 10,
+    non_temporal_from: 6 << 10,
     ..ZEN_3
 };
 
@@ -77,6 +85,8 @@ const OTHERS: Tuning = Tuning {
     consumer_prefetches_from: NEVER,
     takes_line_early: false,
     burst_ahead: 3,
+    prefetches_in_stream_from: NEVER,
+    samples_from: NEVER,
     non_temporal_from: NEVER,
     attaches_from: 2 << 10,
     attaches_in_stream_from: 32 << 10,
