@@ -78,7 +78,7 @@ pub struct Socket {
     streak: Cell<u32>,
     /// The kernel joins packets (GRO). Only `recvmsg`, which is the slower call, says where they end.
     has_gro: Cell<bool>,
-    /// The only one that it hears from, so that the kernel need not say.
+    /// The only one that it hears from, but for the moment before it was connected. The kernel then need not say.
     peer: Option<SocketAddrV4>,
 }
 
@@ -198,6 +198,7 @@ impl Socket {
             Err(_) if self.has_gro.get() && self.streak.get() >= SHORT_STREAK => {
                 self.set_offload(false);
                 // With the offload off, the kernel no longer says where the packets end that it has joined already.
+                // A run that it is queuing at this very moment is still missed, and is then dropped as malformed.
                 self.set_offload(rustix::io::ioctl_fionread(self) != Ok(0));
             }
             Err(_) => {}

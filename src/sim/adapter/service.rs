@@ -26,7 +26,7 @@ use crate::os::{Signal, fence, sys};
 /// The shortest and the longest. In a virtual machine a tick takes some 30 µs from the program's core, so ticks grow
 /// for as long as none leads to a takeover.
 pub(super) const TICKS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(4)];
-/// They grow by this fraction of the time that passes, so that a late takeover costs no more than was saved.
+/// They grow by this fraction of the time that passes, so a takeover is late by 6% at most of the time spent polling.
 const TICK_GROWTH: u32 = 32;
 /// When one of a queue pair's descriptors is ready, its program has this long to poll before the thread steps
 /// in.

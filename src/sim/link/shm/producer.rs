@@ -262,7 +262,8 @@ impl Producer {
             return false;
         }
         let (pos, stores) = (self.pos, self.distance.stores_for(&self.lane, len));
-        let is_prefetched = self.last_len == 0 && len >= self.lane.tuning.prefetches_far_from;
+        let is_prefetched =
+            self.last_len == 0 && self.in_flight.is_empty() && len >= self.lane.tuning.prefetches_far_from;
         let stores = if is_prefetched { Stores::Cached } else { stores };
         self.pos += size as u64;
         // Done before the copy, or these stores would wait for all of the copy to leave the store buffer.
