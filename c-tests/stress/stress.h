@@ -10,6 +10,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -220,6 +221,14 @@ static inline struct card *invite(int who, void prepare(void), void body(void))
 	return card;
 }
 
+/* Opens the node, and starts a guest for it to reach by one-sided RDMA. */
+static inline struct card *invite_target(void body(void))
+{
+	needs_one_host("between hosts, the target's process is its adapter");
+	open_node();
+	return invite(GUEST, needs_attach, body);
+}
+
 /* Leaves it unreaped. */
 static inline bool has_ended(struct card *guest)
 {
@@ -259,6 +268,28 @@ static inline void stop(struct card *guest)
 {
 	OK(kill(guest->pid, SIGSTOP));
 	OK(waitid(P_PID, guest->pid, &(siginfo_t){0}, WSTOPPED));
+}
+
+static struct {
+	pthread_t thread;
+	int most_us;
+	atomic_bool is_done;
+} stopper;
+
+static inline void *stop_after_delay(void *guest)
+{
+	usleep(rand() % stopper.most_us);
+	stop(guest);
+	stopper.is_done = true;
+	return NULL;
+}
+
+/* Has a thread stop a guest at a random moment. The caller joins `stopper.thread`. */
+static inline void stop_within(struct card *guest, int most_us)
+{
+	stopper.most_us = most_us;
+	stopper.is_done = false;
+	OK(pthread_create(&stopper.thread, NULL, stop_after_delay, guest));
 }
 
 /* Waits for a completion asleep. It must be the next one, and a success. */

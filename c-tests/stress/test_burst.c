@@ -11,13 +11,6 @@ static void poll_for_ever(void)
 		fi_cq_read(me.cq, NULL, 0);
 }
 
-static struct card *start(void body(void))
-{
-	needs_one_host("between hosts, the target's process is its adapter");
-	open_node();
-	return invite(GUEST, needs_attach, body);
-}
-
 static void post_burst(void *contexts[WRITES], int to, uint8_t *from, struct window window)
 {
 	for (int nth = 0; nth < WRITES; nth++)
@@ -44,7 +37,7 @@ static void expect_at(struct window window, const uint8_t *want)
 /* They overlap, and a few have a bad key or an unreadable source. */
 static void writes_land_in_order_and_only_the_bad_ones_fail(void)
 {
-	struct card *guest = start(poll_for_ever);
+	struct card *guest = invite_target(poll_for_ever);
 	struct window window = offset(guest->window, WINDOW), wrong = {window.addr, window.key ^ 1};
 	uint8_t *want = map(BURST), *gone = map(BURST);
 
@@ -68,33 +61,21 @@ static void writes_land_in_order_and_only_the_bad_ones_fail(void)
 	}
 }
 
-static atomic_bool has_stopped;
-
-static void *stop_soon(void *guest)
-{
-	usleep(rand() % 2000);
-	stop(guest);
-	has_stopped = true;
-	return NULL;
-}
-
 static void a_stopped_target_holds_up_nothing_and_lands_nothing_later(void)
 {
-	struct card *guest = start(poll_for_ever);
+	struct card *guest = invite_target(poll_for_ever);
 	struct window window = offset(guest->window, WINDOW);
 	uint8_t *last = buffer(BURST, 1);
-	pthread_t stopper;
 
 	for (int round = 0; round < rounds(200, 5000); round++) {
 		/* A new route has not yet learnt to distrust the target. */
 		OK(fi_av_remove(me.av, &me.peer[GUEST], 1, 0));
 		renew_endpoint();
 		me.peer[GUEST] = insert(guest->address);
-		has_stopped = false;
-		OK(pthread_create(&stopper, NULL, stop_soon, guest));
-		while (!has_stopped)
+		stop_within(guest, 2000);
+		while (!stopper.is_done)
 			burst(own.memory, window);
-		OK(pthread_join(stopper, NULL));
+		OK(pthread_join(stopper.thread, NULL));
 		burst(last, window);
 		OK(kill(guest->pid, SIGCONT));
 		usleep(1000);
@@ -120,7 +101,7 @@ static void clear_what_lands(void)
 
 static void a_write_lands_once(void)
 {
-	struct card *guest = start(clear_what_lands);
+	struct card *guest = invite_target(clear_what_lands);
 
 	for (int round = 0; round < 250; round++) {
 		memset(own.memory, 1 + round, BURST);

@@ -1,7 +1,6 @@
 /* RDMA on one host needs no CPU of its target, and the target can end it at any moment. */
 #include "stress.h"
 
-#include <pthread.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -9,13 +8,6 @@
 enum { BURST = 200 };
 
 static const size_t lengths[] = {8, 4 * KIB, 24 * KIB, 300 * KIB, WINDOW};
-
-static struct card *start(void body(void))
-{
-	needs_one_host("between hosts, the target's process is its adapter");
-	open_node();
-	return invite(GUEST, needs_attach, body);
-}
 
 static void poll_for_ever(void)
 {
@@ -37,7 +29,7 @@ static void write_and_read_back(struct card *guest, size_t len, uint64_t seed)
 
 static void stopped_before_first_contact(void)
 {
-	struct card *guest = start(echo);
+	struct card *guest = invite_target(echo);
 
 	stop(guest);
 	for (size_t i = 0; i < COUNT(lengths); i++)
@@ -47,29 +39,17 @@ static void stopped_before_first_contact(void)
 	exercise(GUEST, guest);
 }
 
-static atomic_bool has_stopped;
-
-static void *stop_soon(void *guest)
-{
-	usleep(rand() % 3000);
-	stop(guest);
-	has_stopped = true;
-	return NULL;
-}
-
 /* A target that polls helps with long copies, so the stop may find it in the middle of one. */
 static void stopped_in_mid_stream(void)
 {
-	struct card *guest = start(poll_for_ever);
+	struct card *guest = invite_target(poll_for_ever);
 	uint8_t *in = buffer(WINDOW, BLANK);
-	pthread_t stopper;
 
 	for (int round = 0; round < rounds(40, 1000); round++) {
 		size_t len = lengths[round % COUNT(lengths)];
 
-		has_stopped = false;
-		OK(pthread_create(&stopper, NULL, stop_soon, guest));
-		for (int afterwards = 0; afterwards < 3; afterwards += has_stopped) {
+		stop_within(guest, 3000);
+		for (int afterwards = 0; afterwards < 3; afterwards += stopper.is_done) {
 			void *write = WRITE(GUEST, own.memory, len, offset(guest->window, WINDOW));
 
 			done(READ(GUEST, in, len, guest->window));
@@ -78,7 +58,7 @@ static void stopped_in_mid_stream(void)
 			for (size_t at = 0; at < len; at += 4 * KIB)
 				in[at] ^= 1;
 		}
-		OK(pthread_join(stopper, NULL));
+		OK(pthread_join(stopper.thread, NULL));
 		write_and_read_back(guest, len, 1 + round);
 		OK(kill(guest->pid, SIGCONT));
 		/* The target must not finish the chunk that was taken from it. */
@@ -168,7 +148,7 @@ static void watch_for_torn_words(void)
 
 static void an_aligned_word_is_never_torn(void)
 {
-	struct card *guest = start(watch_for_torn_words);
+	struct card *guest = invite_target(watch_for_torn_words);
 	uint64_t values[2][32] = {0};
 
 	memset(values[1], 0xff, sizeof values[1]);
@@ -357,7 +337,7 @@ static void close_under_a_delayed_read(void)
 {
 		setting("FAULTS", "delay=200us");
 
-	struct card *guest = start(echo);
+	struct card *guest = invite_target(echo);
 	uint8_t *in = map(WINDOW);
 
 	for (int round = 0; round < rounds(100, 3000); round++) {
