@@ -179,7 +179,7 @@ static void garbage_is_dropped_and_counted(void)
 			uint8_t *bytes = buffer(9 * COUNT, i + 1);
 
 			/* Our version, and each kind of packet, sealed and not. */
-			memcpy(bytes, (uint8_t[]){1, i % 8 | (i & 8) << 4}, 2);
+			memcpy(bytes, (uint8_t[]){2, i % 8 | (i & 8) << 4}, 2);
 			EQUAL(sendto(reply.fd, bytes, 9 * i, 0, (struct sockaddr *)&to, sizeof to), 9 * i);
 		}
 		EQUAL(poll(&reply, 1, 200), 0);
