@@ -394,6 +394,65 @@ static void keys_are_enforced(void)
 	verify_buffer(rank ? target : result, 16, 1);
 }
 
+/* A route's later atomics take a shorter way than its first. */
+static void cq_data_reaches_the_target(void)
+{
+	uint64_t word = 0, one = 1, old = 0;
+
+	start();
+
+	struct window window = expose(1, &word, sizeof word, REMOTE_ACCESS);
+	struct fi_ioc in = {&one, 1}, out = {&old, 1};
+	struct fi_rma_ioc remote = {window.addr, 1, window.key};
+
+	for (uint64_t i = 0; i < 6; i++) {
+		struct fi_msg_atomic msg = {&in, NULL, 1, me.peer[1], &remote, 1, FI_UINT64, FI_SUM, new_context(), 0xfffffff0 + i};
+		bool fetches = i % 2;
+
+		if (rank == 0) {
+			POST(fetches ? fi_fetch_atomicmsg(me.ep, &msg, &out, NULL, 1, FI_REMOTE_CQ_DATA) :
+				       fi_atomicmsg(me.ep, &msg, FI_REMOTE_CQ_DATA));
+			done(msg.context);
+			CHECK(!fetches || old == i);
+		} else {
+			struct completion c = done(NULL);
+
+			EQUAL(c.flags, FI_ATOMIC | FI_REMOTE_CQ_DATA | (fetches ? FI_REMOTE_READ : FI_REMOTE_WRITE));
+			EQUAL(c.data, msg.data);
+			EQUAL(c.len, sizeof word);
+		}
+		barrier();
+	}
+}
+
+/* Each fails once, whether its target had taken it or not. */
+static void unanswered_when_the_target_dies(void)
+{
+	uint64_t word = 0, one = 1, old[4];
+	void *fetches[COUNT(old)];
+
+	start();
+
+	struct window window = expose(1, &word, sizeof word, REMOTE_ACCESS);
+
+	for (int i = 0; rank == 0 && i < 2; i++)
+		done(ON_WORDS(FETCH, FI_SUM, 1, &one, .result = old, .window = window));
+	barrier();
+	barrier_asleep();
+	for (size_t i = 0; rank == 0 && i < 2; i++)
+		fetches[i] = ON_WORDS(FETCH, FI_SUM, 1, &one, .result = &old[i], .window = window);
+	if (rank == 0)
+		settle();
+	barrier_asleep();
+	if (rank == 1)
+		die();
+	barrier_asleep();
+	for (size_t i = 2; i < COUNT(old); i++)
+		fetches[i] = ON_WORDS(FETCH, FI_SUM, 1, &one, .result = &old[i], .window = window);
+	for (size_t i = 0; i < COUNT(old); i++)
+		CHECK(await(fetches[i]).err);
+}
+
 const struct test_case cases[] = {
 	CASE(validity, 1),
 	CASE(every_operation, 2),
@@ -401,5 +460,7 @@ const struct test_case cases[] = {
 	CASE(in_order, 2),
 	CASE(contended, 4),
 	CASE(keys_are_enforced, 2),
+	CASE(cq_data_reaches_the_target, 2),
+	CASE(unanswered_when_the_target_dies, 2),
 	{0},
 };

@@ -94,10 +94,10 @@ impl Atomic {
         }
     }
 
-    /// Applies it element by element, and gives the old values. `input` is `input_len` long.
-    pub fn apply(self, target: Span, input: View) -> Vec<u8> {
+    /// Applies it element by element, and adds the old values to `fetched`. `input` is `input_len` long.
+    pub fn apply(self, target: Span, input: View, fetched: &mut Vec<u8>) {
         // A program may overwrite a value that it never initialised.
-        valgrind::quietly(|| with_type!(self.datatype, apply(self, target, input)).unwrap_or_default())
+        valgrind::quietly(|| with_type!(self.datatype, apply(self, target, input, fetched)));
     }
 }
 
@@ -186,15 +186,13 @@ fn combine<T: Number>(op: u32, old: T, operand: T, compare: T) -> Option<T> {
     swaps.then_some(operand)
 }
 
-fn apply<T: Number>(atomic: Atomic, target: Span, input: View) -> Vec<u8> {
-    let mut fetched = Vec::with_capacity(target.len());
-    for at in (0..target.len()).step_by(atomic.size) {
+fn apply<T: Number>(atomic: Atomic, target: Span, input: View, fetched: &mut Vec<u8>) {
+    for at in (0..target.len()).step_by(size_of::<T>()) {
         let value = |at| if at < input.len() { input.read(at) } else { T::truth(false) };
         let (operand, compare) = (value(at), value(target.len() + at));
-        let old = update(target.slice(at, atomic.size), |old| combine(atomic.op, old, operand, compare));
-        fetched.extend(old.as_bytes());
+        let old = update(target.slice(at, size_of::<T>()), |old| combine(atomic.op, old, operand, compare));
+        fetched.extend_from_slice(old.as_bytes());
     }
-    fetched
 }
 
 /// Replaces one element atomically, and gives its old value.
@@ -210,7 +208,7 @@ fn update<T: Number>(element: Span, change: impl Fn(T) -> Option<T>) -> T {
             recast(old)
         }};
     }
-    match (element.len(), element.addr().is_multiple_of(element.len() as u64)) {
+    match (size_of::<T>(), element.addr().is_multiple_of(size_of::<T>() as u64)) {
         (1, _) => swap!(AtomicU8),
         (2, true) => swap!(AtomicU16),
         (4, true) => swap!(AtomicU32),

@@ -1,10 +1,13 @@
 //! Acting on each kind of packet, once its turn has come.
 
+use zerocopy::transmute;
+
 use super::emulated::MAX_CHUNK;
 use super::ordering::Handler;
 use super::recv::{Body, Envelope, HELD_OVERHEAD, Receiving};
 use super::wire::{
-    AtomicHeader, Details, HAS_DATA, Header, PACED, RemoteBuffer, RmaHeader, TAGGED, WANTS_REPLY, kind,
+    AtomicHeader, COMPARES, Details, FETCHES, HAS_DATA, Header, PACED, RemoteBuffer, RmaHeader, TAGGED,
+    WANTS_REPLY, kind,
 };
 use crate::efa::{Access, Message, Pd, Placement, Remote, Sgl, Status};
 use crate::os::{Span, View};
@@ -18,6 +21,8 @@ pub struct Incoming<'a, 'r> {
     pub receiving: Receiving<'a, 'r>,
     /// The PD in which the keys of atomics are looked up.
     pub pd: &'a Pd,
+    /// What the last access has read.
+    pub fetched: &'a mut Vec<u8>,
 }
 
 impl Handler for Incoming<'_, '_> {
@@ -27,6 +32,7 @@ impl Handler for Incoming<'_, '_> {
             kind::EAGER => {
                 return receiving.message_arrived(envelope(header, packet, body.len()), body, refusable);
             }
+            kind::ATOMIC => return self.atomic(header, body, packet).is_some() || malformed(packet),
             kind::ABORTED => return receiving.arrived(envelope(header, packet, 0), Body::Aborted, refusable),
             _ => {}
         }
@@ -38,7 +44,6 @@ impl Handler for Incoming<'_, '_> {
             }
             kind::RENDEZVOUS => remote_buffers(body, details.len)
                 .map(|buffers| receiving.arrived(envelope, Body::Remote(buffers), refusable)),
-            kind::ATOMIC => self.atomic(envelope, body).map(|()| true),
             _ => None,
         };
         executed.unwrap_or_else(|| malformed(packet))
@@ -70,10 +75,20 @@ impl Incoming<'_, '_> {
     }
 
     /// Carries out an access on a peer's behalf, if the program has given it that right.
-    fn access<T>(&self, at: Remote, len: usize, needs: Access, access: impl FnOnce(Span) -> T) -> Option<T> {
+    fn access(
+        &mut self,
+        at: Remote,
+        len: usize,
+        needs: Access,
+        access: impl FnOnce(Span, &mut Vec<u8>),
+    ) -> Status {
+        self.fetched.clear();
         let is_denied = needs.contains(Access::REMOTE_READ)
             && self.receiving.reporter.objects.send_buffers.contains(&at.rkey);
-        if is_denied { None } else { self.pd.access(at, len, needs, access) }
+        let is_done = len == 0
+            || (!is_denied
+                && self.pd.access(at, len, needs, |target| access(target, self.fetched)).is_some());
+        if is_done { Status::Ok } else { Status::BadAddress }
     }
 
     /// Executes a part of an emulated read or write. `None` if the packet is malformed.
@@ -82,17 +97,16 @@ impl Incoming<'_, '_> {
         let (RmaHeader { addr, rkey, start, total, .. }, bytes) = body.split()?;
         let (Envelope { src, data, len, reply, .. }, at) =
             (detailed_envelope(header, packet, details), Remote { addr, rkey });
-        let fetched = match header.kind {
-            _ if len == 0 => Some(Vec::new()),
+        let status = match header.kind {
             kind::READ if len <= MAX_CHUNK => {
-                self.access(at, len, Access::REMOTE_READ, |target| target.view().to_vec())
+                self.access(at, len, Access::REMOTE_READ, |target, fetched| target.view().append_to(fetched))
             }
             kind::WRITE if len == bytes.len() => {
-                self.access(at, len, Access::REMOTE_WRITE, |target| target.write(bytes)).map(|()| Vec::new())
+                self.access(at, len, Access::REMOTE_WRITE, |target, _| target.write(bytes))
             }
             _ => return None,
         };
-        if fetched.is_none() {
+        if !status.is_ok() {
             aws::crash(err!(libc::EINVAL, "a peer's emulated RMA, whose key, range or right is wrong"));
         } else if data.is_some() {
             let entry =
@@ -106,38 +120,37 @@ impl Incoming<'_, '_> {
                 None,
             );
         }
-        let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
-        self.receiving.reply(src, reply, status, &fetched.unwrap_or_default());
+        self.receiving.reply(src, reply, status, self.fetched);
         Some(())
     }
 
     /// Executes an atomic. `None` if the packet is malformed.
-    fn atomic(&mut self, envelope: Envelope, body: View) -> Option<()> {
-        let (AtomicHeader { addr, rkey, family, op, datatype, .. }, input) = body.split()?;
-        let family = *[Family::Plain, Family::Fetch, Family::Compare].get(usize::from(family))?;
-        let (atomic, len) = (Atomic::new(family, op.into(), datatype.into()).ok()?, envelope.len);
+    fn atomic(&mut self, header: Header, body: View, packet: &Message) -> Option<()> {
+        let (AtomicHeader { addr, rkey, len, op, datatype }, input) = body.split()?;
+        let family = match header.flags & (FETCHES | COMPARES) {
+            0 => Family::Plain,
+            FETCHES => Family::Fetch,
+            _ => Family::Compare,
+        };
+        let (atomic, len) = (Atomic::new(family, op.into(), datatype.into()).ok()?, usize::from(len));
         (len <= MAX_BYTES && len.is_multiple_of(atomic.size) && input.len() == atomic.input_len(len))
             .then_some(())?;
 
         let mut needs = Access::empty();
         needs.set(Access::REMOTE_READ, family != Family::Plain);
         needs.set(Access::REMOTE_WRITE, atomic.op != FI_ATOMIC_READ);
-        let fetched = match len {
-            0 => Some(Vec::new()),
-            _ => self.access(Remote { addr, rkey }, len, needs, |target| atomic.apply(target, input)),
-        };
-        if fetched.is_some() {
+        let status = self.access(Remote { addr, rkey }, len, needs, |target, fetched| {
+            atomic.apply(target, input, fetched)
+        });
+        if status.is_ok() {
             let kind = FI_ATOMIC | if family == Family::Plain { FI_REMOTE_WRITE } else { FI_REMOTE_READ };
-            let entry = with_data(UserOp { context: 0, kind, wanted: false }.entry(len), envelope.data);
-            self.receiving.reporter.received(entry, envelope.data.is_some(), Some(envelope.src), None);
+            let entry =
+                with_data(UserOp { context: 0, kind, wanted: false }.entry(len), packet.imm.map(u64::from));
+            self.receiving.reporter.received(entry, packet.imm.is_some(), Some(packet.src), None);
         }
-        let status = if fetched.is_some() { Status::Ok } else { Status::BadAddress };
-        self.receiving.reply(
-            envelope.src,
-            envelope.reply,
-            status,
-            &fetched.filter(|_| family != Family::Plain).unwrap_or_default(),
-        );
+        let fetched = if family == Family::Plain { &[] } else { self.fetched.as_slice() };
+        let op_id = (header.flags & WANTS_REPLY != 0).then_some(transmute!(header.tag));
+        self.receiving.reply(packet.src, op_id, status, fetched);
         Some(())
     }
 }

@@ -42,6 +42,8 @@ pub struct Rdm {
     pub pings: Pings,
     ordering: Ordering,
     pd: Arc<Pd>,
+    /// As in `Incoming`, kept to reuse its allocation.
+    fetched: Vec<u8>,
 }
 
 impl Rdm {
@@ -52,6 +54,7 @@ impl Rdm {
             pings,
             ordering: Ordering::default(),
             pd,
+            fetched: Vec::new(),
         }
     }
 
@@ -98,6 +101,7 @@ impl Rdm {
             Incoming {
                 receiving: Receiving { receiver: &mut self.receiver, reporter, options },
                 pd: &self.pd,
+                fetched: &mut self.fetched,
             },
         )
     }

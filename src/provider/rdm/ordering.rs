@@ -35,6 +35,7 @@ struct Sequence {
 pub struct Ordering(Vec<Sequence>);
 
 impl Ordering {
+    #[inline(always)]
     fn get(&mut self, stream: Stream) -> &mut Sequence {
         if stream >= self.0.len() {
             self.0.resize_with(stream + 1, Sequence::default);
@@ -69,7 +70,7 @@ impl Ordering {
         match header.psn.wrapping_sub(sequence.next_psn) as i32 {
             0 => {
                 let is_taken = handler.execute(header, body, packet);
-                if is_taken {
+                if is_taken && self.try_next(packet.stream, header.psn, || Some(())).is_none() {
                     self.move_on(packet, handler);
                 }
                 is_taken

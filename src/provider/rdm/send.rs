@@ -1,17 +1,17 @@
 //! Sends and atomics at their initiator: numbering their packets, and waiting for replies.
 
 use slab::Slab;
-use zerocopy::IntoBytes;
+use zerocopy::{IntoBytes, transmute};
 
 use super::emulated::{Chunk, Transfer};
 use super::gaps::Gaps;
 use super::wire::{
-    AtomicHeader, Details, HAS_DATA, Header, MAX_EAGER, OpId, PACED, RemoteBuffer, Reply, TAGGED,
-    WANTS_REPLY, kind,
+    AtomicHeader, COMPARES, Details, FETCHES, HAS_DATA, Header, MAX_EAGER, OpId, PACED, RemoteBuffer, Reply,
+    TAGGED, WANTS_REPLY, kind,
 };
 use crate::efa::{Addr, Mr, Op, Remote, Route, SendQueue, SendWr, Sgl, Status, Wc, WrFlags, WriteCheck};
 use crate::error::Result;
-use crate::os::{Span, View};
+use crate::os::{Span, Stores, View};
 use crate::provider::abi::constants::{FI_DELIVERY_COMPLETE, FI_INJECT, FI_MSG, FI_SEND, FI_TAGGED};
 use crate::provider::atomic::Family;
 use crate::provider::completion::Reporter;
@@ -27,6 +27,8 @@ struct Operation {
     dest: Addr,
     route: Route,
     serial: u32,
+    /// That of its packet, if it has one.
+    psn: Option<u32>,
     is_sending: bool,
     awaits_reply: bool,
     status: Status,
@@ -182,6 +184,11 @@ impl Sender {
         self.routes.get_mut(fi_addr as usize).map(std::mem::take);
     }
 
+    /// The one that `begin` will give.
+    fn next_op_id(&self) -> OpId {
+        OpId { index: self.ops.vacant_key() as u32, serial: self.next_serial.wrapping_add(1) }
+    }
+
     fn begin(
         &mut self,
         tx: &Tx,
@@ -190,14 +197,15 @@ impl Sender {
         route: Route,
         awaits_reply: bool,
     ) -> (OpId, &mut Operation) {
-        self.next_serial = self.next_serial.wrapping_add(1);
-        let op_id = OpId { index: self.ops.vacant_key() as u32, serial: self.next_serial };
+        let op_id = self.next_op_id();
+        self.next_serial = op_id.serial;
         let op = self.ops.vacant_entry().insert(Operation {
             user_op: tx.user_op(flags),
             len: tx.sgl.len(),
             dest,
             route,
             serial: op_id.serial,
+            psn: None,
             is_sending: true,
             awaits_reply,
             status: Status::Ok,
@@ -225,7 +233,7 @@ impl Sender {
             .collect::<Result<_>>()
             .map_err(|why| err!(libc::EAGAIN, "{why}"))?;
         let awaits_reply = is_long || flags & FI_DELIVERY_COMPLETE != 0;
-        let (op_id, op) = self.begin(&tx, flags, dest, route, awaits_reply);
+        let (op_id, _) = self.begin(&tx, flags, dest, route, awaits_reply);
         if rejects_keys(sq, &tx.sgl, dest, WrId::Unordered { op: op_id.index }) {
             return Ok(());
         }
@@ -233,8 +241,9 @@ impl Sender {
         for (mr, (span, _)) in mrs.iter().zip(tx.sgl.entries()) {
             details.extend(RemoteBuffer { len: span.len() as u64, rkey: mr.key(), pad: 0 }.as_bytes());
         }
-        op.mrs = mrs;
         let (psn, kind) = (self.take_psn(route), if is_long { kind::RENDEZVOUS } else { kind::AWAITED });
+        let op = &mut self.ops[op_id.index as usize];
+        (op.mrs, op.psn) = (mrs, Some(psn));
         let paced = if rendezvous == Some(true) { PACED } else { 0 };
         let header = Header { tag: tx.tag, psn, kind, flags: detailed_flags(&tx, awaits_reply) | paced };
         let (id, payload) =
@@ -274,30 +283,46 @@ impl Sender {
     pub fn atomic(&mut self, sq: &mut SendQueue, tx: &Tx, request: &AtomicArgs, flags: u64, dest: Addr) {
         let (route, atomic) = (sq.route(dest), request.atomic);
         let awaits_reply = atomic.family != Family::Plain || flags & FI_DELIVERY_COMPLETE != 0;
-        let psn = self.take_psn(route);
-        let (op_id, op) = self.begin(tx, flags, dest, route, awaits_reply);
-        (op.len, op.result) = (request.len, request.result.clone());
-        let header = Header { tag: 0, psn, kind: kind::ATOMIC, flags: detailed_flags(tx, awaits_reply) };
-        let Remote { addr, rkey } = tx.remote;
-        let (family, datatype) = (atomic.family as u8, atomic.datatype as u8);
-        let what = AtomicHeader { addr, rkey, family, op: atomic.op as u8, datatype, pad: 0 };
-        let (details, head) = (
-            Details { len: request.len as u64, op_id, data: tx.imm().unwrap_or(0).into() },
-            &mut self.packet,
-        );
-        head.clear();
-        [header.as_bytes(), details.as_bytes(), what.as_bytes()]
-            .iter()
-            .for_each(|part| head.extend_from_slice(part));
-        tx.sgl.append_to(head);
-        request.compare.append_to(head);
-        let mut wr_flags = WrFlags::SIGNALED;
+        let (psn, op_id, Remote { addr, rkey }) = (self.take_psn(route), self.next_op_id(), tx.remote);
+        let header_flags = match atomic.family {
+            Family::Plain if awaits_reply => WANTS_REPLY,
+            Family::Plain => 0,
+            Family::Fetch => WANTS_REPLY | FETCHES,
+            Family::Compare => WANTS_REPLY | FETCHES | COMPARES,
+        };
+        let header = Header { tag: transmute!(op_id), psn, kind: kind::ATOMIC, flags: header_flags };
+        let what = AtomicHeader {
+            addr,
+            rkey,
+            len: request.len as u16,
+            op: atomic.op as u8,
+            datatype: atomic.datatype as u8,
+        };
+        let (start, operands) = (size_of::<(Header, AtomicHeader)>(), tx.sgl.len());
+        let (id, len) = (WrId::Packet { op: op_id.index, psn }, start + operands + request.compare.len());
+        let fill = |into: Span, stores| {
+            into.put(0, header);
+            into.put(size_of::<Header>(), what);
+            tx.sgl.gather(stores, 0, into.slice(start, operands));
+            request.compare.gather(stores, 0, into.skip(start + operands));
+        };
+        // Its reply will show that it has arrived, so it is not signalled.
+        let has_left = awaits_reply && sq.try_send(route, id.pack(), WrFlags::empty(), tx.imm(), len, fill);
+        let (_, op) = self.begin(tx, flags, dest, route, awaits_reply);
+        (op.len, op.result, op.psn, op.is_sending) =
+            (request.len, request.result.clone(), Some(psn), !has_left);
+        if has_left {
+            return;
+        }
+        let (head, mut wr_flags) = (&mut self.packet, WrFlags::SIGNALED);
+        head.resize(len, 0);
+        fill(head.as_mut_slice().into(), Stores::Cached);
         if !awaits_reply {
             // It must complete without the target polling, yet a bad key must be heard of.
             head.extend(WriteCheck { addr, rkey, len: request.len as u32 }.as_bytes());
             wr_flags |= WrFlags::CHECKED;
         }
-        post_packet(sq, route, WrId::Packet { op: op_id.index, psn }, wr_flags, None, head, Sgl::EMPTY);
+        post_packet(sq, route, id, wr_flags, tx.imm(), head, Sgl::EMPTY);
     }
 
     /// A work request has ended. For one that is a whole operation, the endpoint has reported that.
@@ -309,6 +334,9 @@ impl Sender {
             self.is_unfinished = true;
         }
         match id {
+            // An unsignalled packet may fail with its route after its reply has ended the operation.
+            WrId::Packet { op, psn }
+                if !self.ops.get(op as usize).is_some_and(|op| (op.route, op.psn) == (route, Some(psn))) => {}
             WrId::Packet { op: index, .. } | WrId::Unordered { op: index } => {
                 let op = &mut self.ops[index as usize];
                 op.is_sending = false;

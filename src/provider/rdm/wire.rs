@@ -1,4 +1,4 @@
-//! The packets of the `efa` fabric. Each is one send. An `EAGER` one carries any CQ data as immediate data.
+//! The packets of the `efa` fabric. Each is one send. An `EAGER` or `ATOMIC` one carries any CQ data as immediate data.
 
 use static_assertions::{const_assert, const_assert_eq};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -25,7 +25,8 @@ pub mod kind {
     pub const AWAITED: u16 = 2;
     /// `Details`, and [`RemoteBuffer`](super::RemoteBuffer)s from which to read the message.
     pub const RENDEZVOUS: u16 = 3;
-    /// `Details`, an [`AtomicHeader`](super::AtomicHeader), operands and compare values.
+    /// An [`AtomicHeader`](super::AtomicHeader), operands and compare values, so that one element fits in the cache line. The tag is
+    /// its [`OpId`](super::OpId).
     pub const ATOMIC: u16 = 4;
     /// Says that packets have failed and will never come: as many as its tag says, from its PSN on.
     pub const GAP: u16 = 5;
@@ -52,6 +53,9 @@ pub const HAS_DATA: u16 = 1 << 2;
 pub const PACED: u16 = 1 << 3;
 /// A ping begins a handshake.
 pub const GREETING: u16 = 1 << 4;
+/// An atomic's reply has the old values.
+pub const FETCHES: u16 = 1 << 5;
+pub const COMPARES: u16 = 1 << 6;
 
 /// Names an operation at its initiator.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
@@ -64,7 +68,7 @@ pub struct OpId {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Details {
-    /// The length of the message, or of the range that an atomic acts on.
+    /// The length of the message, or of this part of an emulated read or write.
     pub len: u64,
     pub op_id: OpId,
     pub data: u64,
@@ -94,10 +98,10 @@ pub struct RemoteBuffer {
 pub struct AtomicHeader {
     pub addr: u64,
     pub rkey: u32,
-    pub family: u8,
+    /// That of the target's range.
+    pub len: u16,
     pub op: u8,
     pub datatype: u8,
-    pub pad: u8,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -111,6 +115,5 @@ pub struct Reply {
 pub const MAX_EAGER: usize = 64 << 10;
 const_assert!(size_of::<(Header, Details)>() + MAX_EAGER <= MAX_LARGE_SEND);
 const_assert!(
-    size_of::<(Header, Details, AtomicHeader, WriteCheck)>() + crate::provider::atomic::MAX_BYTES
-        <= MAX_PACKET
+    size_of::<(Header, AtomicHeader, WriteCheck)>() + crate::provider::atomic::MAX_BYTES <= MAX_PACKET
 );
