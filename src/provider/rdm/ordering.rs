@@ -70,7 +70,7 @@ impl Ordering {
         match header.psn.wrapping_sub(sequence.next_psn) as i32 {
             0 => {
                 let is_taken = handler.execute(header, body, packet);
-                if is_taken && self.try_next(packet.stream, header.psn, || Some(())).is_none() {
+                if is_taken {
                     self.move_on(packet, handler);
                 }
                 is_taken
@@ -117,7 +117,10 @@ impl Ordering {
         loop {
             sequence.next_psn = sequence.next_psn.wrapping_add(1);
             sequence.failed = sequence.failed.saturating_sub(1);
-            let (imm, bytes) = match sequence.early.remove(&sequence.next_psn) {
+            // Nearly always none has, and `remove` would still hash the key.
+            let early =
+                if sequence.early.is_empty() { None } else { sequence.early.remove(&sequence.next_psn) };
+            let (imm, bytes) = match early {
                 Some(packet) => packet,
                 None if sequence.failed > 0 => continue,
                 None => return,

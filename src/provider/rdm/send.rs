@@ -284,13 +284,13 @@ impl Sender {
         let (route, atomic) = (sq.route(dest), request.atomic);
         let awaits_reply = atomic.family != Family::Plain || flags & FI_DELIVERY_COMPLETE != 0;
         let (psn, op_id, Remote { addr, rkey }) = (self.take_psn(route), self.next_op_id(), tx.remote);
-        let header_flags = match atomic.family {
-            Family::Plain if awaits_reply => WANTS_REPLY,
+        let family = match atomic.family {
             Family::Plain => 0,
-            Family::Fetch => WANTS_REPLY | FETCHES,
-            Family::Compare => WANTS_REPLY | FETCHES | COMPARES,
+            Family::Fetch => FETCHES,
+            Family::Compare => FETCHES | COMPARES,
         };
-        let header = Header { tag: transmute!(op_id), psn, kind: kind::ATOMIC, flags: header_flags };
+        let reply = if awaits_reply { WANTS_REPLY } else { 0 };
+        let header = Header { tag: transmute!(op_id), psn, kind: kind::ATOMIC, flags: family | reply };
         let what = AtomicHeader {
             addr,
             rkey,
