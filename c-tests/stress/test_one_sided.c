@@ -129,6 +129,55 @@ static void a_lone_write_after_bursts_lands_by_itself(void)
 	done(flag);
 }
 
+/* Waits for the next entry, of any operation. */
+static void *next_context(void)
+{
+	struct fi_cq_tagged_entry entry;
+	ssize_t count;
+
+	while ((count = fi_cq_read(me.cq, &entry, 1)) == -FI_EAGAIN)
+		;
+	EQUAL(count, 1);
+	return entry.op_context;
+}
+
+/* Each read of the CQ finds an entry waiting, and must still run the queue pair, which ends a burst. */
+static void writes_with_a_poll_between_land_in_their_posts(void)
+{
+	struct card *guest = invite_target(poll_for_ever);
+
+	done(WRITE(GUEST, own.memory, 8, offset(guest->window, WINDOW)));
+	for (uint64_t word = 1, found; word < 100; word++) {
+		WRITE(GUEST, &word, 8, offset(guest->window, WINDOW), .context = &word);
+		EQUAL(process_vm_readv(guest->pid, &(struct iovec){&found, 8}, 1, &(struct iovec){guest->memory + WINDOW, 8}, 1, 0), 8);
+		EQUAL(found, word);
+		CHECK(next_context() == &word);
+	}
+}
+
+/* A short one ends in its post, a long one in a queue, and the service thread collects any that a pause leaves. */
+static void completions_keep_the_order_of_posting(void)
+{
+	struct card *guest = invite_target(poll_for_ever);
+	char contexts[6];
+
+	srand(1);
+	for (int round = 0; round < rounds(200, 5000); round++) {
+		size_t count = 1 + rand() % COUNT(contexts);
+
+		for (size_t nth = 0; nth < count; nth++) {
+			WRITE(GUEST, own.memory, rand() % 3 ? 8 : 30 * KIB, offset(guest->window, WINDOW), .context = contexts + nth);
+			if (rand() % 16 == 0)
+				usleep(10000);
+			/* A send, too, takes the queue pair back from the service thread. */
+			if (rand() % 2)
+				OK(fi_tinject(me.ep, own.memory, 1, me.peer[GUEST], ECHO_TAG));
+		}
+		for (size_t nth = 0; nth < count; nth++)
+			EQUAL((char *)next_context() - contexts, nth);
+	}
+}
+
 static void a_burst_lands_without_attach(void)
 {
 	setting("CMA", "0");
@@ -382,6 +431,8 @@ const struct test_case cases[] = {
 	CASE(stopped_in_mid_stream, 1),
 	CASE(a_burst_lands_by_itself, 1),
 	CASE(a_lone_write_after_bursts_lands_by_itself, 1),
+	CASE(writes_with_a_poll_between_land_in_their_posts, 1),
+	CASE(completions_keep_the_order_of_posting, 1),
 	CASE(a_burst_lands_without_attach, 1),
 	CASE(an_aligned_word_is_never_torn, 1),
 	CASE(a_block_lands_in_order_if_asked, 1),

@@ -34,6 +34,6 @@ pub use yielding::Yielding;
 pub use crate::sim::{
     Access, Addr, Chaos, Choice, FastSink, Faults, Gid, JobTraffic, Kinds, LONG_HOLD, MAX_LARGE_SEND,
     MAX_PACKET, MAX_QPN, Message, Misuse, Op, PeerTrace, Placement, Posted, Profile, QpConfig, QpState,
-    QpTrace, QpType, RNR_FOREVER, Remote, Replay, Route, SendWr, Sgl, Sink, Status, Stream, TraceEvent,
-    UD_PREFIX, User, Wc, WcKind, WrFlags, WriteCheck, check_trace_file, findings,
+    QpTrace, QpType, RNR_FOREVER, Remote, Replay, Route, SendWr, Sgl, Sink, Status, Stream, Taken,
+    TraceEvent, UD_PREFIX, User, Wc, WcKind, WrFlags, WriteCheck, check_trace_file, findings,
 };

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::os::{Span, Stores};
 use crate::sim::{
     self, Access, Addr, Delivery, Events, FastSink, Kinds, Listener, Op, Posted, Posting, Profile, QpConfig,
-    QpState, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, WrFlags,
+    QpState, QpType, RNR_FOREVER, Route, SendWr, Sgl, Sink, Status, Taken, WrFlags,
 };
 
 /// The sizes of the work queues.
@@ -306,8 +306,12 @@ impl SendQueue<'_> {
 
     /// As `try_send`, for a read or a write on a queue pair with offloads.
     #[inline(always)]
-    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
-        self.adapter.outstanding() < self.slots.size && self.adapter.try_rdma(route, wr)
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> Taken {
+        if self.adapter.outstanding() < self.slots.size {
+            self.adapter.try_rdma(route, wr)
+        } else {
+            Taken::No
+        }
     }
 
     /// As in verbs, a request past the device's size limit completes with an error.

@@ -35,6 +35,6 @@ pub use posted::Posted;
 pub use trace::{TraceEvent, check_trace_file};
 pub use work::{
     Access, Addr, Delivery, FastSink, Gid, MAX_LARGE_SEND, MAX_PACKET, Message, Op, Placement, QpConfig,
-    QpState, QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, UD_PREFIX, Wc, WcKind,
-    WrFlags, WriteCheck,
+    QpState, QpType, RNR_FOREVER, Remote, Route, SendWr, Sgl, Sink, Status, Stream, Taken, UD_PREFIX, Wc,
+    WcKind, WrFlags, WriteCheck,
 };

@@ -1,7 +1,7 @@
 //! Checking and posting a send or an RMA that is one work request. Each `try_` function is a fast path.
 
 use super::{Enabled, Endpoint, not_enabled};
-use crate::efa::{Addr, Op, SendQueue, SendWr, WrFlags};
+use crate::efa::{Addr, Op, SendQueue, SendWr, Taken, WrFlags};
 use crate::error::Result;
 use crate::provider::abi::constants::{FI_COMPLETION, FI_INJECT, FI_RMA};
 use crate::provider::aws::crash;
@@ -102,7 +102,7 @@ impl Endpoint {
         self.check_cap(FI_RMA, "FI_RMA")?;
         if self.is_plain
             && let Some(tx) = tx()?.if_simple()
-            && self.try_rma(&tx)
+            && self.try_rma(objects, &tx)
         {
             return Ok(());
         }
@@ -122,17 +122,20 @@ impl Endpoint {
 
     /// As `try_send`.
     #[inline(always)]
-    fn try_rma(&mut self, tx: &Tx) -> bool {
+    fn try_rma(&mut self, objects: &mut Objects, tx: &Tx) -> bool {
         let flags = self.tx_flags(tx);
         let Some(Enabled { qp, pending, rdm: Some(rdm) }) = &mut self.enabled else { return false };
         let (Some(route), Some(mut sq)) = (rdm.sender.route_to(tx.dest), qp.try_send_queue()) else {
             return false;
         };
-        let is_taken = sq.try_rdma(route, &rdma(tx, flags, pending.vacant(), &self.options, &sq));
-        if is_taken {
-            pending.insert(tx.user_op(flags), tx.sgl.len());
+        match sq.try_rdma(route, &rdma(tx, flags, pending.vacant(), &self.options, &sq)) {
+            Taken::No => return false,
+            Taken::Started => drop(pending.insert(tx.user_op(flags), tx.sgl.len())),
+            Taken::Done => {
+                Reporter { objects, bindings: &self.bindings }.sent(tx.user_op(flags), tx.sgl.len(), None)
+            }
         }
-        is_taken
+        true
     }
 
     #[inline(always)]

@@ -19,7 +19,7 @@ use crate::sim::keys::{Pd, Pins, wait_for_copies};
 use crate::sim::link::{Ports, Request};
 use crate::sim::posted::Posted;
 use crate::sim::work::{
-    Access, Addr, Delivery, FastSink, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Wc, WrFlags,
+    Access, Addr, Delivery, FastSink, QpConfig, QpState, Route, SendWr, Sgl, Sink, Status, Taken, Wc, WrFlags,
 };
 
 /// Told, on the service thread, that events wait for a program that is not polling.
@@ -239,10 +239,10 @@ impl Posting<'_> {
         self.0.requester.try_send(route, Request { wr_id, flags }, imm, len, fill)
     }
 
-    /// Starts a read or a write. False if its link cannot take it whole, or its key is wrong: `post` it then.
+    /// Starts a read or a write, unless its link cannot take it whole, or its key is wrong: `post` it then.
     #[inline(always)]
-    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
-        self.0.requester.try_rdma(route, wr)
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> Taken {
+        self.0.requester.try_rdma(route, wr, true)
     }
 
     /// Always accepted: depth and size limits are the driver's to keep.

@@ -280,24 +280,24 @@ impl RemoteQp {
         local: &[Span],
         remote: &[RemoteRange],
     ) -> Result<(), CopyError> {
-        let (keys, qpn) = (&self.process.keys, self.dest.qpn);
-        let is_unchanged =
-            || keys.load(checked.mr_position) == checked.mr.tag && keys.qp_word(qpn) == checked.qp_word;
+        let (keys, qpn, key) = (&self.process.keys, self.dest.qpn, checked.key);
         let flow = if op == Op::Read { Flow::In } else { Flow::Out };
-        let Some((heap, start)) = self.process.heap_with(checked.addr) else {
-            return self.process.copy(
-                Scope::Rdma { qpn, key: checked.key },
-                flow,
-                local,
-                remote,
-                is_unchanged,
-            );
-        };
-        let ranges =
-            remote.iter().map_while(|range| heap.get(range.addr.wrapping_sub(start) as usize, range.len));
-        self.process.announced(Scope::Mapped { qpn, key: checked.key }, remote, |list| {
-            (is_unchanged() && list.owner_lives()).then(|| Ok(copy_mapped(flow, local, ranges)))
-        })
+        let heap = self.process.heap_with(checked.addr);
+        let scope = if heap.is_some() { Scope::Mapped { qpn, key } } else { Scope::Rdma { qpn, key } };
+        self.process.announced(
+            scope,
+            remote,
+            #[inline(always)]
+            |list| {
+                let is_unchanged =
+                    keys.load(checked.mr_position) == checked.mr.tag && keys.qp_word(qpn) == checked.qp_word;
+                is_unchanged.then_some(())?;
+                match heap {
+                    None => Some(list.copy(flow, local, remote)),
+                    Some(heap) => list.owner_lives().then(|| Ok(copy_mapped(flow, local, heap, remote))),
+                }
+            },
+        )
     }
 
     /// Whether `copy` would need no system call.
@@ -306,8 +306,11 @@ impl RemoteQp {
     }
 }
 
-/// As the kernel would, in order. Gives how many bytes moved.
-fn copy_mapped<'a>(flow: Flow, local: &[Span], remote: impl Iterator<Item = Span<'a>>) -> usize {
+/// As the kernel would, in order. The heap starts at `start` for its owner. Gives how many bytes moved.
+#[inline(never)]
+fn copy_mapped(flow: Flow, local: &[Span], (heap, start): (Span, u64), remote: &[RemoteRange]) -> usize {
+    let remote =
+        remote.iter().map_while(|range| heap.get(range.addr.wrapping_sub(start) as usize, range.len));
     let (mut local, mut ours, mut moved) = (local.iter(), Span::EMPTY, 0);
     for mut theirs in remote {
         while !theirs.is_empty() {

@@ -10,7 +10,7 @@ use super::shm::{NextSend, OneSided, Producer};
 use crate::error::Result;
 use crate::os::{Span, Stores};
 use crate::sim::keys::KeyCache;
-use crate::sim::work::{Addr, Route, Status, WrFlags};
+use crate::sim::work::{Addr, Route, Status, Taken, WrFlags};
 
 #[allow(clippy::large_enum_variant)]
 pub enum Link {
@@ -104,12 +104,13 @@ impl Link {
         request: Request,
         fragment: Fragment,
         local: (Span<'static>, u32),
-    ) -> bool {
-        let Self::Shm { producer, rdma } = self else { return false };
-        fragment.len <= OneSided::LONGEST && rdma.takes(producer, &ports.shm.local, &fragment) && {
-            rdma.post(producer, &mut ports.shm.local, keys, Token::Whole(request), fragment, local);
-            true
+        may_be_done: bool,
+    ) -> Taken {
+        let Self::Shm { producer, rdma } = self else { return Taken::No };
+        if fragment.len > OneSided::LONGEST || !rdma.takes(producer, &ports.shm.local, &fragment) {
+            return Taken::No;
         }
+        rdma.post(producer, &mut ports.shm.local, keys, (request, fragment), local, may_be_done)
     }
 
     /// Whether `start` would take a fragment whatever the peer is doing, so that it need not queue behind sends.

@@ -146,6 +146,15 @@ pub struct WriteCheck {
     pub len: u32,
 }
 
+/// What has become of a read or a write that was offered whole to a link.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Taken {
+    No,
+    Started,
+    /// It has succeeded already, and no poll will say so.
+    Done,
+}
+
 #[derive(Clone, Copy)]
 pub struct SendWr<'a> {
     pub wr_id: u64,

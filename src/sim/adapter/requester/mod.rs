@@ -33,7 +33,7 @@ use crate::sim::link::{
 use crate::sim::posted::Posted;
 use crate::sim::work::{
     Access, Addr, Delivery, FastSink, Gid, MAX_PACKET, Op, QpConfig, QpType, RNR_FOREVER, Route, SendWr, Sgl,
-    Sink, Status, Wc, WcKind, WrFlags,
+    Sink, Status, Taken, Wc, WcKind, WrFlags,
 };
 use peer::Peer;
 use shared::Shared;
@@ -219,37 +219,40 @@ impl Requester {
         is_taken
     }
 
-    /// As `try_send`, for a read or a write of one buffer.
+    /// As `try_send`, for a read or a write of one buffer. It gives `Done` only if it `may_be_done`.
     #[inline(always)]
-    pub fn try_rdma(&mut self, route: Route, wr: &SendWr) -> bool {
+    pub fn try_rdma(&mut self, route: Route, wr: &SendWr, may_be_done: bool) -> Taken {
         let peer = open_peer(&mut self.peers, route);
-        let (Some(peer), Shared { wqes, keys, .. }) = (peer, &mut self.shared) else { return false };
+        let (Some(peer), Shared { wqes, keys, events, .. }) = (peer, &mut self.shared) else {
+            return Taken::No;
+        };
         let is_simple = self.is_plain
             && peer.failure.is_none()
             && wr.imm.is_none()
             && !wr.flags.contains(WrFlags::INLINE);
-        let Some(local) = wr.local.single() else { return false };
+        let Some(local) = wr.local.single() else { return Taken::No };
         if !(is_simple && keys.check_one(local, wr.op.local_right())) {
-            return false;
+            return Taken::No;
         }
         let rdma = Fragment {
             op: wr.op,
             remote: wr.remote,
             ..Fragment::send(FragmentFlags::new(wr.flags, false), 0, local.0.len())
         };
-        let is_taken = peer.link.try_rdma(
-            &mut self.ports,
-            keys,
-            Request { wr_id: wr.wr_id, flags: wr.flags },
-            rdma,
-            local,
-        );
-        if is_taken {
-            wqes.in_links += 1;
-            wqes.counters.posted(wr.op, rdma.len);
-            mark_busy(peer, &mut self.busy);
+        let request = Request { wr_id: wr.wr_id, flags: wr.flags };
+        // Completions that wait for the program come first.
+        let may_be_done = may_be_done && events.is_empty();
+        let taken = peer.link.try_rdma(&mut self.ports, keys, request, rdma, local, may_be_done);
+        match taken {
+            Taken::No => return taken,
+            Taken::Started => {
+                wqes.in_links += 1;
+                mark_busy(peer, &mut self.busy);
+            }
+            Taken::Done => peer.backlog.note_success(),
         }
-        is_taken
+        wqes.counters.posted(wr.op, rdma.len);
+        taken
     }
 
     #[inline]
@@ -266,7 +269,7 @@ impl Requester {
                         payload.gather_with(stores, 0, into)
                     })
             }
-            Op::Read | Op::Write => self.try_rdma(route, wr),
+            Op::Read | Op::Write => self.try_rdma(route, wr, false) == Taken::Started,
         };
         if !is_taken {
             self.post_wqe(route, wr, payload);

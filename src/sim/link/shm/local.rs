@@ -27,6 +27,17 @@ pub struct LocalEnd {
     /// How many more bytes its outbound lanes may grow by, together.
     pub growth_budget: usize,
     pub deferral: DeferralTimer,
+    /// How often it has been polled or swept.
+    pub polls: u64,
+}
+
+impl LocalEnd {
+    /// Call when the program polls, before the work is done.
+    #[inline(always)]
+    pub fn note_poll(&mut self) {
+        self.polls += 1;
+        self.deferral.stop_if_near();
+    }
 }
 
 /// Brings the service thread to a queue pair whose program has left work undone. It is set ahead again and
@@ -67,9 +78,9 @@ impl DeferralTimer {
         (self.growth, self.fires_at) = (Duration::ZERO, None);
     }
 
-    /// Call when the program polls, before the work is done. Spares the service thread a needless visit.
+    /// Spares the service thread a needless visit.
     #[inline(always)]
-    pub fn stop_if_near(&mut self) {
+    fn stop_if_near(&mut self) {
         if self.fires_at.is_some() {
             self.stop_if_near_now();
         }

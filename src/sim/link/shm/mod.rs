@@ -5,6 +5,7 @@
 //! system refuses that, RDMA goes through the lane too, and the target carries it out.
 
 mod batch;
+mod burst;
 mod claims;
 mod consumer;
 mod descriptors;

@@ -9,6 +9,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::burst::Bursts;
 use super::claims::Role;
 use super::lane::LARGEST_SHARED;
 use super::local::LocalEnd;
@@ -22,16 +23,8 @@ use crate::os::{Buffer, Span};
 use crate::sim::keys::{Checked, CopyError, KeyCache, Pin, RemoteQp};
 use crate::sim::link::fragment::{Fragment, FragmentFlags, Outcome, Payload, Request, Token, WqeRange};
 use crate::sim::link::interface::Moment;
-use crate::sim::work::{Op, Sgl, Status};
+use crate::sim::work::{Op, Sgl, Status, Taken};
 
-/// So many posts after a poll are carried out at once: enough for data and its flag.
-const PROMPT_POSTS: u32 = 2;
-/// After so many runs in a row of `LONG_RUN` posts or more between two polls, those first ones join the batch too.
-const LONG_RUNS: u32 = 4;
-const LONG_RUN: u32 = 16;
-/// When the timer has had to finish a burst, this many more posts are carried out at once. They cost about as
-/// much as that wait did.
-const PROMPT_AFTER_TIMER: u32 = 512;
 /// The most short transfers that one system call carries.
 const BATCH: usize = 64;
 const BATCH_BYTES: usize = 256 << 10;
@@ -114,10 +107,7 @@ pub struct OneSided {
     immediates: VecDeque<(WqeRange, Fragment, bool)>,
     /// Writes that needed no receive, once their immediate data is in the lane.
     notified: Vec<WqeRange>,
-    /// Since the last poll.
-    posts: u32,
-    long_runs: u32,
-    prompt_posts_left: u32,
+    bursts: Bursts,
     /// The queue holds transfers that were put off for a batch.
     is_batching: bool,
 }
@@ -141,44 +131,52 @@ impl OneSided {
         is_rdma && self.target.is_some()
     }
 
-    /// Takes all of a fragment, with one buffer whose key has been checked.
+    /// Takes all of a request, with one buffer whose key has been checked. It has an outcome, unless this gives `Done`.
     #[inline(always)]
     pub fn post(
         &mut self,
         producer: &mut Producer,
         local: &mut LocalEnd,
         keys: &mut KeyCache,
-        token: Token,
-        fragment: Fragment,
+        (request, fragment): (Request, Fragment),
         buffer: (Span<'static>, u32),
-    ) {
-        // The target may be spinning on a lone write, so its bytes go before any bookkeeping.
-        let is_lone = self.posts < self.prompt_posts()
-            && !self.is_copying()
-            && (1..SMALLEST_SHARED).contains(&fragment.len)
-            && !fragment.flags.contains(FragmentFlags::IN_ORDER);
-        if let Some(target) = self.target.as_mut().filter(|_| is_lone)
-            && let Ok(checked) = check(target, &fragment)
-            && target
-                .copy(
-                    &checked,
-                    fragment.op,
-                    &[buffer.0],
-                    &[RemoteRange { addr: checked.addr, len: fragment.len }],
-                )
-                .is_ok()
-        {
-            self.add(token, fragment, buffer);
-            return self.finish(fragment.len, checked.uses_receives(), local);
+        may_be_done: bool,
+    ) -> Taken {
+        let is_in_burst = self.bursts.note_post(local.polls);
+        if is_in_burst || !self.try_copy(local, &fragment, buffer.0) {
+            self.add_pinned(keys, Token::Whole(request), fragment, buffer);
+            self.run_or_batch(producer, local, fragment.len, is_in_burst);
+        } else if may_be_done && self.queue.is_empty() {
+            return Taken::Done;
+        } else {
+            self.add(Token::Whole(request), fragment, buffer);
+            self.end(End::Status(Status::Ok));
         }
-        self.add_pinned(keys, token, fragment, buffer);
-        self.run_or_batch(producer, local, fragment.len);
+        Taken::Started
+    }
+
+    /// Carries out a short transfer that overtakes nothing, with no bookkeeping before: its target may be spinning on it.
+    #[inline(always)]
+    fn try_copy(&mut self, local: &LocalEnd, fragment: &Fragment, buffer: Span) -> bool {
+        let Fragment { op, len, flags, .. } = *fragment;
+        if !self.is_copying()
+            && (1..SMALLEST_SHARED).contains(&len)
+            && !flags.contains(FragmentFlags::IN_ORDER)
+            && let Some(target) = &mut self.target
+            && let Ok(checked) = check(target, fragment)
+            && target.copy(&checked, op, &[buffer], &[RemoteRange { addr: checked.addr, len }]).is_ok()
+        {
+            let packets = local.counters.profile.packets(len);
+            target.counters.served(op, packets, len);
+            local.counters.completed(op, packets, len, Status::Ok);
+            return true;
+        }
+        false
     }
 
     #[inline(always)]
     fn add(&mut self, token: Token, fragment: Fragment, local: (Span<'static>, u32)) -> &mut Transfer {
-        (self.queued_bytes, self.posts) = (self.queued_bytes + fragment.len, self.posts.saturating_add(1));
-        self.prompt_posts_left = self.prompt_posts_left.saturating_sub(1);
+        self.queued_bytes += fragment.len;
         let end = End::Status(Status::Ok);
         self.queue.push_with(move || Transfer {
             token,
@@ -213,8 +211,9 @@ impl OneSided {
             payload.gather(fragment.offset, copied.insert(Box::new(Buffer::new(fragment.len))).span());
         }
         let token = Token::Range(WqeRange { wqe, offset: fragment.offset, len: fragment.len });
+        let is_in_burst = self.bursts.note_post(local.polls);
         self.add_pinned(keys, token, fragment, buffer).copied = copied;
-        self.run_or_batch(producer, local, fragment.len);
+        self.run_or_batch(producer, local, fragment.len, is_in_burst);
         fragment.len
     }
 
@@ -245,8 +244,7 @@ impl OneSided {
 
     /// Call after adding a transfer of this length.
     #[inline(always)]
-    fn run_or_batch(&mut self, producer: &mut Producer, local: &mut LocalEnd, len: usize) {
-        let is_in_burst = self.posts > self.prompt_posts() && self.prompt_posts_left == 0;
+    fn run_or_batch(&mut self, producer: &mut Producer, local: &mut LocalEnd, len: usize, is_in_burst: bool) {
         let has_room =
             len < SMALLEST_SHARED && self.queue.len() - self.ended < BATCH && self.queued_bytes < BATCH_BYTES;
         self.is_batching =
@@ -287,29 +285,11 @@ impl OneSided {
     pub fn progress(&mut self, producer: &mut Producer, local: &mut LocalEnd, moment: Moment) -> bool {
         if moment == Moment::Away && self.is_copying() {
             local.deferral.note_needed();
-        }
-        match moment {
-            Moment::Post => {}
-            Moment::Away if self.is_batching => {
-                (self.posts, self.long_runs, self.prompt_posts_left) = (0, 0, PROMPT_AFTER_TIMER)
+            if self.is_batching {
+                self.bursts.note_timer();
             }
-            Moment::Poll | Moment::Away => self.end_run(),
         }
         !self.is_idle() && self.run(producer, local)
-    }
-
-    #[inline(always)]
-    fn prompt_posts(&self) -> u32 {
-        if self.long_runs < LONG_RUNS { PROMPT_POSTS } else { 0 }
-    }
-
-    #[inline(always)]
-    fn end_run(&mut self) {
-        match std::mem::take(&mut self.posts) {
-            0 => {}
-            1..LONG_RUN => self.long_runs = 0,
-            _ => self.long_runs = self.long_runs.saturating_add(1),
-        }
     }
 
     /// Copies for one turn. True if anything moved.
@@ -512,7 +492,6 @@ impl OneSided {
         {
             self.queue.drop_front();
             self.ended -= 1;
-            self.end_run();
             if !takes_more {
                 return self.is_idle();
             }

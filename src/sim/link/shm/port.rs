@@ -70,6 +70,7 @@ impl Port {
                 keys,
                 poller,
                 growth_budget: growth_budget(),
+                polls: 0,
                 deferral,
             },
             lanes: Slab::new(),
@@ -85,7 +86,7 @@ impl Port {
     /// True if anything had arrived.
     #[inline(always)]
     pub fn poll(&mut self, responder: &mut impl Responder) -> bool {
-        self.local.deferral.stop_if_near();
+        self.local.note_poll();
         if self.is_idle_lane_used() {
             self.active_lanes.push(self.idle_lanes.swap_remove(self.next_idle));
         }
@@ -103,7 +104,7 @@ impl Port {
     /// The common case of `poll`. False if that has to follow.
     #[inline(always)]
     pub fn try_poll(&mut self, recipient: &mut impl FastRecipient) -> bool {
-        self.local.deferral.stop_if_near();
+        self.local.note_poll();
         if self.is_idle_lane_used() {
             return false;
         }
@@ -144,6 +145,7 @@ impl Port {
             self.accept_again.take_if(|at| *at == due);
         }
         let mut worked = false;
+        self.local.polls += 1;
         self.active_lanes.clear();
         self.idle_lanes.clear();
         self.lanes.retain(|index, Inbound { lane, used }| {

@@ -391,8 +391,8 @@ fn a_burst_that_is_flushed_does_not_land_afterwards() {
     for nth in 0..16 {
         let write = write(1, nth * 4096, 4096);
         assert!(rdma.takes(producer, local, &write));
-        let token = Token::Whole(Request { wr_id: nth, flags: WrFlags::SIGNALED });
-        rdma.post(producer, local, &mut keys, token, write, (source, Sgl::UNKEYED));
+        let request = Request { wr_id: nth, flags: WrFlags::SIGNALED };
+        rdma.post(producer, local, &mut keys, (request, write), (source, Sgl::UNKEYED), false);
     }
     assert!(producer.position() > 32 << 10 && rdma.withdraw(producer, local));
     rdma.close(Status::Flushed, |outcome| {
